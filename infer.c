@@ -2259,11 +2259,24 @@ void topology_isolate(topology *t) {
 // the weight formats. network_load looks up the file's architecture, a row of flags in
 // architecture.c. The bind_*.c files then describe each block, and check every shape against its
 // tensor. The result is the embedding, the blocks of each layer, and the LM head. Architectures and
-// file layouts end here: later code sees only blocks and weights. A weight is a view of a tensor,
-// which a device reads later. shard.h cuts a network for tensor parallelism, draft.c builds
+// file layouts end here: later code sees only blocks and weights. block.h describes the blocks, and
+// weight.h the weights. shard.h cuts a network for tensor parallelism, draft.c builds
 // drafters, and manifest.h and digest.h identify a model.
 #ifndef INFER_NETWORK_H
 #define INFER_NETWORK_H
+
+
+// ==== src/model/block.h
+// block.h: the kinds of residual block, as their shapes, options and weights. src/plan has their
+// equations.
+#ifndef INFER_BLOCK_H
+#define INFER_BLOCK_H
+
+
+// ==== src/model/weight.h
+// weight.h: a weight is a view of a tensor, which a device reads later.
+#ifndef INFER_WEIGHT_H
+#define INFER_WEIGHT_H
 
 
 // ==== src/model/gguf.h
@@ -2361,7 +2374,9 @@ enum { GROUP = 32 };
     X(Q6_K,    14,  256,   210,   0,   2,   6,   32, false, true)  \
     X(IQ4_NL,  20,   32,    18,   2,   0,   8,  128, false, false) \
     X(IQ4_XS,  23,  256,   136,   4,   0,   8,  128, false, false) \
-    X(MXFP4,   39,   32,    17,   1,   0,   5,   16, false, false)
+    X(MXFP4,   39,   32,    17,   1,   0,   5,   16, false, false) \
+    X(NVFP4,   40,   64,    36,   4,   0,   5,   16, false, true)  \
+    X(Q2_0,    42,   64,    18,   2,   0,   2,    1, false, false)
 #define CODEBOOK_FORMATS(X) \
     X(IQ1_S,   19,  256,    50,   2,   0,   7,   64, false, false) \
     X(IQ1_M,   29,  256,    56,   0,   0,   7,   64, false, true)  \
@@ -2375,7 +2390,8 @@ enum { GROUP = 32 };
 #define ALL_FORMATS(X) FLOAT_FORMATS(X) QUANTIZED_FORMATS(X)
 
 #define FORMAT_ID(name, id, ...) FORMAT_##name = (id),
-typedef enum format_id { ALL_FORMATS(FORMAT_ID) } format_id;
+// I32 is for tables of experts, and not for weights.
+typedef enum format_id { ALL_FORMATS(FORMAT_ID) FORMAT_I32 = 26 } format_id;
 #undef FORMAT_ID
 
 enum { FORMAT_ID_LIMIT = 64 }; // the size of a table by id
@@ -2414,7 +2430,7 @@ INFER_INLINE uint8_t codebook_code(const codebook *book, int index, int at) {
 // The 16 levels of IQ4_NL and IQ4_XS, plus 128. They are constants of ggml's format.
 #define IQ4_LEVELS 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241
 
-// Twice the 16 values of a 4-bit float, plus 16.
+// Twice the 16 values of a 4-bit float (E2M1), plus 16. NVFP4 has them too.
 #define MXFP4_LEVELS 16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4
 
 // The format with this ggml type id, or NULL if infer does not run it.
@@ -2455,6 +2471,7 @@ INFER_INLINE size_t format_bytes(const format *f, int n_weights) {
 enum { GGUF_MAX_DIMS = 4 };
 enum {
     GGUF_TYPE_U32 = 4,
+    GGUF_TYPE_I32 = 5,
     GGUF_TYPE_F32 = 6,
     GGUF_TYPE_STRING = 8,
     GGUF_TYPE_ARRAY = 9,
@@ -2538,8 +2555,9 @@ INFER_PRIVATE const gguf_tensor *gguf_find_tensor(const gguf *g, const char *nam
 
 INFER_PRIVATE bool gguf_is(const gguf_value *v, gguf_kind kind);
 
-// Item `index` of a numeric value.
+// Item `index` of a numeric value, and its bits, which a double may not hold.
 INFER_PRIVATE double gguf_number_at(const gguf_value *v, uint64_t index);
+INFER_PRIVATE uint64_t gguf_bits_at(const gguf_value *v, uint64_t index);
 
 // These leave *out alone if the key is absent, and fail if it has the wrong type or range.
 INFER_PRIVATE bool gguf_get_int(const gguf *g, const char *key, int min, int max, int *out,
@@ -2551,18 +2569,11 @@ INFER_PRIVATE bool gguf_get_array(const gguf *g, const char *key, gguf_kind kind
 
 #endif
 
-enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, INDEXER_MAX_HEADS = 64, MAX_CONTEXT = 1 << 24 };
-
-// The loader refuses a model that exceeds these, so other code can size arrays by them.
-enum {
-    NETWORK_MAX_LAYERS = 1024,
-    NETWORK_MAX_BLOCKS = 2560, // also the most state slots
-};
-
 typedef enum weight_role {
-    WEIGHT_VECTOR, // a norm, a bias or the like, held as floats; n_in is 1 and n_out is its length
-    WEIGHT_MATRIX, // multiplied, and also looked up by row if it is a tied embedding
-    WEIGHT_TABLE,  // an embedding table that is only looked up by row
+    WEIGHT_VECTOR,  // a norm, a bias or the like, held as floats; n_in is 1 and n_out is its length
+    WEIGHT_MATRIX,  // multiplied, and also looked up by row if it is a tied embedding
+    WEIGHT_TABLE,   // an embedding table that is only looked up by row
+    WEIGHT_ON_DISK, // a table that no device holds: its rows are read from the file when needed
 } weight_role;
 
 // Some rows of a tensor: runs of `run` rows that start `stride` apart, from row `first`. Views take
@@ -2595,13 +2606,62 @@ typedef struct weight {
     weight_role role;
     const gguf_tensor *tensor;
     const format *format; // of the rows that weight_read_rows gives
-    bool is_transposed;   // the rows are the columns of the view, converted to F16
+    bool is_transposed;   // a matrix's rows (in F16), or a vector's experts, are stored columns
     row_view rows;
     int n_in, n_out, n_experts;     // n_experts matrices of n_out rows of n_in values
     int block;                      // the index of the block that it belongs to
     const struct weight *bias;      // of a matrix; here and below, a NULL weight is absent
+    const float *scales;            // NULL, or each expert's factor: y = scale * W x + bias
     weight_cut row_cut, column_cut; // applied after the view; n_out and n_in count what is kept
 } weight;
+
+INFER_INLINE size_t weight_row_bytes(const weight *w) { return format_bytes(w->format, w->n_in); }
+
+INFER_INLINE uint64_t weight_bytes(const weight *w) {
+    return (uint64_t)w->n_experts * (uint64_t)w->n_out * weight_row_bytes(w);
+}
+
+// Whether each row of a weight lies in the file as one piece, and so can be used with mmap.
+INFER_INLINE bool weight_can_map(const weight *w) {
+    return !w->is_transposed && w->column_cut.n_runs <= 1;
+}
+
+// The size of a row in the file, before any cut of its columns.
+INFER_INLINE size_t weight_stored_row_bytes(const weight *w) {
+    return format_bytes(w->format, w->column_cut.n_runs ? w->column_cut.n_whole : w->n_in);
+}
+
+// Which of its tensor's rows a weight's row is.
+INFER_INLINE uint64_t weight_stored_row(const weight *w, int expert, int row) {
+    uint64_t n_rows = (uint64_t)(w->row_cut.n_runs ? w->row_cut.n_whole : w->n_out);
+    uint64_t index = (uint64_t)expert * n_rows + (uint64_t)cut_find(&w->row_cut, row).first;
+    uint64_t run = (uint64_t)w->rows.run, stride = (uint64_t)w->rows.stride;
+    return (uint64_t)w->rows.first + index / run * stride + index % run;
+}
+
+// Where a row starts in the weight's file.
+INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
+    return w->tensor->offset + weight_stored_row(w, expert, row) * weight_stored_row_bytes(w) +
+           format_bytes(w->format, cut_find(&w->column_cut, 0).first);
+}
+
+// Reads `n` rows of one expert into `to`, `stride` bytes apart. It is thread-safe.
+INFER_PRIVATE bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to,
+                                    size_t stride, infer_error *err);
+
+// Reads any byte range of a weight, as if its rows were contiguous. It must not be transposed.
+INFER_PRIVATE bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size,
+                                     infer_error *err);
+
+// Reads a WEIGHT_VECTOR as floats. Each expert's values start at a multiple of GROUP. `scratch`
+// must have room for the whole tensor.
+INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *scratch,
+                                      infer_error *err);
+
+#endif
+
+enum { POOLING_MAX_RATIO = 256, RELATIVE_MAX_SIZE = 64 };
+enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, INDEXER_MAX_HEADS = 64, MAX_CONTEXT = 1 << 24 };
 
 // Rotary position embedding (RoPE): at position p, pair i of a head turns by p * frequencies[i].
 // A block without RoPE points to a rope whose n_pairs is 0, which need not be in network.ropes.
@@ -2613,7 +2673,38 @@ typedef struct rope {
     const double *frequencies;
 } rope;
 
-// GQA or MLA. plan.c has the equations.
+// A causal convolution of each channel over the last few tokens. planner.c has the
+// equation.
+typedef struct short_conv {
+    const weight *taps[CONV_TAPS]; // the oldest token's first; all NULL: there is no convolution
+    const weight *dynamic;         // makes more taps for each token, which a head's channels share
+    int dilation;                  // the tokens from one tap to the next
+    float scale;
+    bool adds_input, has_silu;
+    int state_slot; // which of a session's states is the history of its input
+} short_conv;
+
+// How a compressed KV cache pools each `ratio` tokens into one key. plan_attention.c has the
+// equation.
+typedef struct pooling {
+    int ratio;                      // 0: the cache has a key for each token
+    bool overlaps;                  // the previous `ratio` tokens take part too
+    const weight *gate, *gate_bias; // of a softmax over the tokens; without them, the mean is taken
+    const weight *norm, *norm_bias; // a LayerNorm of each token's key, before it is pooled
+    int state_slot;                 // which of a session's states is the history of its input
+} pooling;
+
+// The tokens that go into one pooled key.
+INFER_INLINE int pooling_tokens(const pooling *p) { return p->overlaps ? 2 * p->ratio : p->ratio; }
+
+// A learned bias of attention's scores that depends on the query and on the key's distance.
+typedef struct relative_bias {
+    const weight *queries, *query_scales;
+    const weight *table; // an expert for each value of a head's query, from the furthest distance
+    float clip;
+} relative_bias;
+
+// GQA or MLA. plan_attention.c has the equations.
 typedef struct attention {
     int n_heads, n_kv_heads, head_dim, value_head_dim;
     const weight *q, *k, *v, *gate, *out; // without v, the k projection also gives the values
@@ -2621,8 +2712,10 @@ typedef struct attention {
     const weight *k_norm_bias; // if present, k_norm is a LayerNorm and not an RMSNorm
     bool norms_all_heads;      // the QK norms are over all heads together, not over each head
     bool repeats_keys;         // in a shard: another rank has this KV head too, and counts it
-    bool norms_values;         // each value head has an RMSNorm with no weight
+    bool norms_queries;        // each query head has an RMSNorm with no weight
+    bool norms_values;         // and so has each value head
     const rope *rope;
+    int first_rotated; // where RoPE starts in a head
     float score_scale;
     int window;                              // the sliding window, in positions; 0: none
     const weight *sinks;                     // for each head, an extra score that has no value
@@ -2634,29 +2727,68 @@ typedef struct attention {
 
     // MLA. It is run as GQA with one KV head, whose key is the latent and then the rotated part,
     // and whose value is the latent. `absorb` takes each head's unrotated query into the latent
-    // space, and `restore` takes its result out. Both hold one matrix for each head.
+    // space, and `restore` takes its result out. Both hold one matrix for each head. In DeepSeek V4
+    // the value is the whole key, nothing is absorbed, and a group of heads is restored together.
+    bool is_latent;
     const weight *q_latent, *q_rotated, *absorb, *restore;
     const weight *q_latent_norm;
 
-    // Sparse attention (DSA): a query attends to only the n_selected positions that an indexer
-    // scores best. A block without an indexer reuses the choice of the last block that had one. An
-    // indexer is described as attention with no values, whose gate weighs its heads' scores.
-    int n_selected;
+    // Sparse attention: a query attends to only the n_selected runs of positions that an indexer
+    // scores best, and to the unfinished run. A block without an indexer reuses the choice of the
+    // last block that had one. An indexer is described as attention with no values, whose gate
+    // weighs its heads' scores, and which pools the keys of each run.
+    int n_selected, selected_run;
     const struct attention *indexer;
+    pooling pooling;
+
+    // DeepSeek V4 attends to its window and to this cache of pooled keys, from which any indexer
+    // selects. It is described as attention with no queries.
+    struct attention *compressed;
+
+    // Inkling. Its keys and values have inputs of their own, and it has no RoPE.
+    const weight *k_input_norm, *v_input_norm;
+    short_conv k_conv, v_conv;
+    const weight *q_scales;    // multiply the queries of all heads
+    float clip;                // the greatest length of a query or a key; 0: any
+    float log_floor, log_gain; // past log_floor positions, queries grow by log_gain ln(position)
+    const weight *sink_scores; // makes each token's sinks
+    relative_bias relative;
 } attention;
 
-INFER_INLINE bool attention_is_latent(const attention *a) { return a->absorb != NULL; }
+// The tokens that each key of the cache stands for.
+INFER_INLINE int attention_ratio(const attention *a) { return max_int(a->pooling.ratio, 1); }
 
-// The most positions that one query attends to, however long the context is.
-INFER_INLINE int attention_reach(const attention *a) {
-    if (a->window) return a->window;
-    return a->n_selected ? a->n_selected : INT_MAX;
+// Whether the values are rotated with the keys, so that RoPE must be undone on the result.
+INFER_INLINE bool attention_rotates_values(const attention *a) {
+    return a->is_latent && a->rope->n_pairs > 0 && a->first_rotated < a->value_head_dim;
+}
+
+// Whether each query has a list of keys of its own, and does not attend to a range of positions.
+INFER_INLINE bool attention_lists_keys(const attention *a) {
+    return a->n_selected || (a->is_latent && a->window);
+}
+
+// The keys that the last of `n` tokens attends to. A list has the window and then the compressed
+// keys, or else the selected runs and then the unfinished one.
+INFER_INLINE int attention_count_keys(const attention *a, int n) {
+    const int most = a->n_selected ? a->n_selected : INT_MAX;
+    if (a->window)
+        return min_int(n, a->window) +
+               (a->compressed ? min_int(n / a->compressed->pooling.ratio, most) : 0);
+    if (!a->n_selected) return n / attention_ratio(a);
+    return min_int(n / a->selected_run, most) * a->selected_run + n % a->selected_run;
+}
+
+// The most keys that any of `n` tokens attends to.
+INFER_INLINE int attention_most_keys(const attention *a, int n) {
+    if (a->window || !a->n_selected) return attention_count_keys(a, n);
+    return min_int(n, (a->n_selected + 1) * a->selected_run - 1);
 }
 
 // The bytes of one position of one KV head: its key, and then its value.
 INFER_INLINE size_t attention_row_bytes(const attention *a) {
     return format_bytes(a->key_format, a->head_dim) +
-           (attention_is_latent(a) ? 0 : format_bytes(a->value_format, a->value_head_dim));
+           (a->is_latent ? 0 : format_bytes(a->value_format, a->value_head_dim));
 }
 
 // A quantized KV cache loses less once a Hadamard transform has spread the outliers. This is the
@@ -2666,7 +2798,7 @@ INFER_INLINE int attention_rotation(const attention *a, bool of_values) {
     const format *f = of_values ? a->value_format : a->key_format;
     if (f->code_bits == 0) return 0;
     int size = of_values ? a->value_head_dim : a->head_dim;
-    if (attention_is_latent(a)) size = a->head_dim | a->value_head_dim;
+    if (a->is_latent) size = a->head_dim | a->value_head_dim;
     return size & -size;
 }
 
@@ -2680,8 +2812,17 @@ typedef struct delta_net {
     bool tiled; // value head j reads key head j % n_key_heads, not j / (its group's size)
     const weight *q, *k, *v, *gate, *beta, *alpha, *out;
     const weight *taps[CONV_TAPS], *decay_rate, *alpha_bias, *out_norm;
-    int state_slot; // which of a session's states is its recurrent state
+    bool has_sigmoid_gate; // the output's gate is a sigmoid, not SiLU
+    int state_slot;        // which of a session's states is its recurrent state
+
+    // Kimi delta attention (KDA). Each channel of a key has its own decay, of at least
+    // exp(least_log_decay), and `alpha` and `gate` are of low rank. `own_taps` replace `taps`: they
+    // are those of q, of k and of v, with an expert for each tap.
+    const weight *alpha_down, *gate_down, *own_taps[3];
+    float least_log_decay;
 } delta_net;
+
+INFER_INLINE bool delta_net_decays_by_channel(const delta_net *d) { return d->alpha_down != NULL; }
 
 // The number of heads that are convolved: the q heads, then the k heads, then the v heads.
 INFER_INLINE int delta_net_heads(const delta_net *d) {
@@ -2709,7 +2850,12 @@ typedef enum activation {
     ACTIVATION_SILU,    // SwiGLU: g sigmoid(g) u
     ACTIVATION_GELU,    // GeGLU: g sigmoid(1.5958 (g + 0.044715 g^3)) u
     ACTIVATION_CLAMPED, // gpt-oss: g sigmoid(1.702 g) (u + 1), clamped to g <= 7 and |u| <= 7
+    ACTIVATION_LIMITED, // SwiGLU, clamped to g <= gate_limit and |u| <= up_limit
+    ACTIVATION_CAPPED,  // softcap(g, gate_limit) sigmoid(g) softcap(u, up_limit)
 } activation;
+
+// What turns a router's scores into the experts' weights.
+typedef enum gating { GATING_SOFTMAX, GATING_SIGMOID, GATING_SQRT_SOFTPLUS } gating;
 
 // A dense feed-forward, a mixture of experts (MoE), or both: a shared expert is the dense branch of
 // a block that also has routed experts.
@@ -2718,10 +2864,12 @@ typedef struct feed_forward {
     const weight *router, *dense_gate;
     int n_experts, n_used;
     activation activation;
-    float score_scale;           // multiplies the router's scores
-    float routed_scale;          // multiplies the chosen experts' weights
-    bool has_sigmoid;            // those weights come from a sigmoid of the scores, not a softmax
-    const weight *choice_bias;   // added to the sigmoids to choose experts, but not to weigh them
+    float gate_limit, up_limit;
+    float score_scale;  // multiplies the router's scores
+    float routed_scale; // multiplies the chosen experts' weights
+    gating gating;
+    const weight *choice_bias;   // added to those weights to choose experts, but not to weigh them
+    const weight *token_experts; // hash routing: the n_used experts of each token of the vocabulary
     const weight *expert_scales; // a further factor for each expert
 
     // Gemma 4. The router and the experts norm their input with these instead of the block's norm.
@@ -2730,34 +2878,108 @@ typedef struct feed_forward {
     const weight *dense_out_norm, *routed_out_norm;
 } feed_forward;
 
+enum { NGRAM_MAX_SIZE = 4, NGRAM_MAX_HEADS = 64, NGRAM_MAX_WIDTH = 1024 };
+
+// Embeddings of hashed n-grams, which one layer adds to the residual. Each length of n-gram from 2
+// to `size` has heads_per_length heads, and each head looks up one row in its part of the table.
+typedef struct ngram_table {
+    const weight *rows;
+    int size, heads_per_length;
+    infer_token boundary; // stands for the tokens before the start, and before an earlier boundary
+    uint64_t multipliers[NGRAM_MAX_SIZE];
+    int first_rows[NGRAM_MAX_HEADS], n_rows[NGRAM_MAX_HEADS];
+} ngram_table;
+
+INFER_INLINE int ngram_heads(const ngram_table *t) { return (t->size - 1) * t->heads_per_length; }
+
+// How that layer takes them in.
+typedef struct ngram_gate {
+    const weight *key, *value, *key_norm, *query_norm, *conv_norm;
+    short_conv conv;
+} ngram_gate;
+
+// Mixes a message from the loop's previous pass into a block's input.
+typedef struct message_gate {
+    const weight *query, *down, *forget, *gain;
+} message_gate;
+
+// How the blocks of a model are joined.
+typedef enum residual_kind {
+    RESIDUAL_PLAIN,    // each block adds its result to one stream
+    RESIDUAL_GATED,    // hyper-connections: N_STREAMS streams, which are read through gates
+    RESIDUAL_SINKHORN, // hyper-connections that also mix the streams with each other (mHC)
+    RESIDUAL_DEPTH,    // attention over depth: a stream for each few layers
+} residual_kind;
+
+enum { N_STREAMS = 4, DEPTH_MAX_STREAMS = 16, CONNECTION_MAX_INPUTS = 3 };
+
+// Unless the residual is plain, a connection comes before each other block. It puts the previous
+// block's result into the streams, and makes the next block's input. plan_connection.c has the
+// equations.
+typedef struct residual_connection {
+    // RESIDUAL_GATED. The last connection has no `inject`.
+    const weight *norm, *down, *up, *inject;
+    ngram_gate ngrams;
+
+    // RESIDUAL_SINKHORN. Without a mixer, the input is the mean of the streams.
+    const weight *mixer, *bias, *scales;
+    int n_iterations;
+    float epsilon;
+
+    // RESIDUAL_DEPTH
+    int sum;         // the stream that takes the result
+    bool starts_sum; // that stream is empty so far
+    int n_read;      // the first streams that are read; later ones are a finished pass of the loop
+    int n_inputs;    // 3 for attention: of its queries, keys and values
+    const weight *queries[CONNECTION_MAX_INPUTS];
+    message_gate messages[CONNECTION_MAX_INPUTS];
+} residual_connection;
+
 typedef enum block_kind {
     BLOCK_EMBEDDING,
     BLOCK_ATTENTION,
     BLOCK_DELTA_NET,
     BLOCK_FEED_FORWARD,
+    BLOCK_CONNECTION,
     BLOCK_LM_HEAD,
     BLOCK_CONTEXT, // fills a drafter's KV caches from the target's hidden states
     BLOCK_JOIN,    // makes an MTP layer's input from a token's embedding and a hidden state
 } block_kind;
 
-// One update of the residual stream: x += f(rmsnorm(x)). A layer is any number of blocks.
+// One update of the residual stream: x += f(rmsnorm(x)), or between connections x = f(rmsnorm(x)).
+// A layer is any number of blocks.
 typedef struct residual_block {
     block_kind kind;
     int layer;               // -1 for a block outside the layers, such as the embedding
     const weight *norm;      // the RMSNorm of the input
     const weight *out_norm;  // an RMSNorm of the result, before it is added
     const weight *out_scale; // multiplies the whole residual afterwards; it needs out_norm
+    short_conv out_conv;     // of the result
+    int first_visit;         // in a loop: the earlier block whose weights it uses; 0: none
     union {
         const weight *vocabulary; // of the embedding or the LM head; a tied model has one for both
         attention attention;
         delta_net delta_net;
         feed_forward feed_forward;
+        residual_connection connection;
     };
 } residual_block;
 
 INFER_INLINE bool block_norms_all_heads(const residual_block *b) {
     return b->kind == BLOCK_ATTENTION && b->attention.norms_all_heads;
 }
+
+INFER_INLINE bool block_is_routed(const residual_block *b) {
+    return b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
+}
+
+#endif
+
+// The loader refuses a model that exceeds these, so other code can size arrays by them.
+enum {
+    NETWORK_MAX_LAYERS = 1024,
+    NETWORK_MAX_BLOCKS = 2560, // also the most state slots
+};
 
 enum { NETWORK_MAX_TAPS = 12 };
 
@@ -2776,10 +2998,12 @@ typedef struct draft_parts {
     draft_kind kind;
     int n_features;
     const weight *projection; // of the features; in MTP, of the token's embedding and the features
-    const weight *token_norm, *feature_norm; // before the projection in MTP; after it in DFlash
-    int first_block;                         // where a pass that drafts begins
-    int n_most;                              // the longest draft
-    infer_token mask;                        // DFlash's placeholder for a token to be drafted
+    const weight *token_norm;
+    // One for each stream. They come before the projection in MTP, and after it in DFlash.
+    const weight *feature_norms[N_STREAMS];
+    int first_block;  // where a pass that drafts begins
+    int n_most;       // the longest draft
+    infer_token mask; // DFlash's placeholder for a token to be drafted
 
     // The drafter's LM head has the first n_first_tokens, omits n_skipped, and has the rest.
     int n_first_tokens, n_skipped;
@@ -2796,13 +3020,17 @@ typedef struct network {
     bool has_int16_cache;                    // likewise; see attention.is_int16
     int window, n_selected;                  // the largest of any block
     bool shares_selections;                  // some blocks reuse an earlier indexer's choice
+    residual_kind residual;
+    int n_streams, n_message_streams; // the latter hold a loop's previous pass
+    bool routes_by_token;             // some block has token_experts
+    const ngram_table *ngrams;        // or NULL
     residual_block *blocks;
     weight *weights;
     int n_blocks, n_weights;
-    const int *layer_starts;           // [n_layers + 1]; see network_layer_start
-    int n_state_slots;                 // KV caches and recurrent states that a session has
-    bool is_recurrent, is_routed;      // some block is a delta net; some block is an MoE
-    bool is_shard;                     // see shard.h
+    const int *layer_starts;      // [n_layers + 1]; see network_layer_start
+    int n_state_slots;            // KV caches and recurrent states that a session has
+    bool is_recurrent, is_routed; // some block has a delta net or a history; some block is an MoE
+    bool is_shard;                // see shard.h
     network_draft_inputs draft_inputs; // set this before building a plan
     draft_parts draft;
 } network;
@@ -2834,45 +3062,6 @@ INFER_INLINE bool network_needs_snapshots(const network *net) {
     return net->is_recurrent || net->window > 0;
 }
 
-INFER_INLINE size_t weight_row_bytes(const weight *w) { return format_bytes(w->format, w->n_in); }
-
-INFER_INLINE uint64_t weight_bytes(const weight *w) {
-    return (uint64_t)w->n_experts * (uint64_t)w->n_out * weight_row_bytes(w);
-}
-
-// Whether each row of a weight lies in the file as one piece, and so can be used with mmap.
-INFER_INLINE bool weight_can_map(const weight *w) {
-    return !w->is_transposed && w->column_cut.n_runs <= 1;
-}
-
-// The size of a row in the file, before any cut of its columns.
-INFER_INLINE size_t weight_stored_row_bytes(const weight *w) {
-    return format_bytes(w->format, w->column_cut.n_runs ? w->column_cut.n_whole : w->n_in);
-}
-
-// Where a row starts in the weight's file.
-INFER_INLINE uint64_t weight_row_offset(const weight *w, int expert, int row) {
-    uint64_t n_rows = (uint64_t)(w->row_cut.n_runs ? w->row_cut.n_whole : w->n_out);
-    uint64_t index = (uint64_t)expert * n_rows + (uint64_t)cut_find(&w->row_cut, row).first;
-    uint64_t run = (uint64_t)w->rows.run, stride = (uint64_t)w->rows.stride;
-    uint64_t source = (uint64_t)w->rows.first + index / run * stride + index % run;
-    return w->tensor->offset + source * weight_stored_row_bytes(w) +
-           format_bytes(w->format, cut_find(&w->column_cut, 0).first);
-}
-
-// Reads `n` rows of one expert into `to`, `stride` bytes apart. It is thread-safe.
-INFER_PRIVATE bool weight_read_rows(const weight *w, int expert, int first, int n, uint8_t *to,
-                                    size_t stride, infer_error *err);
-
-// Reads any byte range of a weight, as if its rows were contiguous. It must not be transposed.
-INFER_PRIVATE bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size,
-                                     infer_error *err);
-
-// Reads a WEIGHT_VECTOR as floats. Each expert's values start at a multiple of GROUP. `scratch`
-// must have room for the whole tensor.
-INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *scratch,
-                                      infer_error *err);
-
 INFER_PRIVATE const char *block_name(const residual_block *b);
 
 // Fills in the network's sizes and its blocks. `blocks` receives the same blocks as `info`, so that
@@ -2880,19 +3069,16 @@ INFER_PRIVATE const char *block_name(const residual_block *b);
 INFER_PRIVATE bool network_describe(const network *net, infer_model_info *info,
                                     infer_block_info **blocks, arena *a, infer_error *err);
 
-INFER_INLINE bool block_is_routed(const residual_block *b) {
-    return b->kind == BLOCK_FEED_FORWARD && b->feed_forward.n_experts > 0;
-}
-
 // The index of a layer's first block. For layer n_layers, it is the index of the LM head.
 INFER_INLINE int network_layer_start(const network *net, int layer) {
     INFER_ASSERT(layer >= 0 && layer <= net->n_layers);
     return net->layer_starts[layer];
 }
 
-// Whether one of the blocks flagged in `blocks` uses the weight.
+// Whether a device must hold the weight to run the blocks flagged in `blocks`.
 INFER_INLINE bool network_uses(const network *net, const bool *blocks, const weight *w) {
     const int lm_head = net->n_blocks - 1;
+    if (w->role == WEIGHT_ON_DISK) return false;
     return blocks[w->block] || (blocks[lm_head] && w == net->blocks[lm_head].vocabulary);
 }
 
@@ -2907,6 +3093,7 @@ typedef struct binder {
     int layer;         // the N of "blk.N.", and the index into keys that are arrays; -1: none
     bool *tensor_used; // for each tensor of the file
     int max_blocks;    // that net->blocks has room for
+    bool is_revisiting; // in a later pass of a loop, where weights may have been bound already
     arena *arena;
     infer_error *err;
     bool failed;
@@ -2925,22 +3112,34 @@ enum { BIND_REQUIRED = -1 }; // as a `fallback`, makes a missing key an error
 INFER_PRIVATE const gguf_value *bind_key(const binder *b, const char *key);
 INFER_PRIVATE int bind_int(binder *b, const char *key, int min, int max, int fallback);
 INFER_PRIVATE double bind_real(binder *b, const char *key, double fallback); // finite, not negative
+INFER_PRIVATE double bind_real_within(binder *b, const char *key, double min, double max); // required
 INFER_PRIVATE const char *bind_string(binder *b, const char *key, const char *fallback);
 
 // Takes the next state slot, for a KV cache or a recurrent state that each session will hold.
 INFER_PRIVATE int bind_state_slot(binder *b);
 
+// The same for the history of a short convolution or of a pooling, which is recurrent state.
+INFER_PRIVATE int bind_history_slot(binder *b);
+
 // Fails unless the file has each of the keys, which are separated by spaces. NULL is none.
 INFER_PRIVATE void bind_require_keys(binder *b, const char *keys);
 
-// Tensor names leave out "blk.N.", and also ".weight" except in bind_vector. bind_find only looks.
+// A tensor's name that is made from a pattern, as in bind_name("hc_%s_up", side).letters.
+typedef struct tensor_name {
+    char letters[48];
+} tensor_name;
+
+INFER_PRIVATE tensor_name bind_name(const char *pattern, ...) INFER_PRINTF(1);
+
+// Tensor names leave out "blk.N.", and also ".weight" except for a vector. bind_find only looks.
 // The other functions require the tensor, check its shape, and add a weight to the last block.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
+INFER_PRIVATE const weight *bind_vector_part(binder *b, const char *name, int size, int first, int n);
 INFER_PRIVATE const weight *bind_experts(binder *b, const char *name, int n_in, int n_out,
                                          int n_experts);
 
-// Binds a matrix, and its bias if the file has one. All layers must agree on having that bias.
+// Binds a matrix, and its bias and scales if the file has them. All layers must agree on that.
 INFER_PRIVATE const weight *bind_matrix(binder *b, const char *name, int n_in, int n_out);
 
 // Binds a view of `n_out` rows of each expert, in a tensor that has `n_rows` rows for each.
@@ -2961,6 +3160,20 @@ INFER_PRIVATE void bind_ignore(binder *b, const char *prefix);
 INFER_PRIVATE const weight *bind_column(binder *b, const char *name, int n_in, int n_rows,
                                         int column);
 
+// Binds rows [first, first + n) of a small matrix in any format, as one vector.
+INFER_PRIVATE const weight *bind_table(binder *b, const char *name, int n_in, int n_rows, int first,
+                                       int n);
+
+// Binds a float matrix as a vector with an expert for each column. `rows` is a view of its rows.
+INFER_PRIVATE const weight *bind_columns(binder *b, const char *name, int n_in, int n_rows,
+                                         row_view rows);
+
+// Binds a matrix of I32 as one vector.
+INFER_PRIVATE const weight *bind_integers(binder *b, const char *name, int n_in, int n_rows);
+
+// Binds a convolution of `width` channels that has no dilation and no further options.
+INFER_PRIVATE short_conv bind_conv(binder *b, const char *name, int width);
+
 // Reads a short vector now. Returns NULL on failure.
 INFER_PRIVATE const float *bind_values(binder *b, const char *name, int size);
 
@@ -2975,7 +3188,9 @@ typedef struct architecture {
     const char *keys;
     const char *router_keys; // further required keys, for a model with experts
 
+    residual_kind residual;
     activation activation;
+    gating gating; // the default of expert_gating_func
     int window_period; // every nth layer has full attention, and the rest a sliding window; 0: none
     int no_rope_period; // every nth layer of GQA has no RoPE (NoPE); 0: all have it
 
@@ -2983,17 +3198,28 @@ typedef struct architecture {
     bool scaled_embedding; // the embedding is multiplied by sqrt(n_embd)
     bool untied_output;    // `output` is required; otherwise a file without it uses token_embd
     bool biases;           // attention, the router and the feed-forward require biases
+    bool normed_embedding; // the embedding has an RMSNorm: token_embd_norm
+    bool mixed_head;       // with RESIDUAL_SINKHORN, the LM head has output_hc_fn, and not the mean
+    bool miscounts_mtp;    // a file may count an MTP layer that it does not have
 
     // A layer
     bool delta_nets;        // most layers have a gated delta net in place of attention
     bool tiled_value_heads; // see delta_net.tiled
+    bool sigmoid_delta_gate; // see delta_net.has_sigmoid_gate
+    bool channel_decay;      // the delta nets are KDA, and are the layers that have no KV heads
+    bool short_convs;        // keys, values and each block's result have short convolutions
     bool post_norms;        // each block's result is normed: post_attention_norm, post_ffw_norm
     bool layer_scale;       // the residual is multiplied by layer_output_scale after each layer
 
     // Attention
     bool latent;               // MLA instead of GQA
-    bool indexed;              // an indexer chooses the positions that MLA attends to
+    bool compressed;           // DeepSeek V4's attention, to a window and to pooled keys
+    bool indexed;              // an indexer chooses the positions that are attended to
+    bool pooled_index;         // with MLA, it chooses runs of attention.indexer.kpool positions
     bool qk_norm;              // RMSNorms of queries and keys: attn_q_norm, attn_k_norm
+    bool optional_qk_norm;     // the file has those in every layer or in none
+    bool qkv_biases;           // attn_q, attn_k and attn_v require biases
+    bool relative_positions;   // Inkling's attention: clips, a relative bias, gates, token sinks
     bool value_norm;           // an RMSNorm of values, with no weight
     bool values_from_keys;     // the full-attention layers may all lack attn_v, and use attn_k
     bool gated_attention;      // attn_q also has the rows of a gate on each head's result
@@ -3002,16 +3228,17 @@ typedef struct architecture {
     bool own_window_head_dims; // sliding-window layers read key_length_swa and value_length_swa
 
     // RoPE
+    bool no_rope;            // no layer has any
     bool adjacent_rope;      // see rope.adjacent
     bool own_window_rope;    // sliding-window layers have an unscaled RoPE, from the _swa keys
     bool rope_divisors;      // rope_freqs is required; otherwise it is used if the file has it
     bool yarn_scales_scores; // YaRN scales the whole score, not only its rotated part
 
     // MoE
-    bool sigmoid_router;       // the default of expert_gating_func is sigmoid, not softmax
+    bool hash_layers;          // the first layers choose experts by token: ffn_gate_tid2eid
     bool unnormalised_router;  // the default of expert_weights_norm is false
     bool unrecorded_groups;    // old files may route by groups of experts without saying so
-    bool choice_bias;          // a sigmoid router has exp_probs_b
+    bool choice_bias;          // any router but a softmax has exp_probs_b
     bool router_norm;          // the router has an RMSNorm of its own: ffn_gate_inp.scale
     bool scaled_router;        // the router's scores are divided by sqrt(n_embd)
     bool expert_scales;        // each expert's result has a factor: ffn_down_exps.scale
@@ -3028,6 +3255,7 @@ enum {
     NETWORK_MAX_WIDTH = 1 << 20,
     NETWORK_MAX_VOCAB = 1 << 24,
     NETWORK_MAX_SELECTED = 1 << 16,
+    LOOP_MAX_PASSES = 8,
 };
 
 INFER_PRIVATE const architecture *architecture_find(const gguf *g, infer_error *err);
@@ -3041,8 +3269,15 @@ INFER_PRIVATE int network_begin(binder *b, const architecture *arch);
 // A layer can have any number of blocks. The result is never NULL, even after a failure.
 INFER_PRIVATE residual_block *network_add(binder *b, block_kind kind, const char *norm);
 
-// Appends the usual layer: attention or, if `may_recur`, a delta net; and then a feed-forward.
+// Appends the usual layer: attention or, if `may_recur`, a delta net; and then a feed-forward. Each
+// comes after its connection, if the model has those.
 INFER_PRIVATE void network_add_layer(binder *b, const architecture *arch, bool may_recur);
+
+// Appends all the layers, and the connection that follows them.
+INFER_PRIVATE void network_add_layers(binder *b, const architecture *arch);
+
+// Appends the LM head, without its matrix.
+INFER_PRIVATE residual_block *network_add_lm_head(binder *b, const char *norm);
 
 // Fails if a tensor is left over, other than those of the MTP layers below `n_declared`.
 INFER_PRIVATE void network_check_unused(binder *b, int n_declared);
@@ -3056,6 +3291,37 @@ INFER_PRIVATE attention bind_attention(binder *b, const architecture *arch);
 INFER_PRIVATE delta_net bind_delta_net(binder *b, const architecture *arch);
 INFER_PRIVATE feed_forward bind_feed_forward(binder *b, const architecture *arch);
 
+// The layer's sliding window, or 0.
+INFER_PRIVATE int bind_window(binder *b, const architecture *arch);
+
+// ---- bind_sparse.c: the parts of attention that choose or pool keys
+
+INFER_PRIVATE void bind_latent_indexer(binder *b, attention *a, const architecture *arch,
+                                       int q_rank);
+INFER_PRIVATE void bind_grouped_indexer(binder *b, attention *a);
+INFER_PRIVATE void bind_compressed_cache(binder *b, attention *a, int ratio, int q_rank);
+
+// ---- bind_connection.c
+
+// The layers [first, end) that run several times.
+typedef struct layer_loop {
+    int first, end, n_passes;
+} layer_loop;
+
+INFER_PRIVATE layer_loop bind_loop(binder *b);
+
+// Reads the keys of the residual's streams.
+INFER_PRIVATE void bind_streams(binder *b, const architecture *arch);
+
+// Binds the table of n-grams to the embedding, which must be the last block so far.
+INFER_PRIVATE void bind_ngram_table(binder *b);
+
+// The block that a connection makes the input of.
+typedef enum connection_place { BEFORE_MIXER, BEFORE_FEED_FORWARD, BEFORE_LM_HEAD } connection_place;
+
+// Appends a connection, unless the residual is plain.
+INFER_PRIVATE void network_connect(binder *b, const architecture *arch, connection_place place);
+
 #endif
 
 // What the Qwen models with delta nets have in common.
@@ -3068,8 +3334,17 @@ INFER_PRIVATE feed_forward bind_feed_forward(binder *b, const architecture *arch
 #define ARCHITECTURE_DEEPSEEK                                                                      \
     .feed_forward_norm = "ffn_norm.weight", .keys = "rope.freq_base rope.dimension_count",         \
     .router_keys = "expert_weights_scale expert_shared_count", .latent = true,                     \
-    .adjacent_rope = true, .yarn_scales_scores = true, .sigmoid_router = true,                     \
+    .adjacent_rope = true, .yarn_scales_scores = true, .gating = GATING_SIGMOID,                     \
     .unnormalised_router = true, .choice_bias = true, .shared_expert = true
+
+// Published files spell this architecture's name in two ways.
+#define ARCHITECTURE_GLM5_NEXT \
+    .feed_forward_norm = "ffn_norm.weight", .keys = "leading_dense_block_count", \
+    .router_keys = "expert_weights_scale expert_shared_count", .residual = RESIDUAL_SINKHORN, \
+    .activation = ACTIVATION_LIMITED, .gating = GATING_SIGMOID, .untied_output = true, \
+    .delta_nets = true, .sigmoid_delta_gate = true, .channel_decay = true, .latent = true, \
+    .indexed = true, .pooled_index = true, .no_rope = true, .choice_bias = true, \
+    .shared_expert = true
 
 static const architecture architecture_table[] = {
     {.name = "llama", .feed_forward_norm = "ffn_norm.weight", .adjacent_rope = true},
@@ -3089,7 +3364,7 @@ static const architecture architecture_table[] = {
      .keys = "rope.freq_base rope.dimension_count",
      .untied_output = true,
      .qk_norm = true,
-     .sigmoid_router = true,
+     .gating = GATING_SIGMOID,
      .choice_bias = true},
     {.name = "deepseek2", ARCHITECTURE_DEEPSEEK, .unrecorded_groups = true},
     {.name = "glm-dsa", ARCHITECTURE_DEEPSEEK, .indexed = true},
@@ -3126,10 +3401,66 @@ static const architecture architecture_table[] = {
      .keys = "rope.freq_base",
      .adjacent_rope = true,
      .no_rope_period = 4},
+    {.name = "qwen4exp",
+     .keys = "rope.freq_base rope.dimension_count",
+     .residual = RESIDUAL_GATED,
+     .untied_output = true,
+     .delta_nets = true,
+     .tiled_value_heads = true,
+     .sigmoid_delta_gate = true,
+     .indexed = true,
+     .qk_norm = true,
+     .gated_attention = true,
+     .shared_expert = true,
+     .shared_expert_gate = true},
+    {.name = "deepseek4",
+     .feed_forward_norm = "ffn_norm.weight",
+     .keys = "rope.freq_base rope.dimension_count rope.scaling.type",
+     .router_keys = "expert_weights_scale expert_shared_count",
+     .residual = RESIDUAL_SINKHORN,
+     .activation = ACTIVATION_LIMITED,
+     .gating = GATING_SQRT_SOFTPLUS,
+     .untied_output = true,
+     .mixed_head = true,
+     .miscounts_mtp = true,
+     .compressed = true,
+     .adjacent_rope = true,
+     .hash_layers = true,
+     .choice_bias = true,
+     .shared_expert = true},
+    {.name = "glm5-next", ARCHITECTURE_GLM5_NEXT},
+    {.name = "glm5next", ARCHITECTURE_GLM5_NEXT},
+    {.name = "inkling2_loop",
+     .feed_forward_norm = "ffn_norm.weight",
+     .keys = "attention.sliding_window_pattern final_logit_softcapping vocab_size_unpadded",
+     .router_keys = "expert_weights_scale",
+     .residual = RESIDUAL_DEPTH,
+     .activation = ACTIVATION_CAPPED,
+     .gating = GATING_SIGMOID,
+     .window_period = 6,
+     .untied_output = true,
+     .normed_embedding = true,
+     .short_convs = true,
+     .value_norm = true,
+     .relative_positions = true,
+     .own_window_head_dims = true,
+     .no_rope = true,
+     .choice_bias = true},
+    {.name = "glm4moe",
+     .feed_forward_norm = "post_attention_norm.weight",
+     .keys = "rope.freq_base rope.dimension_count",
+     .router_keys = "expert_weights_scale expert_shared_count",
+     .gating = GATING_SIGMOID,
+     .untied_output = true,
+     .optional_qk_norm = true,
+     .qkv_biases = true,
+     .choice_bias = true,
+     .shared_expert = true},
 };
 
 #undef ARCHITECTURE_QWEN_HYBRID
 #undef ARCHITECTURE_DEEPSEEK
+#undef ARCHITECTURE_GLM5_NEXT
 
 const architecture *architecture_find(const gguf *g, infer_error *err) {
     const char *name = "";
@@ -3185,7 +3516,7 @@ static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double
         double ramp = is_yarn ? fmin(fmax((i - low) / fmax(high - low, 1e-3), 0), 1) : 1;
         frequencies[i] *= 1 - ramp + ramp / factor;
     }
-    if (!is_yarn || factor <= 1) return;
+    if (!is_yarn || factor <= 1 || arch->compressed) return;
     double multiplier =
         arch->yarn_scales_scores ? bind_real(b, "rope.scaling.yarn_log_multiplier", 0) : 0;
     if (multiplier > 0)
@@ -3194,10 +3525,19 @@ static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double
         r->magnitude *= 1 + 0.1 * log(factor);
 }
 
+// In DeepSeek V4 the usual base is that of the layers that have only a window.
+static double bind_rope_base(binder *b, const architecture *arch, bool is_windowed) {
+    if (arch->compressed && !is_windowed)
+        return bind_real(b, "attention.compress_rope_freq_base", BIND_REQUIRED);
+    const bool is_own = is_windowed && arch->own_window_rope;
+    return bind_real(b, is_own ? "rope.freq_base_swa" : "rope.freq_base", 1e4);
+}
+
 static rope bind_new_rope(binder *b, const architecture *arch, int head_dim, bool is_windowed) {
-    int n_rotated = bind_int(b, is_windowed ? "rope.dimension_count_swa" : "rope.dimension_count",
-                             2, head_dim, head_dim);
-    double base = bind_real(b, is_windowed ? "rope.freq_base_swa" : "rope.freq_base", 1e4);
+    const bool is_own = is_windowed && arch->own_window_rope;
+    int n_rotated = bind_int(b, is_own ? "rope.dimension_count_swa" : "rope.dimension_count", 2,
+                             head_dim, head_dim);
+    double base = bind_rope_base(b, arch, is_windowed);
     bind_require(b, n_rotated % 2 == 0 && base > 1, INFER_ERROR_FORMAT,
                  "RoPE over %d dimensions with base %g is impossible", n_rotated, base);
     const gguf_value *sections = bind_key(b, "rope.dimension_sections");
@@ -3222,8 +3562,14 @@ static rope bind_new_rope(binder *b, const architecture *arch, int head_dim, boo
     return r;
 }
 
+static const rope bind_no_rope = {.n_pairs = 0, .magnitude = 1, .score_factor = 1};
+
 // Blocks share the network's RoPE tables. The first block that needs a table makes it.
 static const rope *bind_rope(binder *b, const architecture *arch, int head_dim, bool is_windowed) {
+    if (arch->no_rope) {
+        bind_int(b, "rope.dimension_count", 0, 0, 0);
+        return &bind_no_rope;
+    }
     rope *r = &b->net->ropes[is_windowed];
     int layer = b->layer;
     b->layer = -1; // RoPE's keys and rope_freqs belong to the whole model
@@ -3233,8 +3579,6 @@ static const rope *bind_rope(binder *b, const architecture *arch, int head_dim, 
                  "heads of %d are narrower than RoPE", head_dim);
     return r;
 }
-
-static const rope bind_no_rope = {.n_pairs = 0, .magnitude = 1, .score_factor = 1};
 
 // ---- Grouped-query attention (GQA)
 
@@ -3275,7 +3619,7 @@ static void bind_projections(binder *b, attention *a, const architecture *arch) 
         if (bind_has_values(b, a, arch)) a->v = bind_matrix(b, "attn_v", n_embd, n_v);
     }
     const weight *const all[] = {a->q, a->k, a->v};
-    bind_require_biases(b, all, 3, arch->biases);
+    bind_require_biases(b, all, 3, arch->biases || arch->qkv_biases);
 }
 
 // The length of attn_q_norm says whether the QK norms are of each head or of all heads together.
@@ -3291,7 +3635,7 @@ static void bind_qk_norms(binder *b, attention *a) {
 
 // The layer's sliding window, or 0. The pattern is either an array with a flag for each layer, or a
 // period n: every nth layer has full attention, and with a period of 0 no layer does.
-static int bind_window(binder *b, const architecture *arch) {
+int bind_window(binder *b, const architecture *arch) {
     if (!arch->window_period) return 0;
     const gguf_value *pattern = bind_key(b, "attention.sliding_window_pattern");
     int item =
@@ -3299,6 +3643,50 @@ static int bind_window(binder *b, const architecture *arch) {
     bool is_windowed = item > 0;
     if (!pattern || !pattern->is_array) is_windowed = item == 0 || (b->layer + 1) % item != 0;
     return is_windowed ? bind_int(b, "attention.sliding_window", 1, MAX_CONTEXT, BIND_REQUIRED) : 0;
+}
+
+// Where the norms are optional, a file that has either in any layer needs both in all.
+static bool bind_has_qk_norms(const binder *b, const architecture *arch) {
+    binder any = *b;
+    for (any.layer = 0; arch->optional_qk_norm && any.layer <= b->net->n_layers; any.layer++)
+        if (bind_find(&any, "attn_q_norm") || bind_find(&any, "attn_k_norm")) return true;
+    return arch->qk_norm;
+}
+
+// In global layers each token adds taps of its own, and the scale counts them too.
+static short_conv bind_head_conv(binder *b, const attention *a, const char *name,
+                                 const char *dynamic, int size) {
+    short_conv c = bind_conv(b, name, a->n_kv_heads * size);
+    if (!a->window) c.dynamic = bind_matrix(b, dynamic, b->net->n_embd, a->n_kv_heads * CONV_TAPS);
+    c.adds_input = true;
+    c.scale = 1 / sqrtf(a->window ? CONV_TAPS + 1 : 2 * CONV_TAPS + 1);
+    return c;
+}
+
+static void bind_relative_positions(binder *b, attention *a) {
+    const int n_embd = b->net->n_embd, n_heads = a->n_heads;
+    const int size = bind_int(b, "attention.relative_length", 4, RELATIVE_MAX_SIZE, BIND_REQUIRED);
+    const int extent = a->window ? a->window
+                                 : bind_int(b, "attention.relative_extent", 1, INT_MAX, BIND_REQUIRED);
+    bind_require(b, size % 4 == 0 && extent % 4 == 0 && extent <= NETWORK_MAX_WIDTH / n_heads,
+                 INFER_ERROR_UNSUPPORTED,
+                 "a relative bias of %d values for %d distances is not supported", size, extent);
+    bind_require(b, a->head_dim % GROUP == 0 && a->value_head_dim == a->head_dim,
+                 INFER_ERROR_UNSUPPORTED, "heads of %d and %d are not one multiple of %d",
+                 a->head_dim, a->value_head_dim, GROUP);
+    if (b->failed) return;
+    a->gate = bind_matrix(b, "attn_gate", n_embd, n_heads * a->value_head_dim);
+    a->sink_scores = bind_matrix(b, "attn_sink_proj", n_embd, n_heads);
+    a->q_scales = bind_table(b, "attn_q_clip", a->head_dim, n_heads, 0, n_heads);
+    a->clip = (float)bind_real_within(b, "attention.qk_clip", 1e-3, 1e6);
+    a->relative.queries = bind_matrix(b, "attn_rel", n_embd, n_heads * size);
+    a->relative.query_scales = bind_table(b, "attn_rel_clip", size, n_heads, 0, n_heads);
+    a->relative.table =
+        bind_columns(b, "attn_rel_bias", size, extent, (row_view){extent - 1, 1, -1});
+    a->relative.clip = (float)bind_real_within(b, "attention.relative_clip", 1e-3, 1e6);
+    if (a->window) return;
+    a->log_floor = (float)bind_real_within(b, "attention.log_scale_floor", 1, 1e30);
+    a->log_gain = (float)bind_real_within(b, "attention.log_scale_alpha", 0, 1e3);
 }
 
 static void bind_grouped(binder *b, attention *a, const architecture *arch) {
@@ -3316,53 +3704,21 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     bind_projections(b, a, arch);
     a->out = bind_matrix(b, "attn_output", a->n_heads * a->value_head_dim, b->net->n_embd);
     bind_require_biases(b, &a->out, 1, arch->biases);
-    if (arch->qk_norm) bind_qk_norms(b, a);
+    if (bind_has_qk_norms(b, arch)) bind_qk_norms(b, a);
     if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
     a->norms_values = arch->value_norm;
     a->rope = bind_rope(b, arch, a->head_dim, a->window > 0 && arch->own_window_rope);
     if (arch->no_rope_period && (b->layer + 1) % arch->no_rope_period == 0) a->rope = &bind_no_rope;
     a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->head_dim);
+    if (arch->short_convs) {
+        a->k_conv = bind_head_conv(b, a, "attn_k_conv", "attn_k_conv_proj", a->head_dim);
+        a->v_conv = bind_head_conv(b, a, "attn_v_conv", "attn_v_conv_proj", a->value_head_dim);
+    }
+    if (arch->relative_positions) bind_relative_positions(b, a);
+    if (arch->indexed) bind_grouped_indexer(b, a);
 }
 
 // ---- Multi-head latent attention (MLA)
-
-// GLM 5.2 files may lack the key that says which layers have their own indexer: the first three,
-// and then every fourth of the 78. In GLM 5.1 every layer has one. As in llama.cpp, the context
-// length tells the two apart.
-static void bind_indexer(binder *b, attention *a, int q_rank) {
-    bool is_usual =
-        b->net->n_ctx_train < 1 << 20 || b->layer < 2 || (b->layer % 4 == 2 && b->layer < 78);
-    a->n_selected = bind_int(b, "attention.indexer.top_k", 1, NETWORK_MAX_SELECTED, BIND_REQUIRED);
-    bind_require(b, !b->net->n_selected || b->net->n_selected == a->n_selected,
-                 INFER_ERROR_UNSUPPORTED,
-                 "the layers' indexers choose different numbers of positions");
-    b->net->n_selected = a->n_selected;
-    if (!bind_int(b, "attention.indexer.types", 0, 1, is_usual)) {
-        bind_require(b, b->layer > 0, INFER_ERROR_FORMAT,
-                     "attention.indexer.types gives the first layer no indexer");
-        b->net->shares_selections = true;
-        bind_ignore(b, "indexer.");
-        return;
-    }
-    attention *indexer = bind_alloc(b, 1, sizeof *indexer);
-    if (!indexer) return;
-    *indexer = (attention){.n_kv_heads = 1,
-                           .rope = a->rope,
-                           .score_scale = 1,
-                           .key_format = a->key_format,
-                           .value_format = a->key_format,
-                           .state_slot = bind_state_slot(b)};
-    indexer->n_heads =
-        bind_int(b, "attention.indexer.head_count", 1, INDEXER_MAX_HEADS, BIND_REQUIRED);
-    indexer->head_dim = bind_int(b, "attention.indexer.key_length", 2 * a->rope->n_pairs,
-                                 NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
-    indexer->q = bind_matrix(b, "indexer.attn_q_b", q_rank, indexer->n_heads * indexer->head_dim);
-    indexer->k = bind_matrix(b, "indexer.attn_k", b->net->n_embd, indexer->head_dim);
-    indexer->gate = bind_matrix(b, "indexer.proj", b->net->n_embd, indexer->n_heads);
-    indexer->k_norm = bind_vector(b, "indexer.k_norm.weight", indexer->head_dim);
-    indexer->k_norm_bias = bind_vector(b, "indexer.k_norm.bias", indexer->head_dim);
-    a->indexer = indexer;
-}
 
 // Newer files have attn_k_b and attn_v_b. Legacy files have only attn_kv_b, which maps the latent
 // to each head's key and value, so its key rows must be transposed to absorb the queries.
@@ -3402,6 +3758,7 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
     a->value_head_dim =
         bind_int(b, "attention.kv_lora_rank", 1, NETWORK_MAX_HEAD_SIZE - n_rotated, BIND_REQUIRED);
     a->head_dim = a->value_head_dim + n_rotated;
+    a->first_rotated = a->value_head_dim;
     a->score_scale = (float)(a->rope->score_factor / sqrt(head));
     bind_require(b, n_plain > 0 && (n_plain | n_values | a->value_head_dim) % GROUP == 0,
                  INFER_ERROR_UNSUPPORTED, "latent heads of %d, %d and %d are not multiples of %d",
@@ -3415,21 +3772,57 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
     int n_in = q_rank ? q_rank : n_embd;
     a->q = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){0, n_plain, head},
                      n_heads * n_plain);
-    a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
+    if (n_rotated > 0) a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
                              n_heads * n_rotated);
     a->k = bind_matrix(b, "attn_kv_a_mqa", n_embd, a->head_dim);
     a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_head_dim);
     bind_absorbers(b, a, n_plain, n_values);
     a->out = bind_matrix(b, "attn_output", n_heads * n_values, n_embd);
-    if (arch->indexed) bind_indexer(b, a, q_rank);
+    if (arch->indexed) bind_latent_indexer(b, a, arch, q_rank);
+}
+
+// DeepSeek V4. One head is both the key and the value, and its end is rotated.
+static void bind_compressed(binder *b, attention *a, const architecture *arch) {
+    const int n_embd = b->net->n_embd, n_heads = a->n_heads;
+    const int ratio = bind_int(b, "attention.compress_ratios", 0, POOLING_MAX_RATIO, BIND_REQUIRED);
+    const int q_rank = bind_int(b, "attention.q_lora_rank", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+    const int n_groups = bind_int(b, "attention.output_group_count", 1, n_heads, BIND_REQUIRED);
+    const int out_rank =
+        bind_int(b, "attention.output_lora_rank", 1, NETWORK_MAX_WIDTH / n_groups, BIND_REQUIRED);
+    const int size = bind_int(b, "attention.key_length", 1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    bind_require(b, n_heads % n_groups == 0 && (size | out_rank) % GROUP == 0,
+                 INFER_ERROR_UNSUPPORTED,
+                 "%d heads of %d in %d groups of rank %d are not supported", n_heads, size,
+                 n_groups, out_rank);
+    a->n_kv_heads = bind_int(b, "attention.head_count_kv", 1, 1, 1);
+    a->head_dim = size;
+    a->value_head_dim = bind_int(b, "attention.value_length", size, size, size);
+    a->window = bind_int(b, "attention.sliding_window", 1, NETWORK_MAX_SELECTED, BIND_REQUIRED);
+    a->rope = bind_rope(b, arch, size, ratio == 0);
+    a->first_rotated = size - 2 * a->rope->n_pairs;
+    a->norms_queries = true;
+    a->score_scale = 1 / sqrtf((float)size);
+    if (b->failed) return;
+    a->k = bind_matrix(b, "attn_kv", n_embd, size);
+    a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", size);
+    a->q_latent = bind_matrix(b, "attn_q_a", n_embd, q_rank);
+    a->q_latent_norm = bind_vector(b, "attn_q_a_norm.weight", q_rank);
+    a->q = bind_matrix(b, "attn_q_b", q_rank, n_heads * size);
+    a->sinks = bind_vector(b, "attn_sinks.weight", n_heads);
+    if (ratio > 0) bind_compressed_cache(b, a, ratio, q_rank);
+    a->restore = bind_experts(b, "attn_output_a", n_heads / n_groups * size, out_rank, n_groups);
+    a->out = bind_matrix(b, "attn_output_b", n_groups * out_rank, n_embd);
 }
 
 attention bind_attention(binder *b, const architecture *arch) {
     attention a = {.key_format = format_find(FORMAT_F16),
                    .value_format = format_find(FORMAT_F16),
-                   .state_slot = bind_state_slot(b)};
+                   .state_slot = bind_state_slot(b),
+                   .is_latent = arch->latent || arch->compressed};
     a.n_heads = bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
-    if (arch->latent)
+    if (arch->compressed)
+        bind_compressed(b, &a, arch);
+    else if (arch->latent)
         bind_latent(b, &a, arch);
     else
         bind_grouped(b, &a, arch);
@@ -3438,8 +3831,228 @@ attention bind_attention(binder *b, const architecture *arch) {
     return a;
 }
 
+// ==== src/model/bind_connection.c
+// bind_connection.c: describes a residual that has several streams, and the connections that read
+// and write them.
+
+// ---- N-gram embeddings
+
+// The key `name`, which must be `n` integers; or NULL on failure.
+static const gguf_value *bind_list(binder *b, const char *name, int n) {
+    const gguf_value *v = bind_key(b, name);
+    bind_require(b, v, INFER_ERROR_FORMAT, "key %s.%s is missing", b->architecture, name);
+    bind_require(b, v && gguf_is(v, GGUF_INTEGER) && v->count == (uint64_t)n, INFER_ERROR_FORMAT,
+                 "%s.%s must be %d integer%s", b->architecture, name, n, n == 1 ? "" : "s");
+    return b->failed ? NULL : v;
+}
+
+// Returns the number of the table's rows that its heads reach.
+static int bind_ngram_heads(binder *b, ngram_table *t) {
+    const gguf_value *multipliers = bind_list(b, "ple.layer_multipliers", t->size);
+    const gguf_value *offsets = bind_list(b, "ple.head_offsets", ngram_heads(t));
+    const gguf_value *sizes = bind_list(b, "ple.head_vocab_sizes", ngram_heads(t));
+    if (!multipliers || !offsets || !sizes) return 1;
+    for (int i = 0; i < t->size; i++) t->multipliers[i] = gguf_bits_at(multipliers, (uint64_t)i);
+    int end = 1;
+    for (int i = 0; i < ngram_heads(t); i++) {
+        const double first = gguf_number_at(offsets, (uint64_t)i);
+        const double n = gguf_number_at(sizes, (uint64_t)i);
+        bind_require(b, first >= 0 && n >= 1 && first + n <= INT_MAX, INFER_ERROR_FORMAT,
+                     "n-gram head %d cannot have %.0f rows from row %.0f", i, n, first);
+        if (b->failed) break;
+        t->first_rows[i] = (int)first;
+        t->n_rows[i] = (int)n;
+        end = max_int(end, (int)(first + n));
+    }
+    return end;
+}
+
+// The table may be padded with rows that no head reaches.
+void bind_ngram_table(binder *b) {
+    ngram_table *t = bind_key(b, "ple.layers") ? bind_alloc(b, 1, sizeof *t) : NULL;
+    if (!t) return;
+    t->size = bind_int(b, "ple.ngram_size", 2, NGRAM_MAX_SIZE, BIND_REQUIRED);
+    t->heads_per_length =
+        bind_int(b, "ple.heads_per_ngram", 1, NGRAM_MAX_HEADS / (t->size - 1), BIND_REQUIRED);
+    t->boundary = bind_int(b, "ple.eos_token_id", 0, b->net->n_vocab - 1, BIND_REQUIRED);
+    const int width =
+        bind_int(b, "embedding_length_per_layer_input", 1, NGRAM_MAX_WIDTH, BIND_REQUIRED);
+    int n_rows = bind_ngram_heads(b, t);
+    const gguf_tensor *stored = bind_find(b, "per_layer_token_embd");
+    if (stored) n_rows = max_int(n_rows, (int)min_u64(stored->dims[1], INT_MAX));
+    t->rows = bind_matrix(b, "per_layer_token_embd", width, n_rows);
+    if (!t->rows) return;
+    b->net->weights[t->rows->id].role = WEIGHT_ON_DISK;
+    b->net->ngrams = t;
+}
+
+static bool bind_takes_ngrams(binder *b) {
+    const gguf_value *layers = b->net->ngrams ? bind_list(b, "ple.layers", 1) : NULL;
+    if (!layers) return false;
+    const double layer = gguf_number_at(layers, 0);
+    bind_require(b, layer >= 0 && layer < b->net->n_layers, INFER_ERROR_FORMAT,
+                 "ple.layers names layer %.0f, of %d", layer, b->net->n_layers);
+    return layer == b->layer;
+}
+
+static ngram_gate bind_ngram_gate(binder *b) {
+    const ngram_table *t = b->net->ngrams;
+    const int n_embd = b->net->n_embd, n_all = N_STREAMS * n_embd;
+    const int n_in = ngram_heads(t) * t->rows->n_in;
+    ngram_gate g;
+    g.key = bind_matrix(b, "ple_key", n_in, n_all);
+    g.value = bind_matrix(b, "ple_value", n_in, n_embd);
+    g.key_norm = bind_vector(b, "ple_norm_key.weight", n_all);
+    g.query_norm = bind_vector(b, "ple_norm_query.weight", n_all);
+    g.conv_norm = bind_vector(b, "ple_norm_conv.weight", n_all);
+    bind_int(b, "ple.conv_kernel", CONV_TAPS, CONV_TAPS, CONV_TAPS);
+    g.conv = bind_conv(b, "ple_conv1d", n_all);
+    g.conv.dilation = t->size;
+    g.conv.has_silu = true;
+    return g;
+}
+
+// ---- Hyper-connections
+
+// The start of the names of a connection's tensors. Only an MTP layer's last one is in a layer.
+static const char *bind_hyper_stem(const binder *b, connection_place place) {
+    if (place != BEFORE_LM_HEAD) return place == BEFORE_MIXER ? "hc_attn" : "hc_ffn";
+    return b->layer < 0 ? "output_hc" : "nextn.hc_head";
+}
+
+static void bind_gated_streams(binder *b, residual_connection *c, connection_place place) {
+    const char *stem = bind_hyper_stem(b, place);
+    const int n_all = N_STREAMS * b->net->n_embd;
+    const int rank = bind_int(b, "hyper_connection.low_rank", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+    if (place == BEFORE_MIXER && bind_takes_ngrams(b)) c->ngrams = bind_ngram_gate(b);
+    c->norm = bind_vector(b, bind_name("%s_norm.weight", stem).letters, n_all);
+    c->down = bind_matrix(b, bind_name("%s_down", stem).letters, n_all, rank);
+    if (place != BEFORE_LM_HEAD)
+        c->inject = bind_matrix(b, bind_name("%s_inject", stem).letters, n_all, N_STREAMS);
+    c->up = bind_matrix(b, bind_name("%s_up", stem).letters, rank, n_all);
+}
+
+static void bind_sinkhorn_streams(binder *b, residual_connection *c, connection_place place) {
+    const char *stem = bind_hyper_stem(b, place);
+    const bool only_reads = place == BEFORE_LM_HEAD;
+    const int n_out = only_reads ? N_STREAMS : (2 + N_STREAMS) * N_STREAMS;
+    c->n_iterations = bind_int(b, "hyper_connection.sinkhorn_iterations", 1, 1000, BIND_REQUIRED);
+    c->epsilon = (float)bind_real_within(b, "hyper_connection.epsilon", 1e-30, 1);
+    c->mixer = bind_matrix(b, bind_name("%s_fn", stem).letters, N_STREAMS * b->net->n_embd, n_out);
+    c->bias = bind_vector(b, bind_name("%s_base.weight", stem).letters, n_out);
+    c->scales = bind_vector(b, bind_name("%s_scale.weight", stem).letters, only_reads ? 1 : 3);
+}
+
+// ---- Attention over depth
+
+// The layers that add to one stream.
+static int bind_depth_period(binder *b) {
+    return bind_int(b, "attn_res.block_size", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
+}
+
+layer_loop bind_loop(binder *b) {
+    if (b->net->residual != RESIDUAL_DEPTH) return (layer_loop){0, 0, 1};
+    layer_loop loop;
+    loop.first = bind_int(b, "loop.start", 1, b->net->n_layers - 1, BIND_REQUIRED);
+    loop.end = bind_int(b, "loop.end", loop.first + 1, b->net->n_layers, BIND_REQUIRED);
+    loop.n_passes = bind_int(b, "loop.count", 2, LOOP_MAX_PASSES, BIND_REQUIRED);
+    const int period = bind_depth_period(b);
+    bind_require(b, loop.first % period == 0 && loop.end % period == 0, INFER_ERROR_FORMAT,
+                 "a loop from layer %d to %d is not whole blocks of %d", loop.first, loop.end,
+                 period);
+    return loop;
+}
+
+// Messages are numbered in the order of `names`.
+static message_gate bind_message_gate(binder *b, int index) {
+    static const char names[][4] = {"q", "k", "v", "ffn"};
+    const int n_embd = b->net->n_embd;
+    const int rank = bind_int(b, "loop.gate_rank", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+    const char *name = names[index];
+    message_gate g;
+    g.query = bind_table(b, "loop_msg_query", n_embd, COUNT_OF(names), index, 1);
+    g.down = bind_matrix(b, bind_name("loop_%s_ctrl_down", name).letters, 2 * n_embd, rank);
+    g.forget = bind_matrix(b, bind_name("loop_%s_ctrl_forget", name).letters, rank, n_embd);
+    g.gain = bind_matrix(b, bind_name("loop_%s_ctrl_gain", name).letters, rank, n_embd);
+    return g;
+}
+
+// Stream 0 is the embedding, and each later one sums the results of a period of layers. A pass of
+// the loop starts again from the streams that its first layer had.
+static void bind_depth_streams(binder *b, residual_connection *c, const architecture *arch,
+                               connection_place place) {
+    const int n_embd = b->net->n_embd, period = bind_depth_period(b);
+    c->n_inputs = place == BEFORE_MIXER ? CONNECTION_MAX_INPUTS : 1;
+    if (place == BEFORE_FEED_FORWARD) {
+        c->sum = b->layer / period + 1;
+        c->starts_sum = b->layer % period == 0;
+        c->queries[0] = bind_vector(b, "ffn_res_query.weight", n_embd);
+    } else if (place == BEFORE_LM_HEAD) {
+        c->sum = b->net->n_streams - 1;
+        c->queries[0] = bind_vector(b, "output_res_query.weight", n_embd);
+    } else {
+        const int n_queries = bind_window(b, arch) ? 1 : CONNECTION_MAX_INPUTS;
+        c->sum = divide_up(b->layer, period);
+        c->starts_sum = b->layer == 0;
+        for (int i = 0; i < CONNECTION_MAX_INPUTS && b->layer > 0; i++)
+            c->queries[i] = i < n_queries ? bind_table(b, "attn_res_query", n_embd, n_queries, i, 1)
+                                          : c->queries[0];
+    }
+    c->n_read = c->sum + 1;
+    if (!b->is_revisiting) return;
+    const layer_loop loop = bind_loop(b);
+    if (place == BEFORE_MIXER && b->layer == loop.first) c->sum = loop.end / period;
+    for (int i = 0; i < c->n_inputs; i++)
+        c->messages[i] = bind_message_gate(b, place == BEFORE_MIXER ? i : CONNECTION_MAX_INPUTS);
+}
+
+// ---- Any kind
+
+void bind_streams(binder *b, const architecture *arch) {
+    network *net = b->net;
+    net->residual = arch->residual;
+    if (net->residual == RESIDUAL_PLAIN) return;
+    bind_require(b,
+                 net->n_embd % GROUP == 0 && net->n_embd <= NETWORK_MAX_WIDTH / DEPTH_MAX_STREAMS,
+                 INFER_ERROR_UNSUPPORTED, "streams of %d are not a multiple of %d, or are too wide",
+                 net->n_embd, GROUP);
+    if (net->residual != RESIDUAL_DEPTH) {
+        net->n_streams = bind_int(b, "hyper_connection.count", N_STREAMS, N_STREAMS, BIND_REQUIRED);
+        return;
+    }
+    const int period = bind_depth_period(b);
+    const layer_loop loop = bind_loop(b);
+    net->n_streams = divide_up(net->n_layers, period) + 1;
+    net->n_message_streams = (loop.end - loop.first) / period;
+    bind_require(b, net->n_streams <= DEPTH_MAX_STREAMS, INFER_ERROR_UNSUPPORTED,
+                 "attention over depth has %d streams; the most is %d", net->n_streams,
+                 DEPTH_MAX_STREAMS);
+}
+
+void network_connect(binder *b, const architecture *arch, connection_place place) {
+    const network *net = b->net;
+    if (net->residual == RESIDUAL_PLAIN) return;
+    residual_block *added = network_add(b, BLOCK_CONNECTION, NULL);
+    residual_connection *c = &added->connection;
+    *c = (residual_connection){0};
+    if (net->residual == RESIDUAL_GATED)
+        bind_gated_streams(b, c, place);
+    else if (net->residual == RESIDUAL_DEPTH)
+        bind_depth_streams(b, c, arch, place);
+    else if (place != BEFORE_LM_HEAD || arch->mixed_head)
+        bind_sinkhorn_streams(b, c, place);
+    if (place == BEFORE_LM_HEAD) added->layer = added[-1].layer;
+}
+
 // ==== src/model/bind_delta_net.c
 // bind_delta_net.c: describes a gated delta net, in any tensor layout that converters have used.
+
+static int bind_head_size(binder *b, const char *key) {
+    const int size = bind_int(b, key, 1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    bind_require(b, size % GROUP == 0, INFER_ERROR_UNSUPPORTED,
+                 "delta-net heads of %d are not a multiple of %d", size, GROUP);
+    return size;
+}
 
 static void bind_delta_inputs(binder *b, delta_net *d) {
     int n_embd = b->net->n_embd, n = d->head_size, n_heads = d->n_value_heads;
@@ -3470,24 +4083,51 @@ static void bind_delta_inputs(binder *b, delta_net *d) {
         d->taps[i] = bind_column(b, "ssm_conv1d", CONV_TAPS, n_all, i);
 }
 
+// In KDA each value head has its own key head.
+static void bind_kda(binder *b, delta_net *d) {
+    static const char convs[][16] = {"ssm_conv1d_q", "ssm_conv1d_k", "ssm_conv1d_v"};
+    d->n_value_heads = bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
+    d->n_key_heads = d->n_value_heads;
+    d->head_size = bind_head_size(b, "kda.head_dim");
+    d->least_log_decay = (float)bind_real_within(b, "kda.gate_lower_bound", -80, 0);
+    const int n_embd = b->net->n_embd, rank = d->head_size, n = d->n_value_heads * d->head_size;
+    d->q = bind_matrix(b, "attn_q", n_embd, n);
+    d->k = bind_matrix(b, "attn_k", n_embd, n);
+    d->v = bind_matrix(b, "attn_v", n_embd, n);
+    d->beta = bind_matrix(b, "ssm_beta", n_embd, d->n_value_heads);
+    d->alpha_down = bind_matrix(b, "ssm_f_a", n_embd, rank);
+    d->gate_down = bind_matrix(b, "ssm_g_a", n_embd, rank);
+    d->alpha = bind_matrix(b, "ssm_f_b", rank, n);
+    d->gate = bind_matrix(b, "ssm_g_b", rank, n);
+    for (int i = 0; i < COUNT_OF(convs); i++)
+        d->own_taps[i] = bind_columns(b, convs[i], CONV_TAPS, n, (row_view){0, n, n});
+}
+
+static void bind_gated_delta_net(binder *b, delta_net *d) {
+    d->n_value_heads = bind_int(b, "ssm.time_step_rank", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
+    d->n_key_heads = bind_int(b, "ssm.group_count", 1, d->n_value_heads, BIND_REQUIRED);
+    d->head_size = bind_head_size(b, "ssm.state_size");
+    bind_require(b, d->n_value_heads % d->n_key_heads == 0, INFER_ERROR_FORMAT,
+                 "%d value heads cannot share %d key heads", d->n_value_heads, d->n_key_heads);
+    bind_delta_inputs(b, d);
+}
+
 delta_net bind_delta_net(binder *b, const architecture *arch) {
-    delta_net d = {.tiled = arch->tiled_value_heads, .state_slot = bind_state_slot(b)};
-    d.n_value_heads = bind_int(b, "ssm.time_step_rank", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
-    d.n_key_heads = bind_int(b, "ssm.group_count", 1, d.n_value_heads, BIND_REQUIRED);
-    d.head_size = bind_int(b, "ssm.state_size", 1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    delta_net d = {.tiled = arch->tiled_value_heads,
+                   .has_sigmoid_gate = arch->sigmoid_delta_gate,
+                   .state_slot = bind_state_slot(b)};
+    if (arch->channel_decay)
+        bind_kda(b, &d);
+    else
+        bind_gated_delta_net(b, &d);
     int n_values = d.n_value_heads * d.head_size;
     // These two keys are only checked: each has one possible value.
     bind_int(b, "ssm.inner_size", n_values, n_values, n_values);
     bind_int(b, "ssm.conv_kernel", CONV_TAPS, CONV_TAPS, CONV_TAPS);
-    bind_require(b, d.n_value_heads % d.n_key_heads == 0, INFER_ERROR_FORMAT,
-                 "%d value heads cannot share %d key heads", d.n_value_heads, d.n_key_heads);
-    bind_require(b, d.head_size % GROUP == 0, INFER_ERROR_UNSUPPORTED,
-                 "delta-net heads of %d are not a multiple of %d", d.head_size, GROUP);
-    bind_delta_inputs(b, &d);
     d.decay_rate = bind_vector(b, "ssm_a", d.n_value_heads);
-    d.alpha_bias = bind_vector(b, "ssm_dt.bias", d.n_value_heads);
+    d.alpha_bias = bind_vector(b, "ssm_dt.bias", arch->channel_decay ? n_values : d.n_value_heads);
     d.out_norm = bind_vector(b, "ssm_norm.weight", d.head_size);
-    d.out = bind_matrix(b, "ssm_out", n_values, b->net->n_embd);
+    d.out = bind_matrix(b, arch->channel_decay ? "attn_output" : "ssm_out", n_values, b->net->n_embd);
     return d;
 }
 
@@ -3539,14 +4179,15 @@ static bool bind_has_expert_groups(binder *b, const architecture *arch, int n_ex
 }
 
 static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
-    enum { GATING_SIGMOID = 2, GATING_SOFTMAX_OF_CHOSEN };
+    // The values of expert_gating_func. The fourth is a softmax of the chosen experts alone.
+    const gating gatings[] = {arch->gating, GATING_SOFTMAX, GATING_SIGMOID, GATING_SOFTMAX,
+                              GATING_SQRT_SOFTPLUS};
     int n_embd = b->net->n_embd;
     f->n_used =
         bind_int(b, "expert_used_count", 1, min_int(f->n_experts, MAX_EXPERTS_USED), BIND_REQUIRED);
     double scale = bind_real(b, "expert_weights_scale", 0);
     f->routed_scale = scale == 0 ? 1 : (float)scale;
-    int gating = bind_int(b, "expert_gating_func", 0, GATING_SOFTMAX_OF_CHOSEN, 0);
-    f->has_sigmoid = gating ? gating == GATING_SIGMOID : arch->sigmoid_router;
+    f->gating = gatings[bind_int(b, "expert_gating_func", 0, COUNT_OF(gatings) - 1, 0)];
     bind_require(
         b, bind_int(b, "expert_weights_norm", 0, 1, !arch->unnormalised_router),
         INFER_ERROR_UNSUPPORTED,
@@ -3559,8 +4200,27 @@ static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     if (arch->router_norm) f->router_norm = bind_vector(b, "ffn_gate_inp.scale", n_embd);
     f->score_scale = arch->scaled_router ? 1 / sqrtf((float)n_embd) : 1;
     if (arch->expert_scales) f->expert_scales = bind_vector(b, "ffn_down_exps.scale", f->n_experts);
-    if (arch->choice_bias && f->has_sigmoid)
+    if (arch->hash_layers &&
+        b->layer < bind_int(b, "hash_layer_count", 0, NETWORK_MAX_LAYERS, BIND_REQUIRED)) {
+        bind_require(b, f->gating != GATING_SOFTMAX, INFER_ERROR_UNSUPPORTED,
+                     "hash routing with a softmax router is not supported");
+        f->token_experts = bind_integers(b, "ffn_gate_tid2eid", f->n_used, b->net->n_vocab);
+        b->net->routes_by_token = true;
+    } else if (arch->choice_bias && f->gating != GATING_SOFTMAX) {
         f->choice_bias = bind_vector(b, "exp_probs_b.bias", f->n_experts);
+    }
+}
+
+static void bind_activation_limits(binder *b, feed_forward *f) {
+    if (f->activation == ACTIVATION_CAPPED) {
+        f->gate_limit = (float)bind_real_within(b, "activation.situ_beta", 1e-3, 1e6);
+        f->up_limit = (float)bind_real_within(b, "activation.situ_linear_beta", 1e-3, 1e6);
+    } else if (f->activation == ACTIVATION_LIMITED) {
+        const double limit = bind_real_within(b, "swiglu_clamp_exp", 1e-3, 1e30);
+        bind_require(b, bind_real(b, "swiglu_clamp_shexp", limit) == limit, INFER_ERROR_UNSUPPORTED,
+                     "the shared expert is clamped differently from the others");
+        f->gate_limit = f->up_limit = (float)limit;
+    }
 }
 
 // A file gives either the number of shared experts, each as wide as a routed one, or their width.
@@ -3578,6 +4238,7 @@ static void bind_shared_expert(binder *b, feed_forward *f, const architecture *a
 feed_forward bind_feed_forward(binder *b, const architecture *arch) {
     int n_embd = b->net->n_embd;
     feed_forward f = {.activation = arch->activation};
+    bind_activation_limits(b, &f);
     if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
         f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);
     if (f.n_experts == 0) {
@@ -3586,6 +4247,8 @@ feed_forward bind_feed_forward(binder *b, const architecture *arch) {
     }
     bind_router(b, &f, arch);
     f.routed = bind_glu(b, arch, "_exps", bind_width(b, "expert_feed_forward_length"), f.n_experts);
+    if (f.expert_scales && f.routed.down) // the routing weights already have these factors
+        b->net->weights[f.routed.down->id].scales = NULL;
     if (arch->shared_expert) bind_shared_expert(b, &f, arch);
     if (arch->dense_beside_experts) {
         f.routed_norm = bind_vector(b, "pre_ffw_norm_2.weight", n_embd);
@@ -3594,6 +4257,153 @@ feed_forward bind_feed_forward(binder *b, const architecture *arch) {
         f.routed_out_norm = bind_vector(b, "post_ffw_norm_2.weight", n_embd);
     }
     return f;
+}
+
+// ==== src/model/bind_sparse.c
+// bind_sparse.c: describes the indexers of sparse attention, and the caches of pooled keys.
+
+// A stored page of the KV cache must hold whole runs.
+static pooling bind_pooling(binder *b, int ratio) {
+    bind_require(b, ratio > 1 && POOLING_MAX_RATIO % ratio == 0, INFER_ERROR_UNSUPPORTED,
+                 "keys can be pooled in powers of two from 2 to %d, not in runs of %d",
+                 POOLING_MAX_RATIO, ratio);
+    return (pooling){.ratio = b->failed ? 2 : ratio, .state_slot = bind_history_slot(b)};
+}
+
+// Sets how many runs the indexer selects. Its key counts positions.
+static void bind_selection(binder *b, attention *a, int run) {
+    const int n = bind_int(b, "attention.indexer.top_k", run, NETWORK_MAX_SELECTED, BIND_REQUIRED);
+    bind_require(b, n % run == 0, INFER_ERROR_FORMAT,
+                 "attention.indexer.top_k is %d, which is not whole runs of %d", n, run);
+    a->n_selected = n / run;
+    a->selected_run = run;
+    bind_require(b, !b->net->n_selected || b->net->n_selected == a->n_selected,
+                 INFER_ERROR_UNSUPPORTED,
+                 "the layers' indexers choose different numbers of positions");
+    b->net->n_selected = a->n_selected;
+}
+
+// Gives a block an indexer that has its shape but no weights. Returns NULL on failure.
+static attention *bind_new_indexer(binder *b, attention *a, bool is_pooled) {
+    attention *indexer = bind_alloc(b, 1, sizeof *indexer);
+    if (!indexer) return NULL;
+    *indexer = (attention){.n_kv_heads = 1,
+                           .rope = a->rope,
+                           .score_scale = 1,
+                           .key_format = a->key_format,
+                           .value_format = a->key_format,
+                           .state_slot = bind_state_slot(b)};
+    indexer->n_heads =
+        bind_int(b, "attention.indexer.head_count", 1, INDEXER_MAX_HEADS, BIND_REQUIRED);
+    indexer->head_dim =
+        bind_int(b, "attention.indexer.key_length", max_int(2 * a->rope->n_pairs, 1),
+                 NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    bind_require(b, !is_pooled || (indexer->head_dim | a->head_dim | a->value_head_dim) % GROUP == 0,
+                 INFER_ERROR_UNSUPPORTED, "pooled keys need heads that are multiples of %d", GROUP);
+    a->indexer = indexer;
+    return indexer;
+}
+
+static void bind_latent_queries(binder *b, attention *indexer, int q_rank) {
+    indexer->q = bind_matrix(b, "indexer.attn_q_b", q_rank, indexer->n_heads * indexer->head_dim);
+}
+
+// GLM 5.2 files may lack the key that says which layers have their own indexer: the first three,
+// and then every fourth of the 78. In GLM 5.1 every layer has one. As in llama.cpp, the context
+// length tells the two apart.
+static bool bind_has_indexer(binder *b, const architecture *arch) {
+    const bool is_usual = arch->pooled_index || b->net->n_ctx_train < 1 << 20 || b->layer < 2 ||
+                          (b->layer % 4 == 2 && b->layer < 78);
+    return bind_int(b, "attention.indexer.types", 0, 1, is_usual);
+}
+
+void bind_latent_indexer(binder *b, attention *a, const architecture *arch, int q_rank) {
+    const int n_embd = b->net->n_embd;
+    const bool is_first = b->net->n_selected == 0;
+    int run = 1;
+    if (arch->pooled_index) {
+        run = bind_int(b, "attention.indexer.kpool", 1, POOLING_MAX_RATIO, BIND_REQUIRED);
+        bind_int(b, "attention.indexer.kpool_select_tail", 1, 1, 1);
+    }
+    bind_selection(b, a, run);
+    if (!bind_has_indexer(b, arch)) {
+        bind_require(b, !is_first, INFER_ERROR_FORMAT,
+                     "attention.indexer.types gives the first layer no indexer");
+        b->net->shares_selections = true;
+        bind_ignore(b, "indexer");
+        return;
+    }
+    attention *indexer = bind_new_indexer(b, a, arch->pooled_index);
+    if (!indexer) return;
+    const int size = indexer->head_dim;
+    bind_latent_queries(b, indexer, q_rank);
+    indexer->k = bind_matrix(b, "indexer.attn_k", n_embd, size);
+    indexer->gate = bind_matrix(b, "indexer.proj", n_embd, indexer->n_heads);
+    const weight *norm = bind_vector(b, "indexer.k_norm.weight", size);
+    const weight *norm_bias = bind_vector(b, "indexer.k_norm.bias", size);
+    if (!arch->pooled_index) {
+        indexer->k_norm = norm;
+        indexer->k_norm_bias = norm_bias;
+        return;
+    }
+    pooling *p = &indexer->pooling;
+    *p = bind_pooling(b, run);
+    p->norm = norm;
+    p->norm_bias = norm_bias;
+    p->gate = bind_matrix(b, "indexer_compressor_gate", n_embd, size);
+    p->gate_bias = bind_table(b, "indexer_compressor_ape", size, run, 0, run);
+}
+
+void bind_grouped_indexer(binder *b, attention *a) {
+    const int n_embd = b->net->n_embd;
+    const int run = bind_int(b, "attention.compress_ratios", 1, POOLING_MAX_RATIO, BIND_REQUIRED);
+    bind_selection(b, a, run);
+    attention *indexer = bind_new_indexer(b, a, true);
+    if (!indexer) return;
+    indexer->pooling = bind_pooling(b, run);
+    indexer->q = bind_matrix(b, "indexer.q_proj", n_embd, indexer->n_heads * indexer->head_dim);
+    indexer->k = bind_matrix(b, "indexer.k_proj", n_embd, indexer->head_dim);
+    indexer->q_norm = bind_vector(b, "indexer.q_norm.weight", indexer->head_dim);
+    indexer->k_norm = bind_vector(b, "indexer.k_norm.weight", indexer->head_dim);
+}
+
+// DeepSeek V4's runs of this length overlap, and have an indexer.
+enum { BIND_INDEXED_RATIO = 4 };
+
+// Binds the tensors PREFIX_compressor_*, which make the keys of a compressed cache.
+static void bind_compressor(binder *b, attention *cache, const char *prefix, int ratio) {
+    pooling *p = &cache->pooling;
+    *p = bind_pooling(b, ratio);
+    p->overlaps = ratio == BIND_INDEXED_RATIO;
+    const int n_embd = b->net->n_embd, width = (p->overlaps ? 2 : 1) * cache->head_dim;
+    cache->k = bind_matrix(b, bind_name("%s_compressor_kv", prefix).letters, n_embd, width);
+    p->gate = bind_matrix(b, bind_name("%s_compressor_gate", prefix).letters, n_embd, width);
+    p->gate_bias =
+        bind_table(b, bind_name("%s_compressor_ape", prefix).letters, width, ratio, 0, ratio);
+    cache->k_norm =
+        bind_vector(b, bind_name("%s_compressor_norm.weight", prefix).letters, cache->head_dim);
+    cache->first_rotated = cache->head_dim - 2 * cache->rope->n_pairs;
+}
+
+void bind_compressed_cache(binder *b, attention *a, int ratio, int q_rank) {
+    a->compressed = bind_alloc(b, 1, sizeof *a->compressed);
+    if (!a->compressed) return;
+    *a->compressed = (attention){.n_kv_heads = 1,
+                                 .head_dim = a->head_dim,
+                                 .value_head_dim = a->head_dim,
+                                 .rope = a->rope,
+                                 .key_format = a->key_format,
+                                 .value_format = a->key_format,
+                                 .state_slot = bind_state_slot(b),
+                                 .is_latent = true};
+    bind_compressor(b, a->compressed, "attn", ratio);
+    if (ratio != BIND_INDEXED_RATIO) return;
+    bind_selection(b, a, 1);
+    attention *indexer = bind_new_indexer(b, a, true);
+    if (!indexer) return;
+    bind_latent_queries(b, indexer, q_rank);
+    indexer->gate = bind_matrix(b, "indexer.proj", b->net->n_embd, indexer->n_heads);
+    bind_compressor(b, indexer, "indexer", ratio);
 }
 
 // ==== src/model/binder.c
@@ -3623,6 +4433,11 @@ int bind_state_slot(binder *b) {
     bind_require(b, b->net->n_state_slots < NETWORK_MAX_BLOCKS, INFER_ERROR_UNSUPPORTED,
                  "the model has more than %d KV caches and recurrent states", NETWORK_MAX_BLOCKS);
     return b->failed ? 0 : b->net->n_state_slots++;
+}
+
+int bind_history_slot(binder *b) {
+    b->net->is_recurrent = true;
+    return bind_state_slot(b);
 }
 
 // ---- Keys
@@ -3659,6 +4474,10 @@ double bind_real(binder *b, const char *key, double fallback) {
     return bind_number(b, key, GGUF_NUMBER, 0, 1e30, fallback);
 }
 
+double bind_real_within(binder *b, const char *key, double min, double max) {
+    return bind_number(b, key, GGUF_NUMBER, min, max, BIND_REQUIRED);
+}
+
 const char *bind_string(binder *b, const char *key, const char *fallback) {
     char name[BINDER_NAME];
     snprintf(name, sizeof name, "%s.%s", b->architecture, key);
@@ -3682,6 +4501,15 @@ void bind_require_keys(binder *b, const char *keys) {
 
 // ---- Tensors
 
+tensor_name bind_name(const char *pattern, ...) {
+    tensor_name name;
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(name.letters, sizeof name.letters, pattern, arguments);
+    va_end(arguments);
+    return name;
+}
+
 static const gguf_tensor *bind_lookup(const binder *b, const char *name, const char *suffix,
                                       const uint64_t *dims, char *full_name) {
     if (b->layer < 0)
@@ -3704,10 +4532,13 @@ static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *s
     const gguf_tensor *t = bind_lookup(b, name, suffix, dims, full_name);
     bind_require(b, t, INFER_ERROR_FORMAT, "tensor %s is missing", full_name);
     if (!t) return NULL;
-    // Some files store a matrix for each attention head as one tall matrix.
+    // Some files store a matrix for each attention head as one tall matrix, and some give a
+    // convolution's taps a middle dimension of 1.
+    const uint64_t spread[GGUF_MAX_DIMS] = {dims[0], 1, dims[1] * dims[2], 1};
     const uint64_t folded[GGUF_MAX_DIMS] = {dims[0], dims[1] * dims[2], 1, 1};
     bind_require(
-        b, memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0,
+        b, memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0 ||
+(n0 == CONV_TAPS && memcmp(t->dims, spread, sizeof dims) == 0),
         INFER_ERROR_FORMAT,
         "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]", full_name,
         (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0, n1, n2);
@@ -3715,12 +4546,16 @@ static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *s
     return b->failed ? NULL : t;
 }
 
-static const weight *bind_weight(binder *b, weight w) {
+// Adds a weight to the last block, unless an earlier pass of a loop has it.
+static const weight *bind_weight(binder *b, weight w, bool holds_integers) {
     if (!w.tensor) return NULL;
-    bind_require(b, w.role != WEIGHT_VECTOR || w.tensor->format->code_bits == 0,
-                 INFER_ERROR_UNSUPPORTED, "tensor %.*s is %s, but must hold floats",
-                 TEXT_ARGS(w.tensor->name), w.tensor->format->name);
+    bind_require(b, (w.tensor->format->id == FORMAT_I32) == holds_integers, INFER_ERROR_UNSUPPORTED,
+                 "tensor %.*s is %s, but must hold %s", TEXT_ARGS(w.tensor->name),
+                 w.tensor->format->name, holds_integers ? "integers" : "weights");
     if (b->failed) return NULL;
+    const weight *end = b->net->weights + b->net->n_weights;
+    for (const weight *old = b->net->weights; b->is_revisiting && old < end; old++)
+        if (old->tensor == w.tensor && old->rows.first == w.rows.first) return old;
     w.format = w.tensor->format;
     w.id = b->net->n_weights++;
     w.block = b->net->n_blocks - 1;
@@ -3728,19 +4563,34 @@ static const weight *bind_weight(binder *b, weight w) {
     return &b->net->weights[w.id];
 }
 
+static weight bind_describe_vector(const gguf_tensor *t, row_view rows, int size, int n_experts) {
+    return (weight){.role = WEIGHT_VECTOR,
+                    .tensor = t,
+                    .rows = rows,
+                    .n_in = 1,
+                    .n_out = size,
+                    .n_experts = n_experts};
+}
+
+static const weight *bind_floats(binder *b, weight w) {
+    if (!w.tensor) return NULL;
+    bind_require(b, w.tensor->format->code_bits == 0, INFER_ERROR_UNSUPPORTED,
+                 "tensor %.*s is %s, but must hold floats", TEXT_ARGS(w.tensor->name),
+                 w.tensor->format->name);
+    return bind_weight(b, w, false);
+}
+
 static const weight *bind_elements(binder *b, const gguf_tensor *t, row_view rows, int size,
                                    int n_experts) {
-    return bind_weight(b, (weight){.role = WEIGHT_VECTOR,
-                                   .tensor = t,
-                                   .rows = rows,
-                                   .n_in = 1,
-                                   .n_out = size,
-                                   .n_experts = n_experts});
+    return bind_floats(b, bind_describe_vector(t, rows, size, n_experts));
+}
+
+const weight *bind_vector_part(binder *b, const char *name, int size, int first, int n) {
+    return bind_elements(b, bind_tensor(b, name, "", size, 1, 1), (row_view){first, n, n}, n, 1);
 }
 
 const weight *bind_vector(binder *b, const char *name, int size) {
-    return bind_elements(b, bind_tensor(b, name, "", size, 1, 1), (row_view){0, size, size}, size,
-                         1);
+    return bind_vector_part(b, name, size, 0, size);
 }
 
 void bind_ignore(binder *b, const char *prefix) {
@@ -3770,21 +4620,79 @@ const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int
     return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows, 1);
 }
 
-// Whether the layer's matrix has a bias. Fails unless the previous layer that has this matrix
-// agrees.
-static bool bind_has_bias(binder *b, const char *name) {
+const weight *bind_table(binder *b, const char *name, int n_in, int n_rows, int first, int n) {
+    const gguf_tensor *t = bind_tensor(b, name, ".weight", n_in, n_rows, 1);
+    const int size = n * n_in;
+    return bind_weight(b, bind_describe_vector(t, (row_view){first * n_in, size, size}, size, 1),
+                       false);
+}
+
+const weight *bind_columns(binder *b, const char *name, int n_in, int n_rows, row_view rows) {
+    weight w =
+        bind_describe_vector(bind_tensor(b, name, ".weight", n_in, n_rows, 1), rows, n_rows, n_in);
+    w.is_transposed = true;
+    return bind_floats(b, w);
+}
+
+const weight *bind_integers(binder *b, const char *name, int n_in, int n_rows) {
+    const gguf_tensor *t = bind_tensor(b, name, ".weight", n_in, n_rows, 1);
+    const int size = n_in * n_rows;
+    return bind_weight(b, bind_describe_vector(t, (row_view){0, size, size}, size, 1), true);
+}
+
+short_conv bind_conv(binder *b, const char *name, int width) {
+    short_conv c = {.dilation = 1, .scale = 1, .state_slot = bind_history_slot(b)};
+    for (int i = 0; i < CONV_TAPS; i++) c.taps[i] = bind_column(b, name, CONV_TAPS, width, i);
+    return c;
+}
+
+// Finds a tensor that may go with the layer's matrix, such as its bias. Fails unless the previous
+// layer that has this matrix agrees; with `like`, only a matrix in the format of `like` counts.
+static const gguf_tensor *bind_find_companion(binder *b, const char *name, const char *suffix,
+                                              const gguf_tensor *like) {
     char ours[BINDER_NAME], theirs[BINDER_NAME];
-    bool has_bias = bind_lookup(b, name, ".bias", NULL, ours) != NULL;
+    const gguf_tensor *found = bind_lookup(b, name, suffix, NULL, ours);
     binder earlier = *b;
     for (earlier.layer--; earlier.layer >= 0; earlier.layer--) {
-        if (!bind_find(&earlier, name)) continue;
-        bool had_bias = bind_lookup(&earlier, name, ".bias", NULL, theirs) != NULL;
-        bind_require(b, has_bias == had_bias, INFER_ERROR_FORMAT,
-                     "tensor %s is missing, though the file has %s", has_bias ? theirs : ours,
-                     has_bias ? ours : theirs);
+        const gguf_tensor *matrix = bind_find(&earlier, name);
+        if (!matrix || (like && matrix->format != like->format)) continue;
+        bind_require(b, !found == !bind_lookup(&earlier, name, suffix, NULL, theirs),
+                     INFER_ERROR_FORMAT, "tensor %s is missing, though the file has %s",
+                     found ? theirs : ours, found ? ours : theirs);
         break;
     }
-    return has_bias;
+    return found;
+}
+
+// Reads a short tensor now, into an array with room for `size` values. Returns NULL on failure.
+static float *bind_read(binder *b, const gguf_tensor *t, int size) {
+    if (!t) return NULL;
+    uint8_t *bytes = bind_alloc(b, (size_t)t->size, 1);
+    float *values = bind_alloc(b, (size_t)size, sizeof *values);
+    if (!bytes || !values) return NULL;
+    if (!gguf_fetch(b->gguf, t, b->err) ||
+        !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err)) {
+        b->failed = true;
+        return NULL;
+    }
+    format_to_floats(t->format, bytes, values, (int)t->dims[0]);
+    return values;
+}
+
+// Reads the factors of a matrix's products, as NVFP4 files have: one in all, or one for each
+// expert. Layers that were left in another format have none. An input_scale is for rounding
+// activations to 4 bits, which no device here does. The embedding and the router take neither.
+static const float *bind_scales(binder *b, const char *name, int n_experts) {
+    if (strcmp(name, "token_embd") == 0 || strcmp(name, "ffn_gate_inp") == 0) return NULL;
+    char full_name[BINDER_NAME];
+    const gguf_tensor *t = bind_lookup(b, name, ".input_scale", NULL, full_name);
+    if (t) b->tensor_used[t - b->gguf->tensors] = true;
+    t = bind_find_companion(b, name, ".scale", bind_find(b, name));
+    if (!t) return NULL;
+    const int n = t->dims[0] == 1 ? 1 : n_experts;
+    float *scales = bind_read(b, bind_tensor(b, name, ".scale", n, 1, 1), n_experts);
+    for (int i = n; scales && i < n_experts; i++) scales[i] = scales[0];
+    return scales;
 }
 
 // A synthetic model is exempt: it has the biases that its shape lists.
@@ -3808,10 +4716,11 @@ const weight *bind_rows(binder *b, const char *name, int n_in, int n_rows, int n
                      .n_in = n_in,
                      .n_out = n_out,
                      .n_experts = n_experts};
-    if (bind_has_bias(b, name))
+    matrix.scales = bind_scales(b, name, n_experts);
+    if (bind_find_companion(b, name, ".bias", NULL))
         matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, n_experts, 1), rows,
                                     n_out, n_experts);
-    return bind_weight(b, matrix);
+    return bind_weight(b, matrix, false);
 }
 
 const weight *bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts) {
@@ -3823,18 +4732,7 @@ const weight *bind_matrix(binder *b, const char *name, int n_in, int n_out) {
 }
 
 const float *bind_values(binder *b, const char *name, int size) {
-    const gguf_tensor *t = bind_tensor(b, name, ".weight", size, 1, 1);
-    if (!t) return NULL;
-    uint8_t *bytes = bind_alloc(b, (size_t)t->size, 1);
-    float *values = bind_alloc(b, (size_t)size, sizeof *values);
-    if (!bytes || !values) return NULL;
-    if (!gguf_fetch(b->gguf, t, b->err) ||
-        !file_read(t->file, bytes, t->offset, (size_t)t->size, b->err)) {
-        b->failed = true;
-        return NULL;
-    }
-    format_to_floats(t->format, bytes, values, size);
-    return values;
+    return bind_read(b, bind_tensor(b, name, ".weight", size, 1, 1), size);
 }
 
 // ==== src/model/digest.c
@@ -3961,11 +4859,17 @@ static bool draft_has_mtp_layer(const gguf *g, int layer) {
     return gguf_find_tensor(g, name) != NULL;
 }
 
+static bool draft_has_first_layer(const gguf *g) {
+    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++)
+        if (t->name.size > 6 && memcmp(t->name.data, "blk.0.", 6) == 0) return true;
+    return false;
+}
+
 draft_kind network_find_draft(const gguf *g, const network *target, draft_kind wanted) {
     const char *name = "";
     gguf_get_string(g, "general.architecture", &name, NULL);
     if (strcmp(name, "dflash") == 0) return DRAFT_DFLASH;
-    if (g != target->gguf && !gguf_find_tensor(g, "blk.0.attn_norm.weight")) return DRAFT_MTP;
+    if (g != target->gguf && !draft_has_first_layer(g)) return DRAFT_MTP;
     if (g != target->gguf && wanted != DRAFT_MTP) return DRAFT_MODEL;
     return draft_has_mtp_layer(g, target->n_layers) ? DRAFT_MTP : DRAFT_NONE;
 }
@@ -3981,7 +4885,9 @@ static const weight *draft_bind_lm_head(binder *b, const char *name, int n_all, 
     d->n_skipped = is_whole ? 0 : n_all - n - n_last;
     b->net->n_vocab = n_all - d->n_skipped;
     row_view rows = {0, d->n_first_tokens, d->n_first_tokens + d->n_skipped};
-    return bind_rows(b, name, b->net->n_embd, n_all, 1, rows, b->net->n_vocab);
+    const gguf_tensor *t = bind_find(b, name); // it may be padded with rows that are not tokens
+    const int n_rows = max_int(t ? (int)min_u64(t->dims[1], NETWORK_MAX_VOCAB) : 0, n_all);
+    return bind_rows(b, name, b->net->n_embd, n_rows, 1, rows, b->net->n_vocab);
 }
 
 static const weight *draft_borrow_lm_head(binder *b, const network *target, int n_wanted) {
@@ -4016,15 +4922,26 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     bind_require(b, net->n_layers == target->n_layers, INFER_ERROR_ARGUMENT,
                  "it is the MTP head of a model of %d layers, not of %d", net->n_layers,
                  target->n_layers);
+    bind_require(b, net->residual == target->residual && !arch->compressed &&
+                    net->residual != RESIDUAL_DEPTH, INFER_ERROR_UNSUPPORTED,
+                 "MTP heads of %s cannot draft for this model", arch->name);
+    if (net->residual == RESIDUAL_SINKHORN) { // GLM's MTP layer has a plain residual
+        net->residual = RESIDUAL_PLAIN;
+        net->n_streams = 0;
+    }
     b->layer = net->n_layers;
     network_add(b, BLOCK_CONTEXT, NULL);
-    d->n_features = net->n_embd;
+    d->n_features = max_int(net->n_streams, 1) * net->n_embd;
     d->projection = bind_matrix(b, "nextn.eh_proj", 2 * net->n_embd, net->n_embd);
     d->token_norm = bind_vector(b, "nextn.enorm.weight", net->n_embd);
-    d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->n_embd);
+    for (int i = 0; i < d->n_features / net->n_embd; i++)
+        d->feature_norms[i] = bind_vector_part(b, "nextn.hnorm.weight", d->n_features, i * net->n_embd, net->n_embd);
     network_add(b, BLOCK_JOIN, NULL);
     network_add_layer(b, &dense, false);
-    residual_block *lm_head = network_add(b, BLOCK_LM_HEAD, "nextn.shared_head_norm.weight");
+    if (!bind_find(b, "nextn.hc_head_norm")) b->layer = -1; // older files name it as the model's own
+    network_connect(b, arch, BEFORE_LM_HEAD);
+    b->layer = net->n_layers;
+    residual_block *lm_head = network_add_lm_head(b, "nextn.shared_head_norm.weight");
     if (bind_find(b, "nextn.shared_head_head"))
         lm_head->vocabulary =
             draft_bind_lm_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
@@ -4053,7 +4970,7 @@ static void draft_add_context(binder *b, network_draft_inputs *t, const network 
     draft_bind_taps(b, t, target->n_layers);
     d->n_features = t->n_taps * net->n_embd;
     d->projection = bind_matrix(b, "fc", d->n_features, net->n_embd);
-    d->feature_norm = bind_vector(b, "enc.output_norm.weight", net->n_embd);
+    d->feature_norms[0] = bind_vector(b, "enc.output_norm.weight", net->n_embd);
     d->n_most = min_int(bind_int(b, "block_size", 2, INT_MAX, 16) - 1, INFER_MAX_DRAFT);
     d->mask = -1;
     if (!b->failed)
@@ -4109,10 +5026,10 @@ static architecture draft_dflash_architecture(const gguf *g) {
 // The layers and the LM head of a DFlash model or of a small model, of `n_all` tokens.
 static void draft_add_layers(binder *b, const architecture *arch, const network *target, int n_all,
                              int n_wanted) {
-    for (b->layer = 0; b->layer < b->net->n_layers && !b->failed; b->layer++)
-        network_add_layer(b, arch, arch->delta_nets);
-    b->layer = -1;
-    residual_block *lm_head = network_add(b, BLOCK_LM_HEAD, "output_norm.weight");
+    bind_require(b, b->net->residual == RESIDUAL_PLAIN, INFER_ERROR_UNSUPPORTED,
+                 "a model of %s cannot be a drafter", arch->name);
+    network_add_layers(b, arch);
+    residual_block *lm_head = network_add_lm_head(b, "output_norm.weight");
     if (arch->untied_output || bind_find(b, "output"))
         lm_head->vocabulary = draft_bind_lm_head(b, "output", n_all, n_wanted);
     else if (b->net->draft.kind == DRAFT_MODEL)
@@ -4236,6 +5153,9 @@ INFER_INLINE float exponential(float x) {
     for (int i = 1; i < COUNT_OF(series); i++) sum = fused(sum, r, series[i]);
     return sum * float_from_bits((float_to_bits(rounded) + 127) << 23);
 }
+
+// Returns ln(1 + e^x).
+INFER_INLINE float softplus(float x) { return x > 20 ? x : (float)log1p((double)exponential(x)); }
 
 // Returns x * sigmoid(gate). With x = gate this is SiLU.
 INFER_INLINE float times_sigmoid(float x, float gate) { return x / (1 + exponential(-gate)); }
@@ -4639,15 +5559,15 @@ static const format format_table[] = {ALL_FORMATS(FORMAT_ROW)};
 #undef FORMAT_ROW
 
 const format *format_find(uint32_t id) {
+    static const format integers = {"I32", FORMAT_I32, .block_weights = 1, .block_bytes = 4};
+    if (id == FORMAT_I32) return &integers;
     for (int i = 0; i < COUNT_OF(format_table); i++)
         if ((uint32_t)format_table[i].id == id) return &format_table[i];
     return NULL;
 }
 
 void format_refuse(uint32_t id, infer_error *err) {
-    static const char names[][8] = {
-        [34] = "TQ1_0", [35] = "TQ2_0", [40] = "NVFP4", [41] = "Q1_0", [42] = "Q2_0",
-    };
+    static const char names[][8] = {[34] = "TQ1_0", [35] = "TQ2_0", [41] = "Q1_0"};
     enum { IK_FIRST = 133, IK_LAST = 399 }; // the ids of the types that ik_llama.cpp adds
     const char *name = id >= IK_FIRST && id <= IK_LAST ? "only for ik_llama.cpp" : "unknown";
     if (id < (uint32_t)COUNT_OF(names) && *names[id]) name = names[id];
@@ -4746,6 +5666,26 @@ static void format_decode_mxfp4(weight_group *g, const uint8_t *block) {
     format_nibbles(g->codes, block + 1);
     for (int i = 0; i < GROUP; i++) g->codes[i] = levels[g->codes[i]];
     g->scales[0] = float_from_bits(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+}
+
+// An unsigned 8-bit float: 4 bits of exponent, biased by 7, and 3 of mantissa. Its NaN reads as 0.
+static float format_e4m3(uint8_t byte) {
+    const int exponent = byte >> 3 & 15, mantissa = byte & 7;
+    if (exponent == 15 && mantissa == 7) return 0;
+    return (float)(exponent ? (8 + mantissa) << (exponent - 1) : mantissa) * 0x1p-9F;
+}
+
+// | 4 E4M3 scales | 4 x 8 bytes, whose low nibbles are 8 weights and high nibbles the next 8 |
+static void format_decode_nvfp4(weight_group *g, const uint8_t *block, int n) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    for (int i = 0; i < GROUP; i++)
+        g->codes[i] = levels[block[4 + 16 * n + i / 16 * 8 + i % 8] >> i / 8 % 2 * 4 & 15];
+    for (int half = 0; half < 2; half++) g->scales[half] = format_e4m3(block[2 * n + half]) / 2;
+}
+
+// | d | 64 bit pairs, in order |
+static void format_decode_q2(weight_group *g, const uint8_t *block, int n) {
+    for (int i = 0; i < GROUP; i++) g->codes[i] = block[2 + 8 * n + i / 4] >> i % 4 * 2 & 3;
 }
 
 // Unpacks the 2-bit codes of group `n` from 64 bytes. Four groups share each 32 bytes.
@@ -4866,6 +5806,8 @@ weight_group format_decode(const format *f, const uint8_t *block, int index) {
     case FORMAT_IQ4_NL: format_iq4_codes(g.codes, block + 2); break;
     case FORMAT_IQ4_XS: format_decode_iq4xs(&g, block, index); break;
     case FORMAT_MXFP4: format_decode_mxfp4(&g, block); break;
+    case FORMAT_NVFP4: format_decode_nvfp4(&g, block, index); break;
+    case FORMAT_Q2_0: format_decode_q2(&g, block, index); break;
     case FORMAT_IQ1_S:
     case FORMAT_IQ1_M:
     case FORMAT_IQ2_XXS:
@@ -4873,6 +5815,7 @@ weight_group format_decode(const format *f, const uint8_t *block, int index) {
     case FORMAT_IQ2_S:
     case FORMAT_IQ3_XXS:
     case FORMAT_IQ3_S: format_decode_codebook(&g, f, block, index); break;
+    case FORMAT_I32:
     case FORMAT_F32:
     case FORMAT_F16:
     case FORMAT_BF16: break;
@@ -4887,6 +5830,12 @@ weight_group format_decode(const format *f, const uint8_t *block, int index) {
 void format_to_floats(const format *f, const uint8_t *blocks, float *out, int n) {
     if (f->id == FORMAT_F32) {
         memcpy(out, blocks, (size_t)n * sizeof *out);
+    } else if (f->id == FORMAT_I32) {
+        for (int i = 0; i < n; i++, blocks += 4) {
+            int32_t value;
+            memcpy(&value, blocks, sizeof value);
+            out[i] = (float)value;
+        }
     } else if (f->id == FORMAT_F16) {
         for (int i = 0; i < n; i++, blocks += 2) out[i] = format_half(blocks);
     } else if (f->id == FORMAT_BF16) {
@@ -4941,15 +5890,20 @@ bool gguf_is(const gguf_value *v, gguf_kind kind) {
     return kind == GGUF_NUMBER || (v->type != GGUF_TYPE_F32 && v->type != GGUF_TYPE_F64);
 }
 
-double gguf_number_at(const gguf_value *v, uint64_t index) {
+uint64_t gguf_bits_at(const gguf_value *v, uint64_t index) {
     size_t size = gguf_type_bytes[v->type];
     reader r = v->items;
     reader_take(&r, index * size);
+    return reader_uint(&r, size);
+}
+
+double gguf_number_at(const gguf_value *v, uint64_t index) {
+    size_t size = gguf_type_bytes[v->type];
     union {
         uint64_t bits;
         float f32;
         double f64;
-    } item = {reader_uint(&r, size)};
+    } item = {gguf_bits_at(v, index)};
     if (v->type == GGUF_TYPE_F32) return item.f32;
     if (v->type == GGUF_TYPE_F64) return item.f64;
     uint64_t sign = GGUF_SIGNED_TYPES >> v->type & 1 ? UINT64_C(1) << (8 * size - 1) : 0;
@@ -5134,6 +6088,13 @@ static bool gguf_sort(void *table, int count, size_t size, infer_error *err) {
     return true;
 }
 
+// Early Bonsai files give Q2_0's id to blocks of 128 weights. Those take less room, so the next
+// tensor starts before this one would end.
+static bool gguf_has_larger_blocks(const gguf_tensor *t, const gguf_tensor *next) {
+    return t->format->id == FORMAT_Q2_0 && next->offset > t->offset &&
+           next->offset - t->offset < t->size;
+}
+
 static bool gguf_place_tensors(gguf *g, const file *f, size_t header_size, infer_error *err) {
     int alignment = 32;
     if (!gguf_get_int(g, "general.alignment", 1, 1 << 24, &alignment, err)) return false;
@@ -5144,6 +6105,11 @@ static bool gguf_place_tensors(gguf *g, const file *f, size_t header_size, infer
         if (t->offset % (uint64_t)alignment || t->offset > INT64_MAX / 2 || t->size > INT64_MAX / 2)
             return FAIL(err, INFER_ERROR_FORMAT, "tensor %.*s cannot be at offset %" PRIu64,
                         TEXT_ARGS(t->name), t->offset);
+        if (t + 1 < g->tensors + g->n_tensors && gguf_has_larger_blocks(t, t + 1))
+            return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                        "tensor %.*s is too short for Q2_0's blocks of 64 weights; early Bonsai "
+                        "files, with blocks of 128, are not supported",
+                        TEXT_ARGS(t->name));
         t->file = f;
         t->offset += start;
         end = max_u64(end, t->offset + t->size);
@@ -5486,8 +6452,8 @@ uint64_t manifest_cache_key(const manifest *m, const gguf *g) {
 // ==== src/model/network.c
 // network.c: a model's list of blocks, and the check that they account for every tensor.
 
-// The embedding and the LM head, and a drafter's context and join.
-enum { NETWORK_OUTER_BLOCKS = 4 };
+// The embedding, the last connection and the LM head, and a drafter's context and join.
+enum { NETWORK_OUTER_BLOCKS = 5 };
 
 residual_block *network_add(binder *b, block_kind kind, const char *norm) {
     network *net = b->net;
@@ -5500,41 +6466,114 @@ residual_block *network_add(binder *b, block_kind kind, const char *norm) {
     return added;
 }
 
-void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
+static bool network_layer_recurs(binder *b, const architecture *arch) {
+    if (arch->channel_decay)
+        return bind_int(b, "attention.head_count_kv", 0, NETWORK_MAX_HEADS, BIND_REQUIRED) == 0;
     int interval = bind_int(b, "full_attention_interval", 1, NETWORK_MAX_LAYERS, 4);
-    bool by_interval = (b->layer + 1) % interval != 0;
-    if (may_recur && bind_int(b, "attention.recurrent_layers", 0, 1, by_interval)) {
-        residual_block *mixer = network_add(b, BLOCK_DELTA_NET, "attn_norm.weight");
+    return bind_int(b, "attention.recurrent_layers", 0, 1, (b->layer + 1) % interval != 0);
+}
+
+// Under attention over depth, a global layer has a norm for each of its three inputs.
+static residual_block *network_add_attention(binder *b, const architecture *arch,
+                                             const char *norm) {
+    const int n_embd = b->net->n_embd;
+    const bool has_inputs = b->net->residual == RESIDUAL_DEPTH;
+    const bool has_norms = has_inputs && !bind_window(b, arch);
+    residual_block *added =
+        network_add(b, BLOCK_ATTENTION, has_norms ? "attn_q_inp_norm.weight" : norm);
+    attention *a = &added->attention;
+    *a = bind_attention(b, arch);
+    if (has_norms) {
+        a->k_input_norm = bind_vector(b, "attn_k_inp_norm.weight", n_embd);
+        a->v_input_norm = bind_vector(b, "attn_v_inp_norm.weight", n_embd);
+    } else if (has_inputs) {
+        a->k_input_norm = a->v_input_norm = added->norm;
+    }
+    return added;
+}
+
+static short_conv network_bind_out_conv(binder *b, const char *name) {
+    bind_int(b, "shortconv.l_cache", CONV_TAPS, CONV_TAPS, CONV_TAPS);
+    short_conv c = bind_conv(b, name, b->net->n_embd);
+    c.adds_input = true;
+    c.scale = 1 / sqrtf(CONV_TAPS + 1);
+    return c;
+}
+
+// Gated streams are normed as they are read, so their blocks have no norms.
+void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
+    const char *norm = b->net->residual == RESIDUAL_GATED ? NULL : "attn_norm.weight";
+    network_connect(b, arch, BEFORE_MIXER);
+    if (may_recur && network_layer_recurs(b, arch)) {
+        residual_block *mixer = network_add(b, BLOCK_DELTA_NET, norm);
         mixer->delta_net = bind_delta_net(b, arch);
         b->net->is_recurrent = true;
     } else {
-        residual_block *mixer = network_add(b, BLOCK_ATTENTION, "attn_norm.weight");
-        mixer->attention = bind_attention(b, arch);
+        residual_block *mixer = network_add_attention(b, arch, norm);
         if (arch->post_norms)
             mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
+        if (arch->short_convs) mixer->out_conv = network_bind_out_conv(b, "attn_post_conv");
     }
+    network_connect(b, arch, BEFORE_FEED_FORWARD);
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
     last->feed_forward = bind_feed_forward(b, arch);
     if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
     if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
+    if (arch->short_convs) last->out_conv = network_bind_out_conv(b, "ffn_post_conv");
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 
 // ---- The whole model
 
+static void network_add_range(binder *b, const architecture *arch, int first, int end) {
+    for (b->layer = first; b->layer < end && !b->failed; b->layer++)
+        network_add_layer(b, arch, arch->delta_nets);
+}
+
+// Each pass of a loop has blocks and state of its own, and the weights of the first.
+void network_add_layers(binder *b, const architecture *arch) {
+    network *net = b->net;
+    const layer_loop loop = bind_loop(b);
+    network_add_range(b, arch, 0, loop.first);
+    const int first_visit = net->n_blocks;
+    for (int pass = 0; pass < loop.n_passes; pass++) {
+        const int first = net->n_blocks;
+        b->is_revisiting = pass > 0;
+        network_add_range(b, arch, loop.first, loop.end);
+        for (int i = first; i < net->n_blocks && pass > 0; i++)
+            net->blocks[i].first_visit = first_visit + i - first;
+    }
+    b->is_revisiting = false;
+    network_add_range(b, arch, loop.end, net->n_layers);
+    b->layer = -1;
+    network_connect(b, arch, BEFORE_LM_HEAD);
+}
+
+residual_block *network_add_lm_head(binder *b, const char *norm) {
+    return network_add(b, BLOCK_LM_HEAD, b->net->residual == RESIDUAL_GATED ? NULL : norm);
+}
+
+// The matrix may be padded with rows that are not tokens.
+static const weight *network_bind_vocabulary(binder *b, const char *name, int n_rows) {
+    const int n = b->net->n_vocab;
+    return bind_rows(b, name, b->net->n_embd, n_rows, 1, (row_view){0, n, n}, n);
+}
+
 static void network_add_blocks(binder *b, const architecture *arch) {
     network *net = b->net;
     const gguf_tensor *table = bind_find(b, "token_embd");
-    net->n_vocab = table ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB) : 1;
+    const int n_rows = table ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB) : 1;
+    net->n_vocab = table ? bind_int(b, "vocab_size_unpadded", 1, n_rows, n_rows) : 1;
     residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
-    embedding->vocabulary = bind_matrix(b, "token_embd", net->n_embd, net->n_vocab);
-    for (b->layer = 0; b->layer < net->n_layers && !b->failed; b->layer++)
-        network_add_layer(b, arch, arch->delta_nets);
-    b->layer = -1;
-    residual_block *lm_head = network_add(b, BLOCK_LM_HEAD, "output_norm.weight");
+    embedding->vocabulary = network_bind_vocabulary(b, "token_embd", n_rows);
+    if (arch->normed_embedding)
+        embedding->out_norm = bind_vector(b, "token_embd_norm.weight", net->n_embd);
+    if (net->residual == RESIDUAL_GATED) bind_ngram_table(b);
+    network_add_layers(b, arch);
+    residual_block *lm_head = network_add_lm_head(b, "output_norm.weight");
     lm_head->vocabulary = embedding->vocabulary;
     if (!b->failed && (arch->untied_output || bind_find(b, "output"))) {
-        lm_head->vocabulary = bind_matrix(b, "output", net->n_embd, net->n_vocab);
+        lm_head->vocabulary = network_bind_vocabulary(b, "output", n_rows);
         net->weights[embedding->vocabulary->id].role = WEIGHT_TABLE;
     }
 }
@@ -5552,14 +6591,22 @@ void network_check_unused(binder *b, int n_declared) {
     }
 }
 
-// Every block of a layer has a tensor of its own, so the file's tensors bound the blocks. The spare
-// weights are for an LM head that is borrowed from a target or copied for a shard.
+// Every block of a layer has a tensor of its own, so the file's tensors bound the blocks of each
+// pass. The spare weights are for an LM head that is borrowed from a target or copied for a shard.
 static void network_allocate(binder *b) {
     const size_t n_tensors = (size_t)b->gguf->n_tensors;
-    b->max_blocks = (int)min_u64(n_tensors + NETWORK_OUTER_BLOCKS, NETWORK_MAX_BLOCKS);
+    const size_t n_passes = (size_t)bind_loop(b).n_passes;
+    b->max_blocks = (int)min_u64(n_passes * n_tensors + NETWORK_OUTER_BLOCKS, NETWORK_MAX_BLOCKS);
     b->net->blocks = bind_alloc(b, (size_t)b->max_blocks, sizeof(residual_block));
     b->net->weights = bind_alloc(b, n_tensors + 1, BINDER_MAX_VIEWS * sizeof(weight));
     b->tensor_used = bind_alloc(b, n_tensors, sizeof *b->tensor_used);
+}
+
+static int network_count_mtp_layers(binder *b, const architecture *arch, int n_declared) {
+    binder last = *b;
+    last.layer = n_declared - 1;
+    if (arch->miscounts_mtp && !bind_find(&last, "nextn.eh_proj")) return 0;
+    return bind_int(b, "nextn_predict_layers", 0, n_declared - 1, 0);
 }
 
 int network_begin(binder *b, const architecture *arch) {
@@ -5568,25 +6615,37 @@ int network_begin(binder *b, const architecture *arch) {
     bind_require(b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
     int n_declared = bind_int(b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
     *net = (network){.gguf = g};
-    net->n_layers = n_declared - bind_int(b, "nextn_predict_layers", 0, n_declared - 1, 0);
+    net->n_layers = n_declared - network_count_mtp_layers(b, arch, n_declared);
     net->n_embd = bind_int(b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
     net->n_ctx_train = bind_int(b, "context_length", 1, INT_MAX, BIND_REQUIRED);
     net->norm_epsilon = (float)bind_real(b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
     net->logit_cap = (float)bind_real(b, "final_logit_softcapping", 0);
     bind_require(b,
-                 !bind_int(b, "embedding_length_per_layer_input", 0, INT_MAX, 0) &&
+                 (arch->residual == RESIDUAL_GATED ||
+                  !bind_int(b, "embedding_length_per_layer_input", 0, INT_MAX, 0)) &&
                      !bind_int(b, "attention.shared_kv_layers", 0, INT_MAX, 0),
                  INFER_ERROR_UNSUPPORTED,
                  "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
                  "supported; the 12B, the 26B-A4B and the 31B are");
     bind_require_keys(b, arch->keys);
     net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->n_embd) : 1;
+    bind_streams(b, arch);
     network_allocate(b);
     return n_declared;
 }
 
+// All passes of a loop must run where its weights are, so from here on the loop counts as one
+// layer.
+static void network_fold_loop(network *net, layer_loop loop) {
+    const int n_folded = max_int(loop.end - loop.first - 1, 0);
+    for (residual_block *at = net->blocks; at < net->blocks + net->n_blocks; at++)
+        if (at->layer > loop.first) at->layer = max_int(at->layer - n_folded, loop.first);
+    net->n_layers -= n_folded;
+}
+
 bool network_finish(binder *b) {
     network *net = b->net;
+    network_fold_loop(net, bind_loop(b));
     int *starts = bind_alloc(b, (size_t)net->n_layers + 1, sizeof *starts);
     if (!starts) return false;
     const int lm_head = net->n_blocks - 1;
@@ -5616,7 +6675,7 @@ const char *block_name(const residual_block *b) {
         [BLOCK_EMBEDDING] = "embedding", [BLOCK_ATTENTION] = "attention",
         [BLOCK_DELTA_NET] = "delta net", [BLOCK_FEED_FORWARD] = "feed-forward",
         [BLOCK_LM_HEAD] = "head",        [BLOCK_CONTEXT] = "context",
-        [BLOCK_JOIN] = "join",
+        [BLOCK_JOIN] = "join", [BLOCK_CONNECTION] = "connection",
     };
     return block_is_routed(b) ? "experts" : names[b->kind];
 }
@@ -5633,7 +6692,7 @@ bool network_describe(const network *net, infer_model_info *info, infer_block_in
         list[i] = &all[i];
     }
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
-        all[w->block].weight_bytes += weight_bytes(w);
+        all[w->block].weight_bytes += w->role == WEIGHT_ON_DISK ? 0 : weight_bytes(w);
         info->n_parameters += (uint64_t)w->n_in * (uint64_t)w->n_out * (uint64_t)w->n_experts;
     }
     for (int i = 0; i < net->gguf->n_files; i++) info->file_bytes += net->gguf->files[i].size;
@@ -5676,8 +6735,13 @@ bool network_set_cache(network *net, const char *key_type, const char *value_typ
         attention *a = &b->attention;
         if (b->kind != BLOCK_ATTENTION) continue;
         a->key_format = net->key_format;
-        a->value_format = attention_is_latent(a) ? net->key_format : net->value_format;
-        a->is_int16 = net->has_int16_cache && !attention_is_latent(a) && a->head_dim % 2 == 0;
+        a->value_format = a->is_latent ? net->key_format : net->value_format;
+        a->is_int16 = net->has_int16_cache && a->head_dim % 2 == 0 &&
+                      (!a->is_latent || a->head_dim == a->value_head_dim);
+        if (a->compressed) {
+            a->compressed->key_format = a->compressed->value_format = a->key_format;
+            a->compressed->is_int16 = a->is_int16;
+        }
         if (a->head_dim % a->key_format->block_weights ||
             a->value_head_dim % a->value_format->block_weights)
             return FAIL(err, INFER_ERROR_UNSUPPORTED,
@@ -5719,10 +6783,12 @@ INFER_INLINE int shard_first_token(int n_vocab, int rank_index, int n_ranks) {
     return (int)((int64_t)n_vocab * rank_index / n_ranks);
 }
 
-// Copies a block's state between a shard's state transfer (`own`, of `size` bytes) and that of the
-// whole block. Inward is from `whole` to `own`.
-INFER_PRIVATE void shard_move_state(const residual_block *b, uint8_t *own, size_t size,
-                                    uint8_t *whole, bool is_inward);
+// These copy a block's state between a shard's state transfer (`own`, of `size` bytes) and that of
+// the whole block. Inward is from `whole` to `own`.
+INFER_PRIVATE void shard_move_kv_cache(const attention *a, uint8_t *own, size_t size,
+                                       uint8_t *whole, bool is_inward);
+INFER_PRIVATE void shard_move_delta_state(const delta_net *d, uint8_t *own, uint8_t *whole,
+                                          bool is_inward);
 
 #endif
 
@@ -5743,7 +6809,9 @@ bool shard_check(const network *net, int n_ranks, infer_error *err) {
     const char *reason = net->n_vocab < n_ranks ? "it has fewer tokens than machines" : NULL;
     for (const residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
         if (b->out_norm) reason = "it norms each block's result, of which no machine has all";
-        if (b->kind == BLOCK_ATTENTION && attention_is_latent(&b->attention))
+        if (b->out_conv.taps[0])
+            reason = "it convolves each block's result, of which no machine has all";
+        if (b->kind == BLOCK_ATTENTION && b->attention.is_latent)
             reason = "its latent attention has one cache for all heads";
     }
     return !reason ||
@@ -5901,7 +6969,9 @@ static void shard_lm_head(cutter *c, int rank_index) {
     shard_rows(c, lm_head->vocabulary, &(cut_run){first, net->n_vocab}, 1, 1);
 }
 
+// Every rank runs the whole of a connection, and of an attention block's indexer.
 static bool shard_block(cutter *c, residual_block *b) {
+    if (b->kind == BLOCK_CONNECTION) return true;
     if (b->kind == BLOCK_ATTENTION) return shard_attention(c, &b->attention);
     if (b->kind == BLOCK_DELTA_NET) return shard_delta_net(c, &b->delta_net);
     return shard_feed_forward(c, &b->feed_forward);
@@ -5919,7 +6989,8 @@ bool shard_cut(network *net, int rank_index, int n_ranks, bool *owned, arena *a,
     owned[0] = rank_index == 0;
     owned[net->n_blocks - 1] = true;
     net->is_shard = true;
-    net->draft_inputs.n_taps = 0; // taps are taken after the all-reduce, outside the device
+    // Without connections, taps are taken after the all-reduce, outside the device.
+    if (net->residual == RESIDUAL_PLAIN) net->draft_inputs.n_taps = 0;
     return !c.failed;
 }
 
@@ -5936,15 +7007,13 @@ static uint8_t *shard_move_heads(const weight_cut *x, int n_rows, size_t size, u
     return own;
 }
 
-void shard_move_state(const residual_block *b, uint8_t *own, size_t size, uint8_t *whole,
-                      bool is_inward) {
-    if (b->kind == BLOCK_ATTENTION) {
-        const attention *a = &b->attention;
-        shard_move_heads(&a->k->row_cut, a->head_dim, size / (size_t)a->n_kv_heads, own, whole,
-                         is_inward);
-        return;
-    }
-    const delta_net *d = &b->delta_net;
+void shard_move_kv_cache(const attention *a, uint8_t *own, size_t size, uint8_t *whole,
+                         bool is_inward) {
+    shard_move_heads(&a->k->row_cut, a->head_dim, size / (size_t)a->n_kv_heads, own, whole,
+                     is_inward);
+}
+
+void shard_move_delta_state(const delta_net *d, uint8_t *own, uint8_t *whole, bool is_inward) {
     const weight_cut *values = &d->v->row_cut;
     size_t row_bytes = (size_t)d->head_size * sizeof(float);
     own = shard_move_heads(values, 1, row_bytes, own, whole, is_inward);
@@ -6062,13 +7131,27 @@ bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size, i
     return true;
 }
 
+// Decodes value `index` of a tensor whose bytes are in memory.
+static float weight_decode_value(const format *f, const uint8_t *bytes, uint64_t index) {
+    const uint64_t per_block = (uint64_t)f->block_weights;
+    float block[256];
+    format_to_floats(f, bytes + index / per_block * (uint64_t)f->block_bytes, block,
+                     f->block_weights);
+    return block[index % per_block];
+}
+
 bool weight_read_vector(const weight *w, float *values, uint8_t *scratch, infer_error *err) {
     const gguf_tensor *t = w->tensor;
     if (!weight_read(w, scratch, t->offset, (size_t)t->size, err)) return false;
-    for (int expert = 0; expert < w->n_experts; expert++, values += round_up(w->n_out, GROUP))
-        for (int i = 0; i < w->n_out; i++)
-            format_to_floats(t->format, scratch + (weight_row_offset(w, expert, i) - t->offset),
-                             &values[i], 1);
+    for (int expert = 0; expert < w->n_experts; expert++, values += round_up(w->n_out, GROUP)) {
+        for (int i = 0; i < w->n_out; i++) {
+            const uint64_t index =
+                w->is_transposed
+                    ? weight_stored_row(w, 0, i) * (uint64_t)w->n_experts + (uint64_t)expert
+                    : weight_stored_row(w, expert, i);
+            values[i] = weight_decode_value(t->format, scratch, index);
+        }
+    }
     return true;
 }
 
@@ -6166,7 +7249,7 @@ INFER_PRIVATE bool merge_piece(merger *m, text piece, bool add_space_prefix, inf
 
 // A character has one class, and a set of classes is a mask. unicode_table.h holds the bit numbers.
 enum {
-    UNICODE_OTHER = 1 << 0, // any character of no other class, and invalid bytes
+    UNICODE_OTHER = 1 << 0, // control, format, private and unassigned; invalid bytes
     UNICODE_UPPER = 1 << 1, // upper case and title case
     UNICODE_LOWER = 1 << 2,
     UNICODE_CASELESS = 1 << 3,
@@ -6180,8 +7263,10 @@ enum {
     UNICODE_HAN_LETTER = 1 << 11,
     UNICODE_HAN_MARK = 1 << 12,
     UNICODE_HAN_NUMBER = 1 << 13,
+    UNICODE_OTHER_SIGN = 1 << 14,
 
-    UNICODE_SYMBOL = UNICODE_OTHER | UNICODE_SLASH | UNICODE_HAN_SYMBOL,
+    UNICODE_SIGN = UNICODE_OTHER_SIGN | UNICODE_SLASH | UNICODE_HAN_SYMBOL, // \p{P} and \p{S}
+    UNICODE_SYMBOL = UNICODE_SIGN | UNICODE_OTHER,
     UNICODE_LETTER = UNICODE_UPPER | UNICODE_LOWER | UNICODE_CASELESS | UNICODE_HAN_LETTER,
     UNICODE_MARK = UNICODE_OTHER_MARK | UNICODE_HAN_MARK,
     UNICODE_NUMBER = UNICODE_OTHER_NUMBER | UNICODE_HAN_NUMBER,
@@ -6190,8 +7275,9 @@ enum {
 };
 
 typedef struct unicode_char {
-    unsigned class_bit;
-    unsigned size; // in bytes
+    uint16_t class_bit;
+    uint16_t size; // in bytes
+    uint32_t code;
 } unicode_char;
 
 // Decodes the character at byte `at`. The result is zeroed at the end of the text, and is one byte
@@ -6330,9 +7416,12 @@ typedef enum pretokenizer {
     PRETOKENIZER_QWEN35,
     PRETOKENIZER_GPT4O,
     PRETOKENIZER_KIMI,
+    PRETOKENIZER_DEEPSEEK,
 } pretokenizer;
 
-// The size of the piece that `rest` begins with, which is 0 only if `rest` is empty.
+// Text is cut into sections, and each section into pieces as if it were the whole text. These give
+// the size of the one that `rest` begins with, which is 0 only if `rest` is empty.
+INFER_PRIVATE size_t pretokenizer_section(pretokenizer kind, text rest);
 INFER_PRIVATE size_t pretokenizer_next(pretokenizer kind, text rest);
 
 #endif
@@ -6432,6 +7521,23 @@ static size_t pretokenizer_spaces(const pretokenizer_rule *rule, text rest) {
     return last && c.class_bit & rule->tail ? last : at;
 }
 
+// lead body+, all in ASCII
+static size_t pretokenizer_ascii_word(const pretokenizer_rule *rule, text rest) {
+    unicode_char c = unicode_at(rest, 0);
+    if (c.size != 1 || !(c.class_bit & rule->lead)) return 0;
+    size_t at = 1;
+    while ((c = unicode_at(rest, at)).size == 1 && c.class_bit & rule->body) at++;
+    return at > 1 ? at : 0;
+}
+
+// (body(?!tail))+: what a regex leaves between its matches, which is a piece too.
+static size_t pretokenizer_gap(const pretokenizer_rule *rule, text rest) {
+    size_t at = 0;
+    for (unicode_char c; (c = unicode_at(rest, at)).class_bit & rule->body; at += c.size)
+        if (unicode_at(rest, at + c.size).class_bit & rule->tail) break;
+    return at;
+}
+
 enum {
     PRETOKENIZER_MAX_RULES = 6,
     PRETOKENIZER_SYMBOL = UNICODE_SYMBOL | UNICODE_MARK, // [^\s\p{L}\p{N}]
@@ -6499,8 +7605,35 @@ static const pretokenizer_rule pretokenizer_rules[][PRETOKENIZER_MAX_RULES] = {
         {pretokenizer_lines, .tail = UNICODE_LINE_END},
         {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
     },
+    [PRETOKENIZER_DEEPSEEK] = {
+        {pretokenizer_ascii_word, .lead = UNICODE_SIGN, .body = UNICODE_LETTER},
+        {pretokenizer_run, .lead = PRETOKENIZER_LEAD & ~UNICODE_SIGN, .body = UNICODE_LETTER | UNICODE_MARK},
+        {pretokenizer_run, .lead = UNICODE_BLANK, .body = UNICODE_SIGN, .tail = UNICODE_LINE_END},
+        {pretokenizer_lines, .tail = UNICODE_LINE_END},
+        {pretokenizer_spaces, .tail = PRETOKENIZER_VISIBLE},
+        {pretokenizer_gap, .body = UNICODE_OTHER | UNICODE_NUMBER, .tail = UNICODE_LETTER | UNICODE_MARK},
+    },
 };
 // clang-format on
+
+static bool pretokenizer_is_han_or_kana(unicode_char c) {
+    return (c.code >= 0x4e00 && c.code <= 0x9fa5) || (c.code >= 0x3040 && c.code <= 0x30ff);
+}
+
+// Only DeepSeek has several sections. Before its last regex, it splits off \p{N}{1,3}, and then
+// runs of Han and kana.
+size_t pretokenizer_section(pretokenizer kind, text rest) {
+    if (kind != PRETOKENIZER_DEEPSEEK) return rest.size;
+    unicode_char c = unicode_at(rest, 0);
+    if (c.class_bit & UNICODE_NUMBER) return pretokenizer_skip(rest, 0, UNICODE_NUMBER, 3);
+    bool is_han_or_kana = pretokenizer_is_han_or_kana(c);
+    size_t at = 0;
+    while (c.class_bit & ~UNICODE_NUMBER && pretokenizer_is_han_or_kana(c) == is_han_or_kana) {
+        at += c.size;
+        c = unicode_at(rest, at);
+    }
+    return at;
+}
 
 size_t pretokenizer_next(pretokenizer kind, text rest) {
     const pretokenizer_rule *rules = pretokenizer_rules[kind];
@@ -6587,6 +7720,13 @@ static const tokenizer_kind tokenizer_kinds[] = {
      .ignore_merges = true},
     {"gpt2", "kimi-k2", "", PRETOKENIZER_KIMI,
      .style = {.byte_level = true, .stops = {"[EOS]", "[EOT]"}}, .ignore_merges = true},
+    {"gpt2", "joyai-llm", "deepseek-v3 hunyuan-dense", PRETOKENIZER_DEEPSEEK,
+     .style = {.byte_level = true, .stops = {"<｜end▁of▁sentence｜>"}}},
+    {"gpt2", "inkling2", "", PRETOKENIZER_GPT4O,
+     .style = {.byte_level = true,
+               .stops = {"<|content_model_end_sampling|>"},
+               .not_stop = "<|end_message|>"},
+     .ignore_merges = true},
     {"llama", NULL, "", PRETOKENIZER_NONE, .style.scored = true, .add_bos = true},
     {"gemma4", NULL, "", PRETOKENIZER_NONE,
      .style = {.stops = {"<eos>", "<turn|>", "<|tool_response>"}, .not_stop = "</s>"},
@@ -6758,10 +7898,15 @@ static bool tokenizer_encode_piece(tokenizer_job *job, text piece, infer_error *
 static text tokenizer_after(text t, size_t size) { return (text){t.data + size, t.size - size}; }
 
 static bool tokenizer_encode_plain(tokenizer_job *job, text rest, infer_error *err) {
+    pretokenizer split = job->tokenizer->kind->split;
     while (rest.size) {
-        text piece = {rest.data, pretokenizer_next(job->tokenizer->kind->split, rest)};
-        if (!tokenizer_encode_piece(job, piece, err)) return false;
-        rest = tokenizer_after(rest, piece.size);
+        text section = {rest.data, pretokenizer_section(split, rest)};
+        rest = tokenizer_after(rest, section.size);
+        while (section.size) {
+            text piece = {section.data, pretokenizer_next(split, section)};
+            if (!tokenizer_encode_piece(job, piece, err)) return false;
+            section = tokenizer_after(section, piece.size);
+        }
     }
     return true;
 }
@@ -6853,332 +7998,358 @@ const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens) {
 // The bit number of each ASCII character's class.
 static const uint8_t unicode_ascii[128] = {
     0,0,0,0,0,0,0,0,0,8,7,8,8,7,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,
-    6,0,0,0,0,0,0,0,0,0,0,0,0,0,0,9,5,5,5,5,5,5,5,5,5,5,0,0,0,0,0,0,
-    0,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,0,0,0,0,0,
-    0,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,0,0,0,0,0,
+    6,14,14,14,14,14,14,14,14,14,14,14,14,14,14,9,5,5,5,5,5,5,5,5,5,5,14,14,14,14,14,14,
+    14,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,14,14,14,14,14,
+    14,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,14,14,14,14,0,
 };
 
 // The rest as runs of one class. The last hex digit is the bit number; the others, the run's start.
 static const uint32_t unicode_runs[] = {
-    0x000800,0x000858,0x000860,0x000a08,0x000a10,0x000aa3,0x000ab0,0x000b25,0x000b40,0x000b52,
-    0x000b60,0x000b95,0x000ba3,0x000bb0,0x000bc5,0x000bf0,0x000c01,0x000d70,0x000d81,0x000df2,
-    0x000f70,0x000f82,0x001001,0x001012,0x001021,0x001032,0x001041,0x001052,0x001061,0x001072,
-    0x001081,0x001092,0x0010a1,0x0010b2,0x0010c1,0x0010d2,0x0010e1,0x0010f2,0x001101,0x001112,
-    0x001121,0x001132,0x001141,0x001152,0x001161,0x001172,0x001181,0x001192,0x0011a1,0x0011b2,
-    0x0011c1,0x0011d2,0x0011e1,0x0011f2,0x001201,0x001212,0x001221,0x001232,0x001241,0x001252,
-    0x001261,0x001272,0x001281,0x001292,0x0012a1,0x0012b2,0x0012c1,0x0012d2,0x0012e1,0x0012f2,
-    0x001301,0x001312,0x001321,0x001332,0x001341,0x001352,0x001361,0x001372,0x001391,0x0013a2,
-    0x0013b1,0x0013c2,0x0013d1,0x0013e2,0x0013f1,0x001402,0x001411,0x001422,0x001431,0x001442,
-    0x001451,0x001462,0x001471,0x001482,0x0014a1,0x0014b2,0x0014c1,0x0014d2,0x0014e1,0x0014f2,
-    0x001501,0x001512,0x001521,0x001532,0x001541,0x001552,0x001561,0x001572,0x001581,0x001592,
-    0x0015a1,0x0015b2,0x0015c1,0x0015d2,0x0015e1,0x0015f2,0x001601,0x001612,0x001621,0x001632,
-    0x001641,0x001652,0x001661,0x001672,0x001681,0x001692,0x0016a1,0x0016b2,0x0016c1,0x0016d2,
-    0x0016e1,0x0016f2,0x001701,0x001712,0x001721,0x001732,0x001741,0x001752,0x001761,0x001772,
-    0x001781,0x0017a2,0x0017b1,0x0017c2,0x0017d1,0x0017e2,0x001811,0x001832,0x001841,0x001852,
-    0x001861,0x001882,0x001891,0x0018c2,0x0018e1,0x001922,0x001931,0x001952,0x001961,0x001992,
-    0x0019c1,0x0019e2,0x0019f1,0x001a12,0x001a21,0x001a32,0x001a41,0x001a52,0x001a61,0x001a82,
-    0x001a91,0x001aa2,0x001ac1,0x001ad2,0x001ae1,0x001b02,0x001b11,0x001b42,0x001b51,0x001b62,
-    0x001b71,0x001b92,0x001bb3,0x001bc1,0x001bd2,0x001c03,0x001c41,0x001c62,0x001c71,0x001c92,
-    0x001ca1,0x001cc2,0x001cd1,0x001ce2,0x001cf1,0x001d02,0x001d11,0x001d22,0x001d31,0x001d42,
-    0x001d51,0x001d62,0x001d71,0x001d82,0x001d91,0x001da2,0x001db1,0x001dc2,0x001de1,0x001df2,
-    0x001e01,0x001e12,0x001e21,0x001e32,0x001e41,0x001e52,0x001e61,0x001e72,0x001e81,0x001e92,
-    0x001ea1,0x001eb2,0x001ec1,0x001ed2,0x001ee1,0x001ef2,0x001f11,0x001f32,0x001f41,0x001f52,
-    0x001f61,0x001f92,0x001fa1,0x001fb2,0x001fc1,0x001fd2,0x001fe1,0x001ff2,0x002001,0x002012,
-    0x002021,0x002032,0x002041,0x002052,0x002061,0x002072,0x002081,0x002092,0x0020a1,0x0020b2,
-    0x0020c1,0x0020d2,0x0020e1,0x0020f2,0x002101,0x002112,0x002121,0x002132,0x002141,0x002152,
-    0x002161,0x002172,0x002181,0x002192,0x0021a1,0x0021b2,0x0021c1,0x0021d2,0x0021e1,0x0021f2,
-    0x002201,0x002212,0x002221,0x002232,0x002241,0x002252,0x002261,0x002272,0x002281,0x002292,
-    0x0022a1,0x0022b2,0x0022c1,0x0022d2,0x0022e1,0x0022f2,0x002301,0x002312,0x002321,0x002332,
-    0x0023a1,0x0023c2,0x0023d1,0x0023f2,0x002411,0x002422,0x002431,0x002472,0x002481,0x002492,
-    0x0024a1,0x0024b2,0x0024c1,0x0024d2,0x0024e1,0x0024f2,0x002943,0x002952,0x002b03,0x002c20,
-    0x002c63,0x002d20,0x002e03,0x002e50,0x002ec3,0x002ed0,0x002ee3,0x002ef0,0x003004,0x003701,
-    0x003712,0x003721,0x003732,0x003743,0x003750,0x003761,0x003772,0x003780,0x0037a3,0x0037b2,
-    0x0037e0,0x0037f1,0x003800,0x003861,0x003870,0x003881,0x0038b0,0x0038c1,0x0038d0,0x0038e1,
-    0x003902,0x003911,0x003a20,0x003a31,0x003ac2,0x003cf1,0x003d02,0x003d21,0x003d52,0x003d81,
-    0x003d92,0x003da1,0x003db2,0x003dc1,0x003dd2,0x003de1,0x003df2,0x003e01,0x003e12,0x003e21,
-    0x003e32,0x003e41,0x003e52,0x003e61,0x003e72,0x003e81,0x003e92,0x003ea1,0x003eb2,0x003ec1,
-    0x003ed2,0x003ee1,0x003ef2,0x003f41,0x003f52,0x003f60,0x003f71,0x003f82,0x003f91,0x003fb2,
-    0x003fd1,0x004302,0x004601,0x004612,0x004621,0x004632,0x004641,0x004652,0x004661,0x004672,
-    0x004681,0x004692,0x0046a1,0x0046b2,0x0046c1,0x0046d2,0x0046e1,0x0046f2,0x004701,0x004712,
-    0x004721,0x004732,0x004741,0x004752,0x004761,0x004772,0x004781,0x004792,0x0047a1,0x0047b2,
-    0x0047c1,0x0047d2,0x0047e1,0x0047f2,0x004801,0x004812,0x004820,0x004834,0x0048a1,0x0048b2,
-    0x0048c1,0x0048d2,0x0048e1,0x0048f2,0x004901,0x004912,0x004921,0x004932,0x004941,0x004952,
-    0x004961,0x004972,0x004981,0x004992,0x0049a1,0x0049b2,0x0049c1,0x0049d2,0x0049e1,0x0049f2,
-    0x004a01,0x004a12,0x004a21,0x004a32,0x004a41,0x004a52,0x004a61,0x004a72,0x004a81,0x004a92,
-    0x004aa1,0x004ab2,0x004ac1,0x004ad2,0x004ae1,0x004af2,0x004b01,0x004b12,0x004b21,0x004b32,
-    0x004b41,0x004b52,0x004b61,0x004b72,0x004b81,0x004b92,0x004ba1,0x004bb2,0x004bc1,0x004bd2,
-    0x004be1,0x004bf2,0x004c01,0x004c22,0x004c31,0x004c42,0x004c51,0x004c62,0x004c71,0x004c82,
-    0x004c91,0x004ca2,0x004cb1,0x004cc2,0x004cd1,0x004ce2,0x004d01,0x004d12,0x004d21,0x004d32,
-    0x004d41,0x004d52,0x004d61,0x004d72,0x004d81,0x004d92,0x004da1,0x004db2,0x004dc1,0x004dd2,
-    0x004de1,0x004df2,0x004e01,0x004e12,0x004e21,0x004e32,0x004e41,0x004e52,0x004e61,0x004e72,
-    0x004e81,0x004e92,0x004ea1,0x004eb2,0x004ec1,0x004ed2,0x004ee1,0x004ef2,0x004f01,0x004f12,
-    0x004f21,0x004f32,0x004f41,0x004f52,0x004f61,0x004f72,0x004f81,0x004f92,0x004fa1,0x004fb2,
-    0x004fc1,0x004fd2,0x004fe1,0x004ff2,0x005001,0x005012,0x005021,0x005032,0x005041,0x005052,
-    0x005061,0x005072,0x005081,0x005092,0x0050a1,0x0050b2,0x0050c1,0x0050d2,0x0050e1,0x0050f2,
-    0x005101,0x005112,0x005121,0x005132,0x005141,0x005152,0x005161,0x005172,0x005181,0x005192,
-    0x0051a1,0x0051b2,0x0051c1,0x0051d2,0x0051e1,0x0051f2,0x005201,0x005212,0x005221,0x005232,
-    0x005241,0x005252,0x005261,0x005272,0x005281,0x005292,0x0052a1,0x0052b2,0x0052c1,0x0052d2,
-    0x0052e1,0x0052f2,0x005300,0x005311,0x005570,0x005593,0x0055a0,0x005602,0x005890,0x005914,
-    0x005be0,0x005bf4,0x005c00,0x005c14,0x005c30,0x005c44,0x005c60,0x005c74,0x005c80,0x005d03,
-    0x005eb0,0x005ef3,0x005f30,0x006104,0x0061b0,0x006203,0x0064b4,0x006605,0x0066a0,0x0066e3,
-    0x006704,0x006713,0x006d40,0x006d53,0x006d64,0x006dd0,0x006df4,0x006e53,0x006e74,0x006e90,
-    0x006ea4,0x006ee3,0x006f05,0x006fa3,0x006fd0,0x006ff3,0x007000,0x007103,0x007114,0x007123,
-    0x007304,0x0074b0,0x0074d3,0x007a64,0x007b13,0x007b20,0x007c05,0x007ca3,0x007eb4,0x007f43,
-    0x007f60,0x007fa3,0x007fb0,0x007fd4,0x007fe0,0x008003,0x008164,0x0081a3,0x0081b4,0x008243,
-    0x008254,0x008283,0x008294,0x0082e0,0x008403,0x008594,0x0085c0,0x008603,0x0086b0,0x008703,
-    0x008880,0x008893,0x0088f0,0x008974,0x008a03,0x008ca4,0x008e20,0x008e34,0x009043,0x0093a4,
-    0x0093d3,0x0093e4,0x009503,0x009514,0x009583,0x009624,0x009640,0x009665,0x009700,0x009713,
-    0x009814,0x009840,0x009853,0x0098d0,0x0098f3,0x009910,0x009933,0x009a90,0x009aa3,0x009b10,
-    0x009b23,0x009b30,0x009b63,0x009ba0,0x009bc4,0x009bd3,0x009be4,0x009c50,0x009c74,0x009c90,
-    0x009cb4,0x009ce3,0x009cf0,0x009d74,0x009d80,0x009dc3,0x009de0,0x009df3,0x009e24,0x009e40,
-    0x009e65,0x009f03,0x009f20,0x009f45,0x009fa0,0x009fc3,0x009fd0,0x009fe4,0x009ff0,0x00a014,
-    0x00a040,0x00a053,0x00a0b0,0x00a0f3,0x00a110,0x00a133,0x00a290,0x00a2a3,0x00a310,0x00a323,
-    0x00a340,0x00a353,0x00a370,0x00a383,0x00a3a0,0x00a3c4,0x00a3d0,0x00a3e4,0x00a430,0x00a474,
-    0x00a490,0x00a4b4,0x00a4e0,0x00a514,0x00a520,0x00a593,0x00a5d0,0x00a5e3,0x00a5f0,0x00a665,
-    0x00a704,0x00a723,0x00a754,0x00a760,0x00a814,0x00a840,0x00a853,0x00a8e0,0x00a8f3,0x00a920,
-    0x00a933,0x00aa90,0x00aaa3,0x00ab10,0x00ab23,0x00ab40,0x00ab53,0x00aba0,0x00abc4,0x00abd3,
-    0x00abe4,0x00ac60,0x00ac74,0x00aca0,0x00acb4,0x00ace0,0x00ad03,0x00ad10,0x00ae03,0x00ae24,
-    0x00ae40,0x00ae65,0x00af00,0x00af93,0x00afa4,0x00b000,0x00b014,0x00b040,0x00b053,0x00b0d0,
-    0x00b0f3,0x00b110,0x00b133,0x00b290,0x00b2a3,0x00b310,0x00b323,0x00b340,0x00b353,0x00b3a0,
-    0x00b3c4,0x00b3d3,0x00b3e4,0x00b450,0x00b474,0x00b490,0x00b4b4,0x00b4e0,0x00b554,0x00b580,
-    0x00b5c3,0x00b5e0,0x00b5f3,0x00b624,0x00b640,0x00b665,0x00b700,0x00b713,0x00b725,0x00b780,
-    0x00b824,0x00b833,0x00b840,0x00b853,0x00b8b0,0x00b8e3,0x00b910,0x00b923,0x00b960,0x00b993,
-    0x00b9b0,0x00b9c3,0x00b9d0,0x00b9e3,0x00ba00,0x00ba33,0x00ba50,0x00ba83,0x00bab0,0x00bae3,
-    0x00bba0,0x00bbe4,0x00bc30,0x00bc64,0x00bc90,0x00bca4,0x00bce0,0x00bd03,0x00bd10,0x00bd74,
-    0x00bd80,0x00be65,0x00bf30,0x00c004,0x00c053,0x00c0d0,0x00c0e3,0x00c110,0x00c123,0x00c290,
-    0x00c2a3,0x00c3a0,0x00c3c4,0x00c3d3,0x00c3e4,0x00c450,0x00c464,0x00c490,0x00c4a4,0x00c4e0,
-    0x00c554,0x00c570,0x00c583,0x00c5b0,0x00c5d3,0x00c5e0,0x00c603,0x00c624,0x00c640,0x00c665,
-    0x00c700,0x00c785,0x00c7f0,0x00c803,0x00c814,0x00c840,0x00c853,0x00c8d0,0x00c8e3,0x00c910,
+    0x000800,0x000858,0x000860,0x000a08,0x000a1e,0x000aa3,0x000abe,0x000ad0,0x000aee,0x000b25,
+    0x000b4e,0x000b52,0x000b6e,0x000b95,0x000ba3,0x000bbe,0x000bc5,0x000bfe,0x000c01,0x000d7e,
+    0x000d81,0x000df2,0x000f7e,0x000f82,0x001001,0x001012,0x001021,0x001032,0x001041,0x001052,
+    0x001061,0x001072,0x001081,0x001092,0x0010a1,0x0010b2,0x0010c1,0x0010d2,0x0010e1,0x0010f2,
+    0x001101,0x001112,0x001121,0x001132,0x001141,0x001152,0x001161,0x001172,0x001181,0x001192,
+    0x0011a1,0x0011b2,0x0011c1,0x0011d2,0x0011e1,0x0011f2,0x001201,0x001212,0x001221,0x001232,
+    0x001241,0x001252,0x001261,0x001272,0x001281,0x001292,0x0012a1,0x0012b2,0x0012c1,0x0012d2,
+    0x0012e1,0x0012f2,0x001301,0x001312,0x001321,0x001332,0x001341,0x001352,0x001361,0x001372,
+    0x001391,0x0013a2,0x0013b1,0x0013c2,0x0013d1,0x0013e2,0x0013f1,0x001402,0x001411,0x001422,
+    0x001431,0x001442,0x001451,0x001462,0x001471,0x001482,0x0014a1,0x0014b2,0x0014c1,0x0014d2,
+    0x0014e1,0x0014f2,0x001501,0x001512,0x001521,0x001532,0x001541,0x001552,0x001561,0x001572,
+    0x001581,0x001592,0x0015a1,0x0015b2,0x0015c1,0x0015d2,0x0015e1,0x0015f2,0x001601,0x001612,
+    0x001621,0x001632,0x001641,0x001652,0x001661,0x001672,0x001681,0x001692,0x0016a1,0x0016b2,
+    0x0016c1,0x0016d2,0x0016e1,0x0016f2,0x001701,0x001712,0x001721,0x001732,0x001741,0x001752,
+    0x001761,0x001772,0x001781,0x0017a2,0x0017b1,0x0017c2,0x0017d1,0x0017e2,0x001811,0x001832,
+    0x001841,0x001852,0x001861,0x001882,0x001891,0x0018c2,0x0018e1,0x001922,0x001931,0x001952,
+    0x001961,0x001992,0x0019c1,0x0019e2,0x0019f1,0x001a12,0x001a21,0x001a32,0x001a41,0x001a52,
+    0x001a61,0x001a82,0x001a91,0x001aa2,0x001ac1,0x001ad2,0x001ae1,0x001b02,0x001b11,0x001b42,
+    0x001b51,0x001b62,0x001b71,0x001b92,0x001bb3,0x001bc1,0x001bd2,0x001c03,0x001c41,0x001c62,
+    0x001c71,0x001c92,0x001ca1,0x001cc2,0x001cd1,0x001ce2,0x001cf1,0x001d02,0x001d11,0x001d22,
+    0x001d31,0x001d42,0x001d51,0x001d62,0x001d71,0x001d82,0x001d91,0x001da2,0x001db1,0x001dc2,
+    0x001de1,0x001df2,0x001e01,0x001e12,0x001e21,0x001e32,0x001e41,0x001e52,0x001e61,0x001e72,
+    0x001e81,0x001e92,0x001ea1,0x001eb2,0x001ec1,0x001ed2,0x001ee1,0x001ef2,0x001f11,0x001f32,
+    0x001f41,0x001f52,0x001f61,0x001f92,0x001fa1,0x001fb2,0x001fc1,0x001fd2,0x001fe1,0x001ff2,
+    0x002001,0x002012,0x002021,0x002032,0x002041,0x002052,0x002061,0x002072,0x002081,0x002092,
+    0x0020a1,0x0020b2,0x0020c1,0x0020d2,0x0020e1,0x0020f2,0x002101,0x002112,0x002121,0x002132,
+    0x002141,0x002152,0x002161,0x002172,0x002181,0x002192,0x0021a1,0x0021b2,0x0021c1,0x0021d2,
+    0x0021e1,0x0021f2,0x002201,0x002212,0x002221,0x002232,0x002241,0x002252,0x002261,0x002272,
+    0x002281,0x002292,0x0022a1,0x0022b2,0x0022c1,0x0022d2,0x0022e1,0x0022f2,0x002301,0x002312,
+    0x002321,0x002332,0x0023a1,0x0023c2,0x0023d1,0x0023f2,0x002411,0x002422,0x002431,0x002472,
+    0x002481,0x002492,0x0024a1,0x0024b2,0x0024c1,0x0024d2,0x0024e1,0x0024f2,0x002943,0x002952,
+    0x002b03,0x002c2e,0x002c63,0x002d2e,0x002e03,0x002e5e,0x002ec3,0x002ede,0x002ee3,0x002efe,
+    0x003004,0x003701,0x003712,0x003721,0x003732,0x003743,0x00375e,0x003761,0x003772,0x003780,
+    0x0037a3,0x0037b2,0x0037ee,0x0037f1,0x003800,0x00384e,0x003861,0x00387e,0x003881,0x0038b0,
+    0x0038c1,0x0038d0,0x0038e1,0x003902,0x003911,0x003a20,0x003a31,0x003ac2,0x003cf1,0x003d02,
+    0x003d21,0x003d52,0x003d81,0x003d92,0x003da1,0x003db2,0x003dc1,0x003dd2,0x003de1,0x003df2,
+    0x003e01,0x003e12,0x003e21,0x003e32,0x003e41,0x003e52,0x003e61,0x003e72,0x003e81,0x003e92,
+    0x003ea1,0x003eb2,0x003ec1,0x003ed2,0x003ee1,0x003ef2,0x003f41,0x003f52,0x003f6e,0x003f71,
+    0x003f82,0x003f91,0x003fb2,0x003fd1,0x004302,0x004601,0x004612,0x004621,0x004632,0x004641,
+    0x004652,0x004661,0x004672,0x004681,0x004692,0x0046a1,0x0046b2,0x0046c1,0x0046d2,0x0046e1,
+    0x0046f2,0x004701,0x004712,0x004721,0x004732,0x004741,0x004752,0x004761,0x004772,0x004781,
+    0x004792,0x0047a1,0x0047b2,0x0047c1,0x0047d2,0x0047e1,0x0047f2,0x004801,0x004812,0x00482e,
+    0x004834,0x0048a1,0x0048b2,0x0048c1,0x0048d2,0x0048e1,0x0048f2,0x004901,0x004912,0x004921,
+    0x004932,0x004941,0x004952,0x004961,0x004972,0x004981,0x004992,0x0049a1,0x0049b2,0x0049c1,
+    0x0049d2,0x0049e1,0x0049f2,0x004a01,0x004a12,0x004a21,0x004a32,0x004a41,0x004a52,0x004a61,
+    0x004a72,0x004a81,0x004a92,0x004aa1,0x004ab2,0x004ac1,0x004ad2,0x004ae1,0x004af2,0x004b01,
+    0x004b12,0x004b21,0x004b32,0x004b41,0x004b52,0x004b61,0x004b72,0x004b81,0x004b92,0x004ba1,
+    0x004bb2,0x004bc1,0x004bd2,0x004be1,0x004bf2,0x004c01,0x004c22,0x004c31,0x004c42,0x004c51,
+    0x004c62,0x004c71,0x004c82,0x004c91,0x004ca2,0x004cb1,0x004cc2,0x004cd1,0x004ce2,0x004d01,
+    0x004d12,0x004d21,0x004d32,0x004d41,0x004d52,0x004d61,0x004d72,0x004d81,0x004d92,0x004da1,
+    0x004db2,0x004dc1,0x004dd2,0x004de1,0x004df2,0x004e01,0x004e12,0x004e21,0x004e32,0x004e41,
+    0x004e52,0x004e61,0x004e72,0x004e81,0x004e92,0x004ea1,0x004eb2,0x004ec1,0x004ed2,0x004ee1,
+    0x004ef2,0x004f01,0x004f12,0x004f21,0x004f32,0x004f41,0x004f52,0x004f61,0x004f72,0x004f81,
+    0x004f92,0x004fa1,0x004fb2,0x004fc1,0x004fd2,0x004fe1,0x004ff2,0x005001,0x005012,0x005021,
+    0x005032,0x005041,0x005052,0x005061,0x005072,0x005081,0x005092,0x0050a1,0x0050b2,0x0050c1,
+    0x0050d2,0x0050e1,0x0050f2,0x005101,0x005112,0x005121,0x005132,0x005141,0x005152,0x005161,
+    0x005172,0x005181,0x005192,0x0051a1,0x0051b2,0x0051c1,0x0051d2,0x0051e1,0x0051f2,0x005201,
+    0x005212,0x005221,0x005232,0x005241,0x005252,0x005261,0x005272,0x005281,0x005292,0x0052a1,
+    0x0052b2,0x0052c1,0x0052d2,0x0052e1,0x0052f2,0x005300,0x005311,0x005570,0x005593,0x0055ae,
+    0x005602,0x00589e,0x0058b0,0x0058de,0x005900,0x005914,0x005bee,0x005bf4,0x005c0e,0x005c14,
+    0x005c3e,0x005c44,0x005c6e,0x005c74,0x005c80,0x005d03,0x005eb0,0x005ef3,0x005f3e,0x005f50,
+    0x00606e,0x006104,0x0061be,0x0061c0,0x0061de,0x006203,0x0064b4,0x006605,0x0066ae,0x0066e3,
+    0x006704,0x006713,0x006d4e,0x006d53,0x006d64,0x006dd0,0x006dee,0x006df4,0x006e53,0x006e74,
+    0x006e9e,0x006ea4,0x006ee3,0x006f05,0x006fa3,0x006fde,0x006ff3,0x00700e,0x0070e0,0x007103,
+    0x007114,0x007123,0x007304,0x0074b0,0x0074d3,0x007a64,0x007b13,0x007b20,0x007c05,0x007ca3,
+    0x007eb4,0x007f43,0x007f6e,0x007fa3,0x007fb0,0x007fd4,0x007fee,0x008003,0x008164,0x0081a3,
+    0x0081b4,0x008243,0x008254,0x008283,0x008294,0x0082e0,0x00830e,0x0083f0,0x008403,0x008594,
+    0x0085c0,0x0085ee,0x0085f0,0x008603,0x0086b0,0x008703,0x00888e,0x008893,0x0088f0,0x008974,
+    0x008a03,0x008ca4,0x008e20,0x008e34,0x009043,0x0093a4,0x0093d3,0x0093e4,0x009503,0x009514,
+    0x009583,0x009624,0x00964e,0x009665,0x00970e,0x009713,0x009814,0x009840,0x009853,0x0098d0,
+    0x0098f3,0x009910,0x009933,0x009a90,0x009aa3,0x009b10,0x009b23,0x009b30,0x009b63,0x009ba0,
+    0x009bc4,0x009bd3,0x009be4,0x009c50,0x009c74,0x009c90,0x009cb4,0x009ce3,0x009cf0,0x009d74,
+    0x009d80,0x009dc3,0x009de0,0x009df3,0x009e24,0x009e40,0x009e65,0x009f03,0x009f2e,0x009f45,
+    0x009fae,0x009fc3,0x009fde,0x009fe4,0x009ff0,0x00a014,0x00a040,0x00a053,0x00a0b0,0x00a0f3,
+    0x00a110,0x00a133,0x00a290,0x00a2a3,0x00a310,0x00a323,0x00a340,0x00a353,0x00a370,0x00a383,
+    0x00a3a0,0x00a3c4,0x00a3d0,0x00a3e4,0x00a430,0x00a474,0x00a490,0x00a4b4,0x00a4e0,0x00a514,
+    0x00a520,0x00a593,0x00a5d0,0x00a5e3,0x00a5f0,0x00a665,0x00a704,0x00a723,0x00a754,0x00a76e,
+    0x00a770,0x00a814,0x00a840,0x00a853,0x00a8e0,0x00a8f3,0x00a920,0x00a933,0x00aa90,0x00aaa3,
+    0x00ab10,0x00ab23,0x00ab40,0x00ab53,0x00aba0,0x00abc4,0x00abd3,0x00abe4,0x00ac60,0x00ac74,
+    0x00aca0,0x00acb4,0x00ace0,0x00ad03,0x00ad10,0x00ae03,0x00ae24,0x00ae40,0x00ae65,0x00af0e,
+    0x00af20,0x00af93,0x00afa4,0x00b000,0x00b014,0x00b040,0x00b053,0x00b0d0,0x00b0f3,0x00b110,
+    0x00b133,0x00b290,0x00b2a3,0x00b310,0x00b323,0x00b340,0x00b353,0x00b3a0,0x00b3c4,0x00b3d3,
+    0x00b3e4,0x00b450,0x00b474,0x00b490,0x00b4b4,0x00b4e0,0x00b554,0x00b580,0x00b5c3,0x00b5e0,
+    0x00b5f3,0x00b624,0x00b640,0x00b665,0x00b70e,0x00b713,0x00b725,0x00b780,0x00b824,0x00b833,
+    0x00b840,0x00b853,0x00b8b0,0x00b8e3,0x00b910,0x00b923,0x00b960,0x00b993,0x00b9b0,0x00b9c3,
+    0x00b9d0,0x00b9e3,0x00ba00,0x00ba33,0x00ba50,0x00ba83,0x00bab0,0x00bae3,0x00bba0,0x00bbe4,
+    0x00bc30,0x00bc64,0x00bc90,0x00bca4,0x00bce0,0x00bd03,0x00bd10,0x00bd74,0x00bd80,0x00be65,
+    0x00bf3e,0x00bfb0,0x00c004,0x00c053,0x00c0d0,0x00c0e3,0x00c110,0x00c123,0x00c290,0x00c2a3,
+    0x00c3a0,0x00c3c4,0x00c3d3,0x00c3e4,0x00c450,0x00c464,0x00c490,0x00c4a4,0x00c4e0,0x00c554,
+    0x00c570,0x00c583,0x00c5b0,0x00c5d3,0x00c5e0,0x00c603,0x00c624,0x00c640,0x00c665,0x00c700,
+    0x00c77e,0x00c785,0x00c7fe,0x00c803,0x00c814,0x00c84e,0x00c853,0x00c8d0,0x00c8e3,0x00c910,
     0x00c923,0x00ca90,0x00caa3,0x00cb40,0x00cb53,0x00cba0,0x00cbc4,0x00cbd3,0x00cbe4,0x00cc50,
     0x00cc64,0x00cc90,0x00cca4,0x00cce0,0x00cd54,0x00cd70,0x00cdd3,0x00cdf0,0x00ce03,0x00ce24,
     0x00ce40,0x00ce65,0x00cf00,0x00cf13,0x00cf34,0x00cf40,0x00d004,0x00d043,0x00d0d0,0x00d0e3,
     0x00d110,0x00d123,0x00d3b4,0x00d3d3,0x00d3e4,0x00d450,0x00d464,0x00d490,0x00d4a4,0x00d4e3,
-    0x00d4f0,0x00d543,0x00d574,0x00d585,0x00d5f3,0x00d624,0x00d640,0x00d665,0x00d790,0x00d7a3,
-    0x00d800,0x00d814,0x00d840,0x00d853,0x00d970,0x00d9a3,0x00db20,0x00db33,0x00dbc0,0x00dbd3,
-    0x00dbe0,0x00dc03,0x00dc70,0x00dca4,0x00dcb0,0x00dcf4,0x00dd50,0x00dd64,0x00dd70,0x00dd84,
-    0x00de00,0x00de65,0x00df00,0x00df24,0x00df40,0x00e013,0x00e314,0x00e323,0x00e344,0x00e3b0,
-    0x00e403,0x00e474,0x00e4f0,0x00e505,0x00e5a0,0x00e813,0x00e830,0x00e843,0x00e850,0x00e863,
-    0x00e8b0,0x00e8c3,0x00ea40,0x00ea53,0x00ea60,0x00ea73,0x00eb14,0x00eb23,0x00eb44,0x00ebd3,
-    0x00ebe0,0x00ec03,0x00ec50,0x00ec63,0x00ec70,0x00ec84,0x00ecf0,0x00ed05,0x00eda0,0x00edc3,
-    0x00ee00,0x00f003,0x00f010,0x00f184,0x00f1a0,0x00f205,0x00f340,0x00f354,0x00f360,0x00f374,
-    0x00f380,0x00f394,0x00f3a0,0x00f3e4,0x00f403,0x00f480,0x00f493,0x00f6d0,0x00f714,0x00f850,
-    0x00f864,0x00f883,0x00f8d4,0x00f980,0x00f994,0x00fbd0,0x00fc64,0x00fc70,0x010003,0x0102b4,
-    0x0103f3,0x010405,0x0104a0,0x010503,0x010564,0x0105a3,0x0105e4,0x010613,0x010624,0x010653,
-    0x010674,0x0106e3,0x010714,0x010753,0x010824,0x0108e3,0x0108f4,0x010905,0x0109a4,0x0109e0,
-    0x010a01,0x010c60,0x010c71,0x010c80,0x010cd1,0x010ce0,0x010d02,0x010fb0,0x010fc3,0x010fd2,
-    0x011003,0x012490,0x0124a3,0x0124e0,0x012503,0x012570,0x012583,0x012590,0x0125a3,0x0125e0,
-    0x012603,0x012890,0x0128a3,0x0128e0,0x012903,0x012b10,0x012b23,0x012b60,0x012b83,0x012bf0,
-    0x012c03,0x012c10,0x012c23,0x012c60,0x012c83,0x012d70,0x012d83,0x013110,0x013123,0x013160,
-    0x013183,0x0135b0,0x0135d4,0x013600,0x013695,0x0137d0,0x013803,0x013900,0x013a01,0x013f60,
-    0x013f82,0x013fe0,0x014013,0x0166d0,0x0166f3,0x016808,0x016813,0x0169b0,0x016a03,0x016eb0,
-    0x016ee5,0x016f13,0x016f90,0x017003,0x017124,0x017160,0x0171f3,0x017324,0x017350,0x017403,
-    0x017524,0x017540,0x017603,0x0176d0,0x0176e3,0x017710,0x017724,0x017740,0x017803,0x017b44,
-    0x017d40,0x017d73,0x017d80,0x017dc3,0x017dd4,0x017de0,0x017e05,0x017ea0,0x017f05,0x017fa0,
-    0x0180b4,0x0180e0,0x0180f4,0x018105,0x0181a0,0x018203,0x018790,0x018803,0x018854,0x018873,
-    0x018a94,0x018aa3,0x018ab0,0x018b03,0x018f60,0x019003,0x0191f0,0x019204,0x0192c0,0x019304,
-    0x0193c0,0x019465,0x019503,0x0196e0,0x019703,0x019750,0x019803,0x019ac0,0x019b03,0x019ca0,
-    0x019d05,0x019db0,0x01a003,0x01a174,0x01a1c0,0x01a203,0x01a554,0x01a5f0,0x01a604,0x01a7d0,
-    0x01a7f4,0x01a805,0x01a8a0,0x01a905,0x01a9a0,0x01aa73,0x01aa80,0x01ab04,0x01acf0,0x01b004,
-    0x01b053,0x01b344,0x01b453,0x01b4d0,0x01b505,0x01b5a0,0x01b6b4,0x01b740,0x01b804,0x01b833,
-    0x01ba14,0x01bae3,0x01bb05,0x01bba3,0x01be64,0x01bf40,0x01c003,0x01c244,0x01c380,0x01c405,
-    0x01c4a0,0x01c4d3,0x01c505,0x01c5a3,0x01c7e0,0x01c802,0x01c891,0x01c8a2,0x01c8b0,0x01c901,
-    0x01cbb0,0x01cbd1,0x01cc00,0x01cd04,0x01cd30,0x01cd44,0x01ce93,0x01ced4,0x01cee3,0x01cf44,
-    0x01cf53,0x01cf74,0x01cfa3,0x01cfb0,0x01d002,0x01d2c3,0x01d6b2,0x01d783,0x01d792,0x01d9b3,
-    0x01dc04,0x01e001,0x01e012,0x01e021,0x01e032,0x01e041,0x01e052,0x01e061,0x01e072,0x01e081,
-    0x01e092,0x01e0a1,0x01e0b2,0x01e0c1,0x01e0d2,0x01e0e1,0x01e0f2,0x01e101,0x01e112,0x01e121,
-    0x01e132,0x01e141,0x01e152,0x01e161,0x01e172,0x01e181,0x01e192,0x01e1a1,0x01e1b2,0x01e1c1,
-    0x01e1d2,0x01e1e1,0x01e1f2,0x01e201,0x01e212,0x01e221,0x01e232,0x01e241,0x01e252,0x01e261,
-    0x01e272,0x01e281,0x01e292,0x01e2a1,0x01e2b2,0x01e2c1,0x01e2d2,0x01e2e1,0x01e2f2,0x01e301,
-    0x01e312,0x01e321,0x01e332,0x01e341,0x01e352,0x01e361,0x01e372,0x01e381,0x01e392,0x01e3a1,
-    0x01e3b2,0x01e3c1,0x01e3d2,0x01e3e1,0x01e3f2,0x01e401,0x01e412,0x01e421,0x01e432,0x01e441,
-    0x01e452,0x01e461,0x01e472,0x01e481,0x01e492,0x01e4a1,0x01e4b2,0x01e4c1,0x01e4d2,0x01e4e1,
-    0x01e4f2,0x01e501,0x01e512,0x01e521,0x01e532,0x01e541,0x01e552,0x01e561,0x01e572,0x01e581,
-    0x01e592,0x01e5a1,0x01e5b2,0x01e5c1,0x01e5d2,0x01e5e1,0x01e5f2,0x01e601,0x01e612,0x01e621,
-    0x01e632,0x01e641,0x01e652,0x01e661,0x01e672,0x01e681,0x01e692,0x01e6a1,0x01e6b2,0x01e6c1,
-    0x01e6d2,0x01e6e1,0x01e6f2,0x01e701,0x01e712,0x01e721,0x01e732,0x01e741,0x01e752,0x01e761,
-    0x01e772,0x01e781,0x01e792,0x01e7a1,0x01e7b2,0x01e7c1,0x01e7d2,0x01e7e1,0x01e7f2,0x01e801,
-    0x01e812,0x01e821,0x01e832,0x01e841,0x01e852,0x01e861,0x01e872,0x01e881,0x01e892,0x01e8a1,
-    0x01e8b2,0x01e8c1,0x01e8d2,0x01e8e1,0x01e8f2,0x01e901,0x01e912,0x01e921,0x01e932,0x01e941,
-    0x01e952,0x01e9e1,0x01e9f2,0x01ea01,0x01ea12,0x01ea21,0x01ea32,0x01ea41,0x01ea52,0x01ea61,
-    0x01ea72,0x01ea81,0x01ea92,0x01eaa1,0x01eab2,0x01eac1,0x01ead2,0x01eae1,0x01eaf2,0x01eb01,
-    0x01eb12,0x01eb21,0x01eb32,0x01eb41,0x01eb52,0x01eb61,0x01eb72,0x01eb81,0x01eb92,0x01eba1,
-    0x01ebb2,0x01ebc1,0x01ebd2,0x01ebe1,0x01ebf2,0x01ec01,0x01ec12,0x01ec21,0x01ec32,0x01ec41,
-    0x01ec52,0x01ec61,0x01ec72,0x01ec81,0x01ec92,0x01eca1,0x01ecb2,0x01ecc1,0x01ecd2,0x01ece1,
-    0x01ecf2,0x01ed01,0x01ed12,0x01ed21,0x01ed32,0x01ed41,0x01ed52,0x01ed61,0x01ed72,0x01ed81,
-    0x01ed92,0x01eda1,0x01edb2,0x01edc1,0x01edd2,0x01ede1,0x01edf2,0x01ee01,0x01ee12,0x01ee21,
-    0x01ee32,0x01ee41,0x01ee52,0x01ee61,0x01ee72,0x01ee81,0x01ee92,0x01eea1,0x01eeb2,0x01eec1,
-    0x01eed2,0x01eee1,0x01eef2,0x01ef01,0x01ef12,0x01ef21,0x01ef32,0x01ef41,0x01ef52,0x01ef61,
-    0x01ef72,0x01ef81,0x01ef92,0x01efa1,0x01efb2,0x01efc1,0x01efd2,0x01efe1,0x01eff2,0x01f081,
-    0x01f102,0x01f160,0x01f181,0x01f1e0,0x01f202,0x01f281,0x01f302,0x01f381,0x01f402,0x01f460,
-    0x01f481,0x01f4e0,0x01f502,0x01f580,0x01f591,0x01f5a0,0x01f5b1,0x01f5c0,0x01f5d1,0x01f5e0,
-    0x01f5f1,0x01f602,0x01f681,0x01f702,0x01f7e0,0x01f802,0x01f881,0x01f902,0x01f981,0x01fa02,
-    0x01fa81,0x01fb02,0x01fb50,0x01fb62,0x01fb81,0x01fbd0,0x01fbe2,0x01fbf0,0x01fc22,0x01fc50,
-    0x01fc62,0x01fc81,0x01fcd0,0x01fd02,0x01fd40,0x01fd62,0x01fd81,0x01fdc0,0x01fe02,0x01fe81,
-    0x01fed0,0x01ff22,0x01ff50,0x01ff62,0x01ff81,0x01ffd0,0x020008,0x0200b0,0x020288,0x0202a0,
-    0x0202f8,0x020300,0x0205f8,0x020600,0x020705,0x020713,0x020720,0x020745,0x0207a0,0x0207f3,
-    0x020805,0x0208a0,0x020903,0x0209d0,0x020d04,0x020f10,0x021021,0x021030,0x021071,0x021080,
-    0x0210a2,0x0210b1,0x0210e2,0x021101,0x021132,0x021140,0x021151,0x021160,0x021191,0x0211e0,
-    0x021241,0x021250,0x021261,0x021270,0x021281,0x021290,0x0212a1,0x0212e0,0x0212f2,0x021301,
-    0x021342,0x021353,0x021392,0x0213a0,0x0213c2,0x0213e1,0x021400,0x021451,0x021462,0x0214a0,
-    0x0214e2,0x0214f0,0x021505,0x021831,0x021842,0x021855,0x0218a0,0x024605,0x0249c0,0x024ea5,
-    0x025000,0x027765,0x027940,0x02c001,0x02c302,0x02c601,0x02c612,0x02c621,0x02c652,0x02c671,
-    0x02c682,0x02c691,0x02c6a2,0x02c6b1,0x02c6c2,0x02c6d1,0x02c712,0x02c721,0x02c732,0x02c751,
-    0x02c762,0x02c7c3,0x02c7e1,0x02c812,0x02c821,0x02c832,0x02c841,0x02c852,0x02c861,0x02c872,
-    0x02c881,0x02c892,0x02c8a1,0x02c8b2,0x02c8c1,0x02c8d2,0x02c8e1,0x02c8f2,0x02c901,0x02c912,
-    0x02c921,0x02c932,0x02c941,0x02c952,0x02c961,0x02c972,0x02c981,0x02c992,0x02c9a1,0x02c9b2,
-    0x02c9c1,0x02c9d2,0x02c9e1,0x02c9f2,0x02ca01,0x02ca12,0x02ca21,0x02ca32,0x02ca41,0x02ca52,
-    0x02ca61,0x02ca72,0x02ca81,0x02ca92,0x02caa1,0x02cab2,0x02cac1,0x02cad2,0x02cae1,0x02caf2,
-    0x02cb01,0x02cb12,0x02cb21,0x02cb32,0x02cb41,0x02cb52,0x02cb61,0x02cb72,0x02cb81,0x02cb92,
-    0x02cba1,0x02cbb2,0x02cbc1,0x02cbd2,0x02cbe1,0x02cbf2,0x02cc01,0x02cc12,0x02cc21,0x02cc32,
-    0x02cc41,0x02cc52,0x02cc61,0x02cc72,0x02cc81,0x02cc92,0x02cca1,0x02ccb2,0x02ccc1,0x02ccd2,
-    0x02cce1,0x02ccf2,0x02cd01,0x02cd12,0x02cd21,0x02cd32,0x02cd41,0x02cd52,0x02cd61,0x02cd72,
-    0x02cd81,0x02cd92,0x02cda1,0x02cdb2,0x02cdc1,0x02cdd2,0x02cde1,0x02cdf2,0x02ce01,0x02ce12,
-    0x02ce21,0x02ce32,0x02ce50,0x02ceb1,0x02cec2,0x02ced1,0x02cee2,0x02cef4,0x02cf21,0x02cf32,
-    0x02cf40,0x02cfd5,0x02cfe0,0x02d002,0x02d260,0x02d272,0x02d280,0x02d2d2,0x02d2e0,0x02d303,
-    0x02d680,0x02d6f3,0x02d700,0x02d7f4,0x02d803,0x02d970,0x02da03,0x02da70,0x02da83,0x02daf0,
-    0x02db03,0x02db70,0x02db83,0x02dbf0,0x02dc03,0x02dc70,0x02dc83,0x02dcf0,0x02dd03,0x02dd70,
-    0x02dd83,0x02ddf0,0x02de04,0x02e000,0x02e2f3,0x02e300,0x02e80a,0x02e9a0,0x02e9ba,0x02ef40,
-    0x02f00a,0x02fd60,0x030008,0x030010,0x03005b,0x030063,0x03007d,0x030080,0x03021d,0x0302a4,
-    0x030300,0x030313,0x030360,0x03038d,0x0303bb,0x0303c3,0x0303d0,0x030413,0x030970,0x030994,
-    0x0309b0,0x0309d3,0x030a00,0x030a13,0x030fb0,0x030fc3,0x031000,0x031053,0x031300,0x031313,
-    0x0318f0,0x031925,0x031960,0x031a03,0x031c00,0x031f03,0x032000,0x032205,0x0322a0,0x032485,
-    0x032500,0x032515,0x032600,0x032805,0x0328a0,0x032b15,0x032c00,0x03400b,0x04dc00,0x04e00b,
-    0x0a0003,0x0a48d0,0x0a4d03,0x0a4fe0,0x0a5003,0x0a60d0,0x0a6103,0x0a6205,0x0a62a3,0x0a62c0,
-    0x0a6401,0x0a6412,0x0a6421,0x0a6432,0x0a6441,0x0a6452,0x0a6461,0x0a6472,0x0a6481,0x0a6492,
-    0x0a64a1,0x0a64b2,0x0a64c1,0x0a64d2,0x0a64e1,0x0a64f2,0x0a6501,0x0a6512,0x0a6521,0x0a6532,
-    0x0a6541,0x0a6552,0x0a6561,0x0a6572,0x0a6581,0x0a6592,0x0a65a1,0x0a65b2,0x0a65c1,0x0a65d2,
-    0x0a65e1,0x0a65f2,0x0a6601,0x0a6612,0x0a6621,0x0a6632,0x0a6641,0x0a6652,0x0a6661,0x0a6672,
-    0x0a6681,0x0a6692,0x0a66a1,0x0a66b2,0x0a66c1,0x0a66d2,0x0a66e3,0x0a66f4,0x0a6730,0x0a6744,
-    0x0a67e0,0x0a67f3,0x0a6801,0x0a6812,0x0a6821,0x0a6832,0x0a6841,0x0a6852,0x0a6861,0x0a6872,
-    0x0a6881,0x0a6892,0x0a68a1,0x0a68b2,0x0a68c1,0x0a68d2,0x0a68e1,0x0a68f2,0x0a6901,0x0a6912,
-    0x0a6921,0x0a6932,0x0a6941,0x0a6952,0x0a6961,0x0a6972,0x0a6981,0x0a6992,0x0a69a1,0x0a69b2,
-    0x0a69c3,0x0a69e4,0x0a6a03,0x0a6e65,0x0a6f04,0x0a6f20,0x0a7173,0x0a7200,0x0a7221,0x0a7232,
-    0x0a7241,0x0a7252,0x0a7261,0x0a7272,0x0a7281,0x0a7292,0x0a72a1,0x0a72b2,0x0a72c1,0x0a72d2,
-    0x0a72e1,0x0a72f2,0x0a7321,0x0a7332,0x0a7341,0x0a7352,0x0a7361,0x0a7372,0x0a7381,0x0a7392,
-    0x0a73a1,0x0a73b2,0x0a73c1,0x0a73d2,0x0a73e1,0x0a73f2,0x0a7401,0x0a7412,0x0a7421,0x0a7432,
-    0x0a7441,0x0a7452,0x0a7461,0x0a7472,0x0a7481,0x0a7492,0x0a74a1,0x0a74b2,0x0a74c1,0x0a74d2,
-    0x0a74e1,0x0a74f2,0x0a7501,0x0a7512,0x0a7521,0x0a7532,0x0a7541,0x0a7552,0x0a7561,0x0a7572,
-    0x0a7581,0x0a7592,0x0a75a1,0x0a75b2,0x0a75c1,0x0a75d2,0x0a75e1,0x0a75f2,0x0a7601,0x0a7612,
-    0x0a7621,0x0a7632,0x0a7641,0x0a7652,0x0a7661,0x0a7672,0x0a7681,0x0a7692,0x0a76a1,0x0a76b2,
-    0x0a76c1,0x0a76d2,0x0a76e1,0x0a76f2,0x0a7703,0x0a7712,0x0a7791,0x0a77a2,0x0a77b1,0x0a77c2,
-    0x0a77d1,0x0a77f2,0x0a7801,0x0a7812,0x0a7821,0x0a7832,0x0a7841,0x0a7852,0x0a7861,0x0a7872,
-    0x0a7883,0x0a7890,0x0a78b1,0x0a78c2,0x0a78d1,0x0a78e2,0x0a78f3,0x0a7901,0x0a7912,0x0a7921,
-    0x0a7932,0x0a7961,0x0a7972,0x0a7981,0x0a7992,0x0a79a1,0x0a79b2,0x0a79c1,0x0a79d2,0x0a79e1,
-    0x0a79f2,0x0a7a01,0x0a7a12,0x0a7a21,0x0a7a32,0x0a7a41,0x0a7a52,0x0a7a61,0x0a7a72,0x0a7a81,
-    0x0a7a92,0x0a7aa1,0x0a7af2,0x0a7b01,0x0a7b52,0x0a7b61,0x0a7b72,0x0a7b81,0x0a7b92,0x0a7ba1,
-    0x0a7bb2,0x0a7bc1,0x0a7bd2,0x0a7be1,0x0a7bf2,0x0a7c01,0x0a7c12,0x0a7c21,0x0a7c32,0x0a7c41,
-    0x0a7c82,0x0a7c91,0x0a7ca2,0x0a7cb1,0x0a7cd2,0x0a7ce0,0x0a7d01,0x0a7d12,0x0a7d20,0x0a7d32,
-    0x0a7d40,0x0a7d52,0x0a7d61,0x0a7d72,0x0a7d81,0x0a7d92,0x0a7da1,0x0a7db2,0x0a7dc1,0x0a7dd0,
-    0x0a7f23,0x0a7f51,0x0a7f62,0x0a7f73,0x0a7fa2,0x0a7fb3,0x0a8024,0x0a8033,0x0a8064,0x0a8073,
-    0x0a80b4,0x0a80c3,0x0a8234,0x0a8280,0x0a82c4,0x0a82d0,0x0a8305,0x0a8360,0x0a8403,0x0a8740,
-    0x0a8804,0x0a8823,0x0a8b44,0x0a8c60,0x0a8d05,0x0a8da0,0x0a8e04,0x0a8f23,0x0a8f80,0x0a8fb3,
-    0x0a8fc0,0x0a8fd3,0x0a8ff4,0x0a9005,0x0a90a3,0x0a9264,0x0a92e0,0x0a9303,0x0a9474,0x0a9540,
-    0x0a9603,0x0a97d0,0x0a9804,0x0a9843,0x0a9b34,0x0a9c10,0x0a9cf3,0x0a9d05,0x0a9da0,0x0a9e03,
+    0x00d4fe,0x00d500,0x00d543,0x00d574,0x00d585,0x00d5f3,0x00d624,0x00d640,0x00d665,0x00d79e,
+    0x00d7a3,0x00d800,0x00d814,0x00d840,0x00d853,0x00d970,0x00d9a3,0x00db20,0x00db33,0x00dbc0,
+    0x00dbd3,0x00dbe0,0x00dc03,0x00dc70,0x00dca4,0x00dcb0,0x00dcf4,0x00dd50,0x00dd64,0x00dd70,
+    0x00dd84,0x00de00,0x00de65,0x00df00,0x00df24,0x00df4e,0x00df50,0x00e013,0x00e314,0x00e323,
+    0x00e344,0x00e3b0,0x00e3fe,0x00e403,0x00e474,0x00e4fe,0x00e505,0x00e5ae,0x00e5c0,0x00e813,
+    0x00e830,0x00e843,0x00e850,0x00e863,0x00e8b0,0x00e8c3,0x00ea40,0x00ea53,0x00ea60,0x00ea73,
+    0x00eb14,0x00eb23,0x00eb44,0x00ebd3,0x00ebe0,0x00ec03,0x00ec50,0x00ec63,0x00ec70,0x00ec84,
+    0x00ecf0,0x00ed05,0x00eda0,0x00edc3,0x00ee00,0x00f003,0x00f01e,0x00f184,0x00f1ae,0x00f205,
+    0x00f34e,0x00f354,0x00f36e,0x00f374,0x00f38e,0x00f394,0x00f3ae,0x00f3e4,0x00f403,0x00f480,
+    0x00f493,0x00f6d0,0x00f714,0x00f85e,0x00f864,0x00f883,0x00f8d4,0x00f980,0x00f994,0x00fbd0,
+    0x00fbee,0x00fc64,0x00fc7e,0x00fcd0,0x00fcee,0x00fdb0,0x010003,0x0102b4,0x0103f3,0x010405,
+    0x0104ae,0x010503,0x010564,0x0105a3,0x0105e4,0x010613,0x010624,0x010653,0x010674,0x0106e3,
+    0x010714,0x010753,0x010824,0x0108e3,0x0108f4,0x010905,0x0109a4,0x0109ee,0x010a01,0x010c60,
+    0x010c71,0x010c80,0x010cd1,0x010ce0,0x010d02,0x010fbe,0x010fc3,0x010fd2,0x011003,0x012490,
+    0x0124a3,0x0124e0,0x012503,0x012570,0x012583,0x012590,0x0125a3,0x0125e0,0x012603,0x012890,
+    0x0128a3,0x0128e0,0x012903,0x012b10,0x012b23,0x012b60,0x012b83,0x012bf0,0x012c03,0x012c10,
+    0x012c23,0x012c60,0x012c83,0x012d70,0x012d83,0x013110,0x013123,0x013160,0x013183,0x0135b0,
+    0x0135d4,0x01360e,0x013695,0x0137d0,0x013803,0x01390e,0x0139a0,0x013a01,0x013f60,0x013f82,
+    0x013fe0,0x01400e,0x014013,0x0166de,0x0166f3,0x016808,0x016813,0x0169be,0x0169d0,0x016a03,
+    0x016ebe,0x016ee5,0x016f13,0x016f90,0x017003,0x017124,0x017160,0x0171f3,0x017324,0x01735e,
+    0x017370,0x017403,0x017524,0x017540,0x017603,0x0176d0,0x0176e3,0x017710,0x017724,0x017740,
+    0x017803,0x017b44,0x017d4e,0x017d73,0x017d8e,0x017dc3,0x017dd4,0x017de0,0x017e05,0x017ea0,
+    0x017f05,0x017fa0,0x01800e,0x0180b4,0x0180e0,0x0180f4,0x018105,0x0181a0,0x018203,0x018790,
+    0x018803,0x018854,0x018873,0x018a94,0x018aa3,0x018ab0,0x018b03,0x018f60,0x019003,0x0191f0,
+    0x019204,0x0192c0,0x019304,0x0193c0,0x01940e,0x019410,0x01944e,0x019465,0x019503,0x0196e0,
+    0x019703,0x019750,0x019803,0x019ac0,0x019b03,0x019ca0,0x019d05,0x019db0,0x019dee,0x01a003,
+    0x01a174,0x01a1c0,0x01a1ee,0x01a203,0x01a554,0x01a5f0,0x01a604,0x01a7d0,0x01a7f4,0x01a805,
+    0x01a8a0,0x01a905,0x01a9a0,0x01aa0e,0x01aa73,0x01aa8e,0x01aae0,0x01ab04,0x01acf0,0x01b004,
+    0x01b053,0x01b344,0x01b453,0x01b4d0,0x01b4ee,0x01b505,0x01b5ae,0x01b6b4,0x01b74e,0x01b804,
+    0x01b833,0x01ba14,0x01bae3,0x01bb05,0x01bba3,0x01be64,0x01bf40,0x01bfce,0x01c003,0x01c244,
+    0x01c380,0x01c3be,0x01c405,0x01c4a0,0x01c4d3,0x01c505,0x01c5a3,0x01c7ee,0x01c802,0x01c891,
+    0x01c8a2,0x01c8b0,0x01c901,0x01cbb0,0x01cbd1,0x01cc0e,0x01cc80,0x01cd04,0x01cd3e,0x01cd44,
+    0x01ce93,0x01ced4,0x01cee3,0x01cf44,0x01cf53,0x01cf74,0x01cfa3,0x01cfb0,0x01d002,0x01d2c3,
+    0x01d6b2,0x01d783,0x01d792,0x01d9b3,0x01dc04,0x01e001,0x01e012,0x01e021,0x01e032,0x01e041,
+    0x01e052,0x01e061,0x01e072,0x01e081,0x01e092,0x01e0a1,0x01e0b2,0x01e0c1,0x01e0d2,0x01e0e1,
+    0x01e0f2,0x01e101,0x01e112,0x01e121,0x01e132,0x01e141,0x01e152,0x01e161,0x01e172,0x01e181,
+    0x01e192,0x01e1a1,0x01e1b2,0x01e1c1,0x01e1d2,0x01e1e1,0x01e1f2,0x01e201,0x01e212,0x01e221,
+    0x01e232,0x01e241,0x01e252,0x01e261,0x01e272,0x01e281,0x01e292,0x01e2a1,0x01e2b2,0x01e2c1,
+    0x01e2d2,0x01e2e1,0x01e2f2,0x01e301,0x01e312,0x01e321,0x01e332,0x01e341,0x01e352,0x01e361,
+    0x01e372,0x01e381,0x01e392,0x01e3a1,0x01e3b2,0x01e3c1,0x01e3d2,0x01e3e1,0x01e3f2,0x01e401,
+    0x01e412,0x01e421,0x01e432,0x01e441,0x01e452,0x01e461,0x01e472,0x01e481,0x01e492,0x01e4a1,
+    0x01e4b2,0x01e4c1,0x01e4d2,0x01e4e1,0x01e4f2,0x01e501,0x01e512,0x01e521,0x01e532,0x01e541,
+    0x01e552,0x01e561,0x01e572,0x01e581,0x01e592,0x01e5a1,0x01e5b2,0x01e5c1,0x01e5d2,0x01e5e1,
+    0x01e5f2,0x01e601,0x01e612,0x01e621,0x01e632,0x01e641,0x01e652,0x01e661,0x01e672,0x01e681,
+    0x01e692,0x01e6a1,0x01e6b2,0x01e6c1,0x01e6d2,0x01e6e1,0x01e6f2,0x01e701,0x01e712,0x01e721,
+    0x01e732,0x01e741,0x01e752,0x01e761,0x01e772,0x01e781,0x01e792,0x01e7a1,0x01e7b2,0x01e7c1,
+    0x01e7d2,0x01e7e1,0x01e7f2,0x01e801,0x01e812,0x01e821,0x01e832,0x01e841,0x01e852,0x01e861,
+    0x01e872,0x01e881,0x01e892,0x01e8a1,0x01e8b2,0x01e8c1,0x01e8d2,0x01e8e1,0x01e8f2,0x01e901,
+    0x01e912,0x01e921,0x01e932,0x01e941,0x01e952,0x01e9e1,0x01e9f2,0x01ea01,0x01ea12,0x01ea21,
+    0x01ea32,0x01ea41,0x01ea52,0x01ea61,0x01ea72,0x01ea81,0x01ea92,0x01eaa1,0x01eab2,0x01eac1,
+    0x01ead2,0x01eae1,0x01eaf2,0x01eb01,0x01eb12,0x01eb21,0x01eb32,0x01eb41,0x01eb52,0x01eb61,
+    0x01eb72,0x01eb81,0x01eb92,0x01eba1,0x01ebb2,0x01ebc1,0x01ebd2,0x01ebe1,0x01ebf2,0x01ec01,
+    0x01ec12,0x01ec21,0x01ec32,0x01ec41,0x01ec52,0x01ec61,0x01ec72,0x01ec81,0x01ec92,0x01eca1,
+    0x01ecb2,0x01ecc1,0x01ecd2,0x01ece1,0x01ecf2,0x01ed01,0x01ed12,0x01ed21,0x01ed32,0x01ed41,
+    0x01ed52,0x01ed61,0x01ed72,0x01ed81,0x01ed92,0x01eda1,0x01edb2,0x01edc1,0x01edd2,0x01ede1,
+    0x01edf2,0x01ee01,0x01ee12,0x01ee21,0x01ee32,0x01ee41,0x01ee52,0x01ee61,0x01ee72,0x01ee81,
+    0x01ee92,0x01eea1,0x01eeb2,0x01eec1,0x01eed2,0x01eee1,0x01eef2,0x01ef01,0x01ef12,0x01ef21,
+    0x01ef32,0x01ef41,0x01ef52,0x01ef61,0x01ef72,0x01ef81,0x01ef92,0x01efa1,0x01efb2,0x01efc1,
+    0x01efd2,0x01efe1,0x01eff2,0x01f081,0x01f102,0x01f160,0x01f181,0x01f1e0,0x01f202,0x01f281,
+    0x01f302,0x01f381,0x01f402,0x01f460,0x01f481,0x01f4e0,0x01f502,0x01f580,0x01f591,0x01f5a0,
+    0x01f5b1,0x01f5c0,0x01f5d1,0x01f5e0,0x01f5f1,0x01f602,0x01f681,0x01f702,0x01f7e0,0x01f802,
+    0x01f881,0x01f902,0x01f981,0x01fa02,0x01fa81,0x01fb02,0x01fb50,0x01fb62,0x01fb81,0x01fbde,
+    0x01fbe2,0x01fbfe,0x01fc22,0x01fc50,0x01fc62,0x01fc81,0x01fcde,0x01fd02,0x01fd40,0x01fd62,
+    0x01fd81,0x01fdc0,0x01fdde,0x01fe02,0x01fe81,0x01fede,0x01ff00,0x01ff22,0x01ff50,0x01ff62,
+    0x01ff81,0x01ffde,0x01fff0,0x020008,0x0200b0,0x02010e,0x020288,0x0202a0,0x0202f8,0x02030e,
+    0x0205f8,0x020600,0x020705,0x020713,0x020720,0x020745,0x0207ae,0x0207f3,0x020805,0x0208ae,
+    0x0208f0,0x020903,0x0209d0,0x020a0e,0x020c10,0x020d04,0x020f10,0x02100e,0x021021,0x02103e,
+    0x021071,0x02108e,0x0210a2,0x0210b1,0x0210e2,0x021101,0x021132,0x02114e,0x021151,0x02116e,
+    0x021191,0x0211ee,0x021241,0x02125e,0x021261,0x02127e,0x021281,0x02129e,0x0212a1,0x0212ee,
+    0x0212f2,0x021301,0x021342,0x021353,0x021392,0x0213ae,0x0213c2,0x0213e1,0x02140e,0x021451,
+    0x021462,0x0214ae,0x0214e2,0x0214fe,0x021505,0x021831,0x021842,0x021855,0x0218ae,0x0218c0,
+    0x02190e,0x0242a0,0x02440e,0x0244b0,0x024605,0x0249ce,0x024ea5,0x02500e,0x027765,0x02794e,
+    0x02b740,0x02b76e,0x02b960,0x02b97e,0x02c001,0x02c302,0x02c601,0x02c612,0x02c621,0x02c652,
+    0x02c671,0x02c682,0x02c691,0x02c6a2,0x02c6b1,0x02c6c2,0x02c6d1,0x02c712,0x02c721,0x02c732,
+    0x02c751,0x02c762,0x02c7c3,0x02c7e1,0x02c812,0x02c821,0x02c832,0x02c841,0x02c852,0x02c861,
+    0x02c872,0x02c881,0x02c892,0x02c8a1,0x02c8b2,0x02c8c1,0x02c8d2,0x02c8e1,0x02c8f2,0x02c901,
+    0x02c912,0x02c921,0x02c932,0x02c941,0x02c952,0x02c961,0x02c972,0x02c981,0x02c992,0x02c9a1,
+    0x02c9b2,0x02c9c1,0x02c9d2,0x02c9e1,0x02c9f2,0x02ca01,0x02ca12,0x02ca21,0x02ca32,0x02ca41,
+    0x02ca52,0x02ca61,0x02ca72,0x02ca81,0x02ca92,0x02caa1,0x02cab2,0x02cac1,0x02cad2,0x02cae1,
+    0x02caf2,0x02cb01,0x02cb12,0x02cb21,0x02cb32,0x02cb41,0x02cb52,0x02cb61,0x02cb72,0x02cb81,
+    0x02cb92,0x02cba1,0x02cbb2,0x02cbc1,0x02cbd2,0x02cbe1,0x02cbf2,0x02cc01,0x02cc12,0x02cc21,
+    0x02cc32,0x02cc41,0x02cc52,0x02cc61,0x02cc72,0x02cc81,0x02cc92,0x02cca1,0x02ccb2,0x02ccc1,
+    0x02ccd2,0x02cce1,0x02ccf2,0x02cd01,0x02cd12,0x02cd21,0x02cd32,0x02cd41,0x02cd52,0x02cd61,
+    0x02cd72,0x02cd81,0x02cd92,0x02cda1,0x02cdb2,0x02cdc1,0x02cdd2,0x02cde1,0x02cdf2,0x02ce01,
+    0x02ce12,0x02ce21,0x02ce32,0x02ce5e,0x02ceb1,0x02cec2,0x02ced1,0x02cee2,0x02cef4,0x02cf21,
+    0x02cf32,0x02cf40,0x02cf9e,0x02cfd5,0x02cfee,0x02d002,0x02d260,0x02d272,0x02d280,0x02d2d2,
+    0x02d2e0,0x02d303,0x02d680,0x02d6f3,0x02d70e,0x02d710,0x02d7f4,0x02d803,0x02d970,0x02da03,
+    0x02da70,0x02da83,0x02daf0,0x02db03,0x02db70,0x02db83,0x02dbf0,0x02dc03,0x02dc70,0x02dc83,
+    0x02dcf0,0x02dd03,0x02dd70,0x02dd83,0x02ddf0,0x02de04,0x02e00e,0x02e2f3,0x02e30e,0x02e5e0,
+    0x02e80a,0x02e9a0,0x02e9ba,0x02ef40,0x02f00a,0x02fd60,0x02ff0e,0x030008,0x03001e,0x03005b,
+    0x030063,0x03007d,0x03008e,0x03021d,0x0302a4,0x03030e,0x030313,0x03036e,0x03038d,0x0303bb,
+    0x0303c3,0x0303de,0x030400,0x030413,0x030970,0x030994,0x0309be,0x0309d3,0x030a0e,0x030a13,
+    0x030fbe,0x030fc3,0x031000,0x031053,0x031300,0x031313,0x0318f0,0x03190e,0x031925,0x03196e,
+    0x031a03,0x031c0e,0x031e60,0x031efe,0x031f03,0x03200e,0x0321f0,0x032205,0x0322ae,0x032485,
+    0x03250e,0x032515,0x03260e,0x032805,0x0328ae,0x032b15,0x032c0e,0x03400b,0x04dc0e,0x04e00b,
+    0x0a0003,0x0a48d0,0x0a490e,0x0a4c70,0x0a4d03,0x0a4fee,0x0a5003,0x0a60de,0x0a6103,0x0a6205,
+    0x0a62a3,0x0a62c0,0x0a6401,0x0a6412,0x0a6421,0x0a6432,0x0a6441,0x0a6452,0x0a6461,0x0a6472,
+    0x0a6481,0x0a6492,0x0a64a1,0x0a64b2,0x0a64c1,0x0a64d2,0x0a64e1,0x0a64f2,0x0a6501,0x0a6512,
+    0x0a6521,0x0a6532,0x0a6541,0x0a6552,0x0a6561,0x0a6572,0x0a6581,0x0a6592,0x0a65a1,0x0a65b2,
+    0x0a65c1,0x0a65d2,0x0a65e1,0x0a65f2,0x0a6601,0x0a6612,0x0a6621,0x0a6632,0x0a6641,0x0a6652,
+    0x0a6661,0x0a6672,0x0a6681,0x0a6692,0x0a66a1,0x0a66b2,0x0a66c1,0x0a66d2,0x0a66e3,0x0a66f4,
+    0x0a673e,0x0a6744,0x0a67ee,0x0a67f3,0x0a6801,0x0a6812,0x0a6821,0x0a6832,0x0a6841,0x0a6852,
+    0x0a6861,0x0a6872,0x0a6881,0x0a6892,0x0a68a1,0x0a68b2,0x0a68c1,0x0a68d2,0x0a68e1,0x0a68f2,
+    0x0a6901,0x0a6912,0x0a6921,0x0a6932,0x0a6941,0x0a6952,0x0a6961,0x0a6972,0x0a6981,0x0a6992,
+    0x0a69a1,0x0a69b2,0x0a69c3,0x0a69e4,0x0a6a03,0x0a6e65,0x0a6f04,0x0a6f2e,0x0a6f80,0x0a700e,
+    0x0a7173,0x0a720e,0x0a7221,0x0a7232,0x0a7241,0x0a7252,0x0a7261,0x0a7272,0x0a7281,0x0a7292,
+    0x0a72a1,0x0a72b2,0x0a72c1,0x0a72d2,0x0a72e1,0x0a72f2,0x0a7321,0x0a7332,0x0a7341,0x0a7352,
+    0x0a7361,0x0a7372,0x0a7381,0x0a7392,0x0a73a1,0x0a73b2,0x0a73c1,0x0a73d2,0x0a73e1,0x0a73f2,
+    0x0a7401,0x0a7412,0x0a7421,0x0a7432,0x0a7441,0x0a7452,0x0a7461,0x0a7472,0x0a7481,0x0a7492,
+    0x0a74a1,0x0a74b2,0x0a74c1,0x0a74d2,0x0a74e1,0x0a74f2,0x0a7501,0x0a7512,0x0a7521,0x0a7532,
+    0x0a7541,0x0a7552,0x0a7561,0x0a7572,0x0a7581,0x0a7592,0x0a75a1,0x0a75b2,0x0a75c1,0x0a75d2,
+    0x0a75e1,0x0a75f2,0x0a7601,0x0a7612,0x0a7621,0x0a7632,0x0a7641,0x0a7652,0x0a7661,0x0a7672,
+    0x0a7681,0x0a7692,0x0a76a1,0x0a76b2,0x0a76c1,0x0a76d2,0x0a76e1,0x0a76f2,0x0a7703,0x0a7712,
+    0x0a7791,0x0a77a2,0x0a77b1,0x0a77c2,0x0a77d1,0x0a77f2,0x0a7801,0x0a7812,0x0a7821,0x0a7832,
+    0x0a7841,0x0a7852,0x0a7861,0x0a7872,0x0a7883,0x0a789e,0x0a78b1,0x0a78c2,0x0a78d1,0x0a78e2,
+    0x0a78f3,0x0a7901,0x0a7912,0x0a7921,0x0a7932,0x0a7961,0x0a7972,0x0a7981,0x0a7992,0x0a79a1,
+    0x0a79b2,0x0a79c1,0x0a79d2,0x0a79e1,0x0a79f2,0x0a7a01,0x0a7a12,0x0a7a21,0x0a7a32,0x0a7a41,
+    0x0a7a52,0x0a7a61,0x0a7a72,0x0a7a81,0x0a7a92,0x0a7aa1,0x0a7af2,0x0a7b01,0x0a7b52,0x0a7b61,
+    0x0a7b72,0x0a7b81,0x0a7b92,0x0a7ba1,0x0a7bb2,0x0a7bc1,0x0a7bd2,0x0a7be1,0x0a7bf2,0x0a7c01,
+    0x0a7c12,0x0a7c21,0x0a7c32,0x0a7c41,0x0a7c82,0x0a7c91,0x0a7ca2,0x0a7cb1,0x0a7cd2,0x0a7ce0,
+    0x0a7d01,0x0a7d12,0x0a7d20,0x0a7d32,0x0a7d40,0x0a7d52,0x0a7d61,0x0a7d72,0x0a7d81,0x0a7d92,
+    0x0a7da1,0x0a7db2,0x0a7dc1,0x0a7dd0,0x0a7f23,0x0a7f51,0x0a7f62,0x0a7f73,0x0a7fa2,0x0a7fb3,
+    0x0a8024,0x0a8033,0x0a8064,0x0a8073,0x0a80b4,0x0a80c3,0x0a8234,0x0a828e,0x0a82c4,0x0a82d0,
+    0x0a8305,0x0a836e,0x0a83a0,0x0a8403,0x0a874e,0x0a8780,0x0a8804,0x0a8823,0x0a8b44,0x0a8c60,
+    0x0a8cee,0x0a8d05,0x0a8da0,0x0a8e04,0x0a8f23,0x0a8f8e,0x0a8fb3,0x0a8fce,0x0a8fd3,0x0a8ff4,
+    0x0a9005,0x0a90a3,0x0a9264,0x0a92ee,0x0a9303,0x0a9474,0x0a9540,0x0a95fe,0x0a9603,0x0a97d0,
+    0x0a9804,0x0a9843,0x0a9b34,0x0a9c1e,0x0a9ce0,0x0a9cf3,0x0a9d05,0x0a9da0,0x0a9dee,0x0a9e03,
     0x0a9e54,0x0a9e63,0x0a9f05,0x0a9fa3,0x0a9ff0,0x0aa003,0x0aa294,0x0aa370,0x0aa403,0x0aa434,
-    0x0aa443,0x0aa4c4,0x0aa4e0,0x0aa505,0x0aa5a0,0x0aa603,0x0aa770,0x0aa7a3,0x0aa7b4,0x0aa7e3,
-    0x0aab04,0x0aab13,0x0aab24,0x0aab53,0x0aab74,0x0aab93,0x0aabe4,0x0aac03,0x0aac14,0x0aac23,
-    0x0aac30,0x0aadb3,0x0aade0,0x0aae03,0x0aaeb4,0x0aaf00,0x0aaf23,0x0aaf54,0x0aaf70,0x0ab013,
-    0x0ab070,0x0ab093,0x0ab0f0,0x0ab113,0x0ab170,0x0ab203,0x0ab270,0x0ab283,0x0ab2f0,0x0ab302,
-    0x0ab5b0,0x0ab5c3,0x0ab602,0x0ab693,0x0ab6a0,0x0ab702,0x0abc03,0x0abe34,0x0abeb0,0x0abec4,
-    0x0abee0,0x0abf05,0x0abfa0,0x0ac003,0x0d7a40,0x0d7b03,0x0d7c70,0x0d7cb3,0x0d7fc0,0x0f900b,
-    0x0fa6e0,0x0fa70b,0x0fada0,0x0fb002,0x0fb070,0x0fb132,0x0fb180,0x0fb1d3,0x0fb1e4,0x0fb1f3,
-    0x0fb290,0x0fb2a3,0x0fb370,0x0fb383,0x0fb3d0,0x0fb3e3,0x0fb3f0,0x0fb403,0x0fb420,0x0fb433,
-    0x0fb450,0x0fb463,0x0fbb20,0x0fbd33,0x0fd3e0,0x0fd503,0x0fd900,0x0fd923,0x0fdc80,0x0fdf03,
-    0x0fdfc0,0x0fe004,0x0fe100,0x0fe204,0x0fe300,0x0fe703,0x0fe750,0x0fe763,0x0fefd0,0x0ff105,
-    0x0ff1a0,0x0ff211,0x0ff3b0,0x0ff412,0x0ff5b0,0x0ff663,0x0ffbf0,0x0ffc23,0x0ffc80,0x0ffca3,
-    0x0ffd00,0x0ffd23,0x0ffd80,0x0ffda3,0x0ffdd0,0x100003,0x1000c0,0x1000d3,0x100270,0x100283,
-    0x1003b0,0x1003c3,0x1003e0,0x1003f3,0x1004e0,0x100503,0x1005e0,0x100803,0x100fb0,0x101075,
-    0x101340,0x101405,0x101790,0x1018a5,0x1018c0,0x101fd4,0x101fe0,0x102803,0x1029d0,0x102a03,
-    0x102d10,0x102e04,0x102e15,0x102fc0,0x103003,0x103205,0x103240,0x1032d3,0x103415,0x103423,
-    0x1034a5,0x1034b0,0x103503,0x103764,0x1037b0,0x103803,0x1039e0,0x103a03,0x103c40,0x103c83,
-    0x103d00,0x103d15,0x103d60,0x104001,0x104282,0x104503,0x1049e0,0x104a05,0x104aa0,0x104b01,
-    0x104d40,0x104d82,0x104fc0,0x105003,0x105280,0x105303,0x105640,0x105701,0x1057b0,0x1057c1,
-    0x1058b0,0x1058c1,0x105930,0x105941,0x105960,0x105972,0x105a20,0x105a32,0x105b20,0x105b32,
-    0x105ba0,0x105bb2,0x105bd0,0x105c03,0x105f40,0x106003,0x107370,0x107403,0x107560,0x107603,
-    0x107680,0x107803,0x107860,0x107873,0x107b10,0x107b23,0x107bb0,0x108003,0x108060,0x108083,
-    0x108090,0x1080a3,0x108360,0x108373,0x108390,0x1083c3,0x1083d0,0x1083f3,0x108560,0x108585,
-    0x108603,0x108770,0x108795,0x108803,0x1089f0,0x108a75,0x108b00,0x108e03,0x108f30,0x108f43,
-    0x108f60,0x108fb5,0x109003,0x109165,0x1091c0,0x109203,0x1093a0,0x109803,0x109b80,0x109bc5,
-    0x109be3,0x109c05,0x109d00,0x109d25,0x10a003,0x10a014,0x10a040,0x10a054,0x10a070,0x10a0c4,
-    0x10a103,0x10a140,0x10a153,0x10a180,0x10a193,0x10a360,0x10a384,0x10a3b0,0x10a3f4,0x10a405,
-    0x10a490,0x10a603,0x10a7d5,0x10a7f0,0x10a803,0x10a9d5,0x10aa00,0x10ac03,0x10ac80,0x10ac93,
-    0x10ae54,0x10ae70,0x10aeb5,0x10af00,0x10b003,0x10b360,0x10b403,0x10b560,0x10b585,0x10b603,
-    0x10b730,0x10b785,0x10b803,0x10b920,0x10ba95,0x10bb00,0x10c003,0x10c490,0x10c801,0x10cb30,
-    0x10cc02,0x10cf30,0x10cfa5,0x10d003,0x10d244,0x10d280,0x10d305,0x10d3a0,0x10d405,0x10d4a3,
-    0x10d501,0x10d660,0x10d694,0x10d6e0,0x10d6f3,0x10d702,0x10d860,0x10e605,0x10e7f0,0x10e803,
-    0x10eaa0,0x10eab4,0x10ead0,0x10eb03,0x10eb20,0x10ec23,0x10ec50,0x10efc4,0x10f003,0x10f1d5,
-    0x10f273,0x10f280,0x10f303,0x10f464,0x10f515,0x10f550,0x10f703,0x10f824,0x10f860,0x10fb03,
-    0x10fc55,0x10fcc0,0x10fe03,0x10ff70,0x110004,0x110033,0x110384,0x110470,0x110525,0x110704,
-    0x110713,0x110734,0x110753,0x110760,0x1107f4,0x110833,0x110b04,0x110bb0,0x110c24,0x110c30,
-    0x110d03,0x110e90,0x110f05,0x110fa0,0x111004,0x111033,0x111274,0x111350,0x111365,0x111400,
-    0x111443,0x111454,0x111473,0x111480,0x111503,0x111734,0x111740,0x111763,0x111770,0x111804,
-    0x111833,0x111b34,0x111c13,0x111c50,0x111c94,0x111cd0,0x111ce4,0x111d05,0x111da3,0x111db0,
-    0x111dc3,0x111dd0,0x111e15,0x111f50,0x112003,0x112120,0x112133,0x1122c4,0x112380,0x1123e4,
-    0x1123f3,0x112414,0x112420,0x112803,0x112870,0x112883,0x112890,0x1128a3,0x1128e0,0x1128f3,
-    0x1129e0,0x1129f3,0x112a90,0x112b03,0x112df4,0x112eb0,0x112f05,0x112fa0,0x113004,0x113040,
-    0x113053,0x1130d0,0x1130f3,0x113110,0x113133,0x113290,0x1132a3,0x113310,0x113323,0x113340,
-    0x113353,0x1133a0,0x1133b4,0x1133d3,0x1133e4,0x113450,0x113474,0x113490,0x1134b4,0x1134e0,
-    0x113503,0x113510,0x113574,0x113580,0x1135d3,0x113624,0x113640,0x113664,0x1136d0,0x113704,
-    0x113750,0x113803,0x1138a0,0x1138b3,0x1138c0,0x1138e3,0x1138f0,0x113903,0x113b60,0x113b73,
-    0x113b84,0x113c10,0x113c24,0x113c30,0x113c54,0x113c60,0x113c74,0x113cb0,0x113cc4,0x113d13,
-    0x113d24,0x113d33,0x113d40,0x113e14,0x113e30,0x114003,0x114354,0x114473,0x1144b0,0x114505,
-    0x1145a0,0x1145e4,0x1145f3,0x114620,0x114803,0x114b04,0x114c43,0x114c60,0x114c73,0x114c80,
-    0x114d05,0x114da0,0x115803,0x115af4,0x115b60,0x115b84,0x115c10,0x115d83,0x115dc4,0x115de0,
-    0x116003,0x116304,0x116410,0x116443,0x116450,0x116505,0x1165a0,0x116803,0x116ab4,0x116b83,
-    0x116b90,0x116c05,0x116ca0,0x116d05,0x116e40,0x117003,0x1171b0,0x1171d4,0x1172c0,0x117305,
-    0x1173c0,0x117403,0x117470,0x118003,0x1182c4,0x1183b0,0x118a01,0x118c02,0x118e05,0x118f30,
-    0x118ff3,0x119070,0x119093,0x1190a0,0x1190c3,0x119140,0x119153,0x119170,0x119183,0x119304,
-    0x119360,0x119374,0x119390,0x1193b4,0x1193f3,0x119404,0x119413,0x119424,0x119440,0x119505,
-    0x1195a0,0x119a03,0x119a80,0x119aa3,0x119d14,0x119d80,0x119da4,0x119e13,0x119e20,0x119e33,
-    0x119e44,0x119e50,0x11a003,0x11a014,0x11a0b3,0x11a334,0x11a3a3,0x11a3b4,0x11a3f0,0x11a474,
-    0x11a480,0x11a503,0x11a514,0x11a5c3,0x11a8a4,0x11a9a0,0x11a9d3,0x11a9e0,0x11ab03,0x11af90,
-    0x11bc03,0x11be10,0x11bf05,0x11bfa0,0x11c003,0x11c090,0x11c0a3,0x11c2f4,0x11c370,0x11c384,
-    0x11c403,0x11c410,0x11c505,0x11c6d0,0x11c723,0x11c900,0x11c924,0x11ca80,0x11ca94,0x11cb70,
-    0x11d003,0x11d070,0x11d083,0x11d0a0,0x11d0b3,0x11d314,0x11d370,0x11d3a4,0x11d3b0,0x11d3c4,
-    0x11d3e0,0x11d3f4,0x11d463,0x11d474,0x11d480,0x11d505,0x11d5a0,0x11d603,0x11d660,0x11d673,
-    0x11d690,0x11d6a3,0x11d8a4,0x11d8f0,0x11d904,0x11d920,0x11d934,0x11d983,0x11d990,0x11da05,
-    0x11daa0,0x11ee03,0x11ef34,0x11ef70,0x11f004,0x11f023,0x11f034,0x11f043,0x11f110,0x11f123,
-    0x11f344,0x11f3b0,0x11f3e4,0x11f430,0x11f505,0x11f5a4,0x11f5b0,0x11fb03,0x11fb10,0x11fc05,
-    0x11fd50,0x120003,0x1239a0,0x124005,0x1246f0,0x124803,0x125440,0x12f903,0x12ff10,0x130003,
-    0x134300,0x134404,0x134413,0x134474,0x134560,0x134603,0x143fb0,0x144003,0x146470,0x161003,
-    0x1611e4,0x161305,0x1613a0,0x168003,0x16a390,0x16a403,0x16a5f0,0x16a605,0x16a6a0,0x16a703,
-    0x16abf0,0x16ac05,0x16aca0,0x16ad03,0x16aee0,0x16af04,0x16af50,0x16b003,0x16b304,0x16b370,
-    0x16b403,0x16b440,0x16b505,0x16b5a0,0x16b5b5,0x16b620,0x16b633,0x16b780,0x16b7d3,0x16b900,
-    0x16d403,0x16d6d0,0x16d705,0x16d7a0,0x16e401,0x16e602,0x16e805,0x16e970,0x16f003,0x16f4b0,
-    0x16f4f4,0x16f503,0x16f514,0x16f880,0x16f8f4,0x16f933,0x16fa00,0x16fe03,0x16fe2a,0x16fe3b,
-    0x16fe44,0x16fe50,0x16ff0c,0x16ff20,0x170003,0x187f80,0x188003,0x18cd60,0x18cff3,0x18d090,
-    0x1aff03,0x1aff40,0x1aff53,0x1affc0,0x1affd3,0x1afff0,0x1b0003,0x1b1230,0x1b1323,0x1b1330,
-    0x1b1503,0x1b1530,0x1b1553,0x1b1560,0x1b1643,0x1b1680,0x1b1703,0x1b2fc0,0x1bc003,0x1bc6b0,
-    0x1bc703,0x1bc7d0,0x1bc803,0x1bc890,0x1bc903,0x1bc9a0,0x1bc9d4,0x1bc9f0,0x1ccf05,0x1ccfa0,
-    0x1cf004,0x1cf2e0,0x1cf304,0x1cf470,0x1d1654,0x1d16a0,0x1d16d4,0x1d1730,0x1d17b4,0x1d1830,
-    0x1d1854,0x1d18c0,0x1d1aa4,0x1d1ae0,0x1d2424,0x1d2450,0x1d2c05,0x1d2d40,0x1d2e05,0x1d2f40,
-    0x1d3605,0x1d3790,0x1d4001,0x1d41a2,0x1d4341,0x1d44e2,0x1d4550,0x1d4562,0x1d4681,0x1d4822,
-    0x1d49c1,0x1d49d0,0x1d49e1,0x1d4a00,0x1d4a21,0x1d4a30,0x1d4a51,0x1d4a70,0x1d4a91,0x1d4ad0,
-    0x1d4ae1,0x1d4b62,0x1d4ba0,0x1d4bb2,0x1d4bc0,0x1d4bd2,0x1d4c40,0x1d4c52,0x1d4d01,0x1d4ea2,
-    0x1d5041,0x1d5060,0x1d5071,0x1d50b0,0x1d50d1,0x1d5150,0x1d5161,0x1d51d0,0x1d51e2,0x1d5381,
-    0x1d53a0,0x1d53b1,0x1d53f0,0x1d5401,0x1d5450,0x1d5461,0x1d5470,0x1d54a1,0x1d5510,0x1d5522,
-    0x1d56c1,0x1d5862,0x1d5a01,0x1d5ba2,0x1d5d41,0x1d5ee2,0x1d6081,0x1d6222,0x1d63c1,0x1d6562,
-    0x1d6701,0x1d68a2,0x1d6a60,0x1d6a81,0x1d6c10,0x1d6c22,0x1d6db0,0x1d6dc2,0x1d6e21,0x1d6fb0,
-    0x1d6fc2,0x1d7150,0x1d7162,0x1d71c1,0x1d7350,0x1d7362,0x1d74f0,0x1d7502,0x1d7561,0x1d76f0,
-    0x1d7702,0x1d7890,0x1d78a2,0x1d7901,0x1d7a90,0x1d7aa2,0x1d7c30,0x1d7c42,0x1d7ca1,0x1d7cb2,
-    0x1d7cc0,0x1d7ce5,0x1d8000,0x1da004,0x1da370,0x1da3b4,0x1da6d0,0x1da754,0x1da760,0x1da844,
-    0x1da850,0x1da9b4,0x1daa00,0x1daa14,0x1dab00,0x1df002,0x1df0a3,0x1df0b2,0x1df1f0,0x1df252,
-    0x1df2b0,0x1e0004,0x1e0070,0x1e0084,0x1e0190,0x1e01b4,0x1e0220,0x1e0234,0x1e0250,0x1e0264,
-    0x1e02b0,0x1e0303,0x1e06e0,0x1e08f4,0x1e0900,0x1e1003,0x1e12d0,0x1e1304,0x1e1373,0x1e13e0,
-    0x1e1405,0x1e14a0,0x1e14e3,0x1e14f0,0x1e2903,0x1e2ae4,0x1e2af0,0x1e2c03,0x1e2ec4,0x1e2f05,
-    0x1e2fa0,0x1e4d03,0x1e4ec4,0x1e4f05,0x1e4fa0,0x1e5d03,0x1e5ee4,0x1e5f03,0x1e5f15,0x1e5fb0,
-    0x1e7e03,0x1e7e70,0x1e7e83,0x1e7ec0,0x1e7ed3,0x1e7ef0,0x1e7f03,0x1e7ff0,0x1e8003,0x1e8c50,
-    0x1e8c75,0x1e8d04,0x1e8d70,0x1e9001,0x1e9222,0x1e9444,0x1e94b3,0x1e94c0,0x1e9505,0x1e95a0,
-    0x1ec715,0x1ecac0,0x1ecad5,0x1ecb00,0x1ecb15,0x1ecb50,0x1ed015,0x1ed2e0,0x1ed2f5,0x1ed3e0,
+    0x0aa443,0x0aa4c4,0x0aa4e0,0x0aa505,0x0aa5a0,0x0aa5ce,0x0aa603,0x0aa77e,0x0aa7a3,0x0aa7b4,
+    0x0aa7e3,0x0aab04,0x0aab13,0x0aab24,0x0aab53,0x0aab74,0x0aab93,0x0aabe4,0x0aac03,0x0aac14,
+    0x0aac23,0x0aac30,0x0aadb3,0x0aadee,0x0aae03,0x0aaeb4,0x0aaf0e,0x0aaf23,0x0aaf54,0x0aaf70,
+    0x0ab013,0x0ab070,0x0ab093,0x0ab0f0,0x0ab113,0x0ab170,0x0ab203,0x0ab270,0x0ab283,0x0ab2f0,
+    0x0ab302,0x0ab5be,0x0ab5c3,0x0ab602,0x0ab693,0x0ab6ae,0x0ab6c0,0x0ab702,0x0abc03,0x0abe34,
+    0x0abebe,0x0abec4,0x0abee0,0x0abf05,0x0abfa0,0x0ac003,0x0d7a40,0x0d7b03,0x0d7c70,0x0d7cb3,
+    0x0d7fc0,0x0f900b,0x0fa6e0,0x0fa70b,0x0fada0,0x0fb002,0x0fb070,0x0fb132,0x0fb180,0x0fb1d3,
+    0x0fb1e4,0x0fb1f3,0x0fb29e,0x0fb2a3,0x0fb370,0x0fb383,0x0fb3d0,0x0fb3e3,0x0fb3f0,0x0fb403,
+    0x0fb420,0x0fb433,0x0fb450,0x0fb463,0x0fbb2e,0x0fbc30,0x0fbd33,0x0fd3ee,0x0fd503,0x0fd900,
+    0x0fd923,0x0fdc80,0x0fdcfe,0x0fdd00,0x0fdf03,0x0fdfce,0x0fe004,0x0fe10e,0x0fe1a0,0x0fe204,
+    0x0fe30e,0x0fe530,0x0fe54e,0x0fe670,0x0fe68e,0x0fe6c0,0x0fe703,0x0fe750,0x0fe763,0x0fefd0,
+    0x0ff01e,0x0ff105,0x0ff1ae,0x0ff211,0x0ff3be,0x0ff412,0x0ff5be,0x0ff663,0x0ffbf0,0x0ffc23,
+    0x0ffc80,0x0ffca3,0x0ffd00,0x0ffd23,0x0ffd80,0x0ffda3,0x0ffdd0,0x0ffe0e,0x0ffe70,0x0ffe8e,
+    0x0ffef0,0x0fffce,0x0fffe0,0x100003,0x1000c0,0x1000d3,0x100270,0x100283,0x1003b0,0x1003c3,
+    0x1003e0,0x1003f3,0x1004e0,0x100503,0x1005e0,0x100803,0x100fb0,0x10100e,0x101030,0x101075,
+    0x101340,0x10137e,0x101405,0x10179e,0x1018a5,0x1018ce,0x1018f0,0x10190e,0x1019d0,0x101a0e,
+    0x101a10,0x101d0e,0x101fd4,0x101fe0,0x102803,0x1029d0,0x102a03,0x102d10,0x102e04,0x102e15,
+    0x102fc0,0x103003,0x103205,0x103240,0x1032d3,0x103415,0x103423,0x1034a5,0x1034b0,0x103503,
+    0x103764,0x1037b0,0x103803,0x1039e0,0x1039fe,0x103a03,0x103c40,0x103c83,0x103d0e,0x103d15,
+    0x103d60,0x104001,0x104282,0x104503,0x1049e0,0x104a05,0x104aa0,0x104b01,0x104d40,0x104d82,
+    0x104fc0,0x105003,0x105280,0x105303,0x105640,0x1056fe,0x105701,0x1057b0,0x1057c1,0x1058b0,
+    0x1058c1,0x105930,0x105941,0x105960,0x105972,0x105a20,0x105a32,0x105b20,0x105b32,0x105ba0,
+    0x105bb2,0x105bd0,0x105c03,0x105f40,0x106003,0x107370,0x107403,0x107560,0x107603,0x107680,
+    0x107803,0x107860,0x107873,0x107b10,0x107b23,0x107bb0,0x108003,0x108060,0x108083,0x108090,
+    0x1080a3,0x108360,0x108373,0x108390,0x1083c3,0x1083d0,0x1083f3,0x108560,0x10857e,0x108585,
+    0x108603,0x10877e,0x108795,0x108803,0x1089f0,0x108a75,0x108b00,0x108e03,0x108f30,0x108f43,
+    0x108f60,0x108fb5,0x109003,0x109165,0x1091c0,0x1091fe,0x109203,0x1093a0,0x1093fe,0x109400,
+    0x109803,0x109b80,0x109bc5,0x109be3,0x109c05,0x109d00,0x109d25,0x10a003,0x10a014,0x10a040,
+    0x10a054,0x10a070,0x10a0c4,0x10a103,0x10a140,0x10a153,0x10a180,0x10a193,0x10a360,0x10a384,
+    0x10a3b0,0x10a3f4,0x10a405,0x10a490,0x10a50e,0x10a590,0x10a603,0x10a7d5,0x10a7fe,0x10a803,
+    0x10a9d5,0x10aa00,0x10ac03,0x10ac8e,0x10ac93,0x10ae54,0x10ae70,0x10aeb5,0x10af0e,0x10af70,
+    0x10b003,0x10b360,0x10b39e,0x10b403,0x10b560,0x10b585,0x10b603,0x10b730,0x10b785,0x10b803,
+    0x10b920,0x10b99e,0x10b9d0,0x10ba95,0x10bb00,0x10c003,0x10c490,0x10c801,0x10cb30,0x10cc02,
+    0x10cf30,0x10cfa5,0x10d003,0x10d244,0x10d280,0x10d305,0x10d3a0,0x10d405,0x10d4a3,0x10d501,
+    0x10d660,0x10d694,0x10d6ee,0x10d6f3,0x10d702,0x10d860,0x10d8ee,0x10d900,0x10e605,0x10e7f0,
+    0x10e803,0x10eaa0,0x10eab4,0x10eade,0x10eae0,0x10eb03,0x10eb20,0x10ec23,0x10ec50,0x10efc4,
+    0x10f003,0x10f1d5,0x10f273,0x10f280,0x10f303,0x10f464,0x10f515,0x10f55e,0x10f5a0,0x10f703,
+    0x10f824,0x10f86e,0x10f8a0,0x10fb03,0x10fc55,0x10fcc0,0x10fe03,0x10ff70,0x110004,0x110033,
+    0x110384,0x11047e,0x1104e0,0x110525,0x110704,0x110713,0x110734,0x110753,0x110760,0x1107f4,
+    0x110833,0x110b04,0x110bbe,0x110bd0,0x110bee,0x110c24,0x110c30,0x110d03,0x110e90,0x110f05,
+    0x110fa0,0x111004,0x111033,0x111274,0x111350,0x111365,0x11140e,0x111443,0x111454,0x111473,
+    0x111480,0x111503,0x111734,0x11174e,0x111763,0x111770,0x111804,0x111833,0x111b34,0x111c13,
+    0x111c5e,0x111c94,0x111cde,0x111ce4,0x111d05,0x111da3,0x111dbe,0x111dc3,0x111dde,0x111e00,
+    0x111e15,0x111f50,0x112003,0x112120,0x112133,0x1122c4,0x11238e,0x1123e4,0x1123f3,0x112414,
+    0x112420,0x112803,0x112870,0x112883,0x112890,0x1128a3,0x1128e0,0x1128f3,0x1129e0,0x1129f3,
+    0x112a9e,0x112aa0,0x112b03,0x112df4,0x112eb0,0x112f05,0x112fa0,0x113004,0x113040,0x113053,
+    0x1130d0,0x1130f3,0x113110,0x113133,0x113290,0x1132a3,0x113310,0x113323,0x113340,0x113353,
+    0x1133a0,0x1133b4,0x1133d3,0x1133e4,0x113450,0x113474,0x113490,0x1134b4,0x1134e0,0x113503,
+    0x113510,0x113574,0x113580,0x1135d3,0x113624,0x113640,0x113664,0x1136d0,0x113704,0x113750,
+    0x113803,0x1138a0,0x1138b3,0x1138c0,0x1138e3,0x1138f0,0x113903,0x113b60,0x113b73,0x113b84,
+    0x113c10,0x113c24,0x113c30,0x113c54,0x113c60,0x113c74,0x113cb0,0x113cc4,0x113d13,0x113d24,
+    0x113d33,0x113d4e,0x113d60,0x113d7e,0x113d90,0x113e14,0x113e30,0x114003,0x114354,0x114473,
+    0x1144be,0x114505,0x1145ae,0x1145c0,0x1145de,0x1145e4,0x1145f3,0x114620,0x114803,0x114b04,
+    0x114c43,0x114c6e,0x114c73,0x114c80,0x114d05,0x114da0,0x115803,0x115af4,0x115b60,0x115b84,
+    0x115c1e,0x115d83,0x115dc4,0x115de0,0x116003,0x116304,0x11641e,0x116443,0x116450,0x116505,
+    0x1165a0,0x11660e,0x1166d0,0x116803,0x116ab4,0x116b83,0x116b9e,0x116ba0,0x116c05,0x116ca0,
+    0x116d05,0x116e40,0x117003,0x1171b0,0x1171d4,0x1172c0,0x117305,0x1173ce,0x117403,0x117470,
+    0x118003,0x1182c4,0x1183be,0x1183c0,0x118a01,0x118c02,0x118e05,0x118f30,0x118ff3,0x119070,
+    0x119093,0x1190a0,0x1190c3,0x119140,0x119153,0x119170,0x119183,0x119304,0x119360,0x119374,
+    0x119390,0x1193b4,0x1193f3,0x119404,0x119413,0x119424,0x11944e,0x119470,0x119505,0x1195a0,
+    0x119a03,0x119a80,0x119aa3,0x119d14,0x119d80,0x119da4,0x119e13,0x119e2e,0x119e33,0x119e44,
+    0x119e50,0x11a003,0x11a014,0x11a0b3,0x11a334,0x11a3a3,0x11a3b4,0x11a3fe,0x11a474,0x11a480,
+    0x11a503,0x11a514,0x11a5c3,0x11a8a4,0x11a9ae,0x11a9d3,0x11a9ee,0x11aa30,0x11ab03,0x11af90,
+    0x11b00e,0x11b0a0,0x11bc03,0x11be1e,0x11be20,0x11bf05,0x11bfa0,0x11c003,0x11c090,0x11c0a3,
+    0x11c2f4,0x11c370,0x11c384,0x11c403,0x11c41e,0x11c460,0x11c505,0x11c6d0,0x11c70e,0x11c723,
+    0x11c900,0x11c924,0x11ca80,0x11ca94,0x11cb70,0x11d003,0x11d070,0x11d083,0x11d0a0,0x11d0b3,
+    0x11d314,0x11d370,0x11d3a4,0x11d3b0,0x11d3c4,0x11d3e0,0x11d3f4,0x11d463,0x11d474,0x11d480,
+    0x11d505,0x11d5a0,0x11d603,0x11d660,0x11d673,0x11d690,0x11d6a3,0x11d8a4,0x11d8f0,0x11d904,
+    0x11d920,0x11d934,0x11d983,0x11d990,0x11da05,0x11daa0,0x11ee03,0x11ef34,0x11ef7e,0x11ef90,
+    0x11f004,0x11f023,0x11f034,0x11f043,0x11f110,0x11f123,0x11f344,0x11f3b0,0x11f3e4,0x11f43e,
+    0x11f505,0x11f5a4,0x11f5b0,0x11fb03,0x11fb10,0x11fc05,0x11fd5e,0x11ff20,0x11fffe,0x120003,
+    0x1239a0,0x124005,0x1246f0,0x12470e,0x124750,0x124803,0x125440,0x12f903,0x12ff1e,0x12ff30,
+    0x130003,0x134300,0x134404,0x134413,0x134474,0x134560,0x134603,0x143fb0,0x144003,0x146470,
+    0x161003,0x1611e4,0x161305,0x1613a0,0x168003,0x16a390,0x16a403,0x16a5f0,0x16a605,0x16a6a0,
+    0x16a6ee,0x16a703,0x16abf0,0x16ac05,0x16aca0,0x16ad03,0x16aee0,0x16af04,0x16af5e,0x16af60,
+    0x16b003,0x16b304,0x16b37e,0x16b403,0x16b44e,0x16b460,0x16b505,0x16b5a0,0x16b5b5,0x16b620,
+    0x16b633,0x16b780,0x16b7d3,0x16b900,0x16d403,0x16d6de,0x16d705,0x16d7a0,0x16e401,0x16e602,
+    0x16e805,0x16e97e,0x16e9b0,0x16f003,0x16f4b0,0x16f4f4,0x16f503,0x16f514,0x16f880,0x16f8f4,
+    0x16f933,0x16fa00,0x16fe03,0x16fe2a,0x16fe3b,0x16fe44,0x16fe50,0x16ff0c,0x16ff20,0x170003,
+    0x187f80,0x188003,0x18cd60,0x18cff3,0x18d090,0x1aff03,0x1aff40,0x1aff53,0x1affc0,0x1affd3,
+    0x1afff0,0x1b0003,0x1b1230,0x1b1323,0x1b1330,0x1b1503,0x1b1530,0x1b1553,0x1b1560,0x1b1643,
+    0x1b1680,0x1b1703,0x1b2fc0,0x1bc003,0x1bc6b0,0x1bc703,0x1bc7d0,0x1bc803,0x1bc890,0x1bc903,
+    0x1bc9a0,0x1bc9ce,0x1bc9d4,0x1bc9fe,0x1bca00,0x1cc00e,0x1ccf05,0x1ccfa0,0x1cd00e,0x1ceb40,
+    0x1cf004,0x1cf2e0,0x1cf304,0x1cf470,0x1cf50e,0x1cfc40,0x1d000e,0x1d0f60,0x1d100e,0x1d1270,
+    0x1d129e,0x1d1654,0x1d16ae,0x1d16d4,0x1d1730,0x1d17b4,0x1d183e,0x1d1854,0x1d18ce,0x1d1aa4,
+    0x1d1aee,0x1d1eb0,0x1d200e,0x1d2424,0x1d245e,0x1d2460,0x1d2c05,0x1d2d40,0x1d2e05,0x1d2f40,
+    0x1d300e,0x1d3570,0x1d3605,0x1d3790,0x1d4001,0x1d41a2,0x1d4341,0x1d44e2,0x1d4550,0x1d4562,
+    0x1d4681,0x1d4822,0x1d49c1,0x1d49d0,0x1d49e1,0x1d4a00,0x1d4a21,0x1d4a30,0x1d4a51,0x1d4a70,
+    0x1d4a91,0x1d4ad0,0x1d4ae1,0x1d4b62,0x1d4ba0,0x1d4bb2,0x1d4bc0,0x1d4bd2,0x1d4c40,0x1d4c52,
+    0x1d4d01,0x1d4ea2,0x1d5041,0x1d5060,0x1d5071,0x1d50b0,0x1d50d1,0x1d5150,0x1d5161,0x1d51d0,
+    0x1d51e2,0x1d5381,0x1d53a0,0x1d53b1,0x1d53f0,0x1d5401,0x1d5450,0x1d5461,0x1d5470,0x1d54a1,
+    0x1d5510,0x1d5522,0x1d56c1,0x1d5862,0x1d5a01,0x1d5ba2,0x1d5d41,0x1d5ee2,0x1d6081,0x1d6222,
+    0x1d63c1,0x1d6562,0x1d6701,0x1d68a2,0x1d6a60,0x1d6a81,0x1d6c1e,0x1d6c22,0x1d6dbe,0x1d6dc2,
+    0x1d6e21,0x1d6fbe,0x1d6fc2,0x1d715e,0x1d7162,0x1d71c1,0x1d735e,0x1d7362,0x1d74fe,0x1d7502,
+    0x1d7561,0x1d76fe,0x1d7702,0x1d789e,0x1d78a2,0x1d7901,0x1d7a9e,0x1d7aa2,0x1d7c3e,0x1d7c42,
+    0x1d7ca1,0x1d7cb2,0x1d7cc0,0x1d7ce5,0x1d800e,0x1da004,0x1da37e,0x1da3b4,0x1da6de,0x1da754,
+    0x1da76e,0x1da844,0x1da85e,0x1da8c0,0x1da9b4,0x1daa00,0x1daa14,0x1dab00,0x1df002,0x1df0a3,
+    0x1df0b2,0x1df1f0,0x1df252,0x1df2b0,0x1e0004,0x1e0070,0x1e0084,0x1e0190,0x1e01b4,0x1e0220,
+    0x1e0234,0x1e0250,0x1e0264,0x1e02b0,0x1e0303,0x1e06e0,0x1e08f4,0x1e0900,0x1e1003,0x1e12d0,
+    0x1e1304,0x1e1373,0x1e13e0,0x1e1405,0x1e14a0,0x1e14e3,0x1e14fe,0x1e1500,0x1e2903,0x1e2ae4,
+    0x1e2af0,0x1e2c03,0x1e2ec4,0x1e2f05,0x1e2fa0,0x1e2ffe,0x1e3000,0x1e4d03,0x1e4ec4,0x1e4f05,
+    0x1e4fa0,0x1e5d03,0x1e5ee4,0x1e5f03,0x1e5f15,0x1e5fb0,0x1e5ffe,0x1e6000,0x1e7e03,0x1e7e70,
+    0x1e7e83,0x1e7ec0,0x1e7ed3,0x1e7ef0,0x1e7f03,0x1e7ff0,0x1e8003,0x1e8c50,0x1e8c75,0x1e8d04,
+    0x1e8d70,0x1e9001,0x1e9222,0x1e9444,0x1e94b3,0x1e94c0,0x1e9505,0x1e95a0,0x1e95ee,0x1e9600,
+    0x1ec715,0x1ecace,0x1ecad5,0x1ecb0e,0x1ecb15,0x1ecb50,0x1ed015,0x1ed2ee,0x1ed2f5,0x1ed3e0,
     0x1ee003,0x1ee040,0x1ee053,0x1ee200,0x1ee213,0x1ee230,0x1ee243,0x1ee250,0x1ee273,0x1ee280,
     0x1ee293,0x1ee330,0x1ee343,0x1ee380,0x1ee393,0x1ee3a0,0x1ee3b3,0x1ee3c0,0x1ee423,0x1ee430,
     0x1ee473,0x1ee480,0x1ee493,0x1ee4a0,0x1ee4b3,0x1ee4c0,0x1ee4d3,0x1ee500,0x1ee513,0x1ee530,
     0x1ee543,0x1ee550,0x1ee573,0x1ee580,0x1ee593,0x1ee5a0,0x1ee5b3,0x1ee5c0,0x1ee5d3,0x1ee5e0,
     0x1ee5f3,0x1ee600,0x1ee613,0x1ee630,0x1ee643,0x1ee650,0x1ee673,0x1ee6b0,0x1ee6c3,0x1ee730,
     0x1ee743,0x1ee780,0x1ee793,0x1ee7d0,0x1ee7e3,0x1ee7f0,0x1ee803,0x1ee8a0,0x1ee8b3,0x1ee9c0,
-    0x1eea13,0x1eea40,0x1eea53,0x1eeaa0,0x1eeab3,0x1eebc0,0x1f1005,0x1f10d0,0x1fbf05,0x1fbfa0,
-    0x20000b,0x2a6e00,0x2a700b,0x2b73a0,0x2b740b,0x2b81e0,0x2b820b,0x2cea20,0x2ceb0b,0x2ebe10,
-    0x2ebf0b,0x2ee5e0,0x2f800b,0x2fa1e0,0x30000b,0x3134b0,0x31350b,0x323b00,0xe01004,0xe01f00,
+    0x1eea13,0x1eea40,0x1eea53,0x1eeaa0,0x1eeab3,0x1eebc0,0x1eef0e,0x1eef20,0x1f000e,0x1f02c0,
+    0x1f030e,0x1f0940,0x1f0a0e,0x1f0af0,0x1f0b1e,0x1f0c00,0x1f0c1e,0x1f0d00,0x1f0d1e,0x1f0f60,
+    0x1f1005,0x1f10de,0x1f1ae0,0x1f1e6e,0x1f2030,0x1f210e,0x1f23c0,0x1f240e,0x1f2490,0x1f250e,
+    0x1f2520,0x1f260e,0x1f2660,0x1f300e,0x1f6d80,0x1f6dce,0x1f6ed0,0x1f6f0e,0x1f6fd0,0x1f700e,
+    0x1f7770,0x1f77be,0x1f7da0,0x1f7e0e,0x1f7ec0,0x1f7f0e,0x1f7f10,0x1f800e,0x1f80c0,0x1f810e,
+    0x1f8480,0x1f850e,0x1f85a0,0x1f860e,0x1f8880,0x1f890e,0x1f8ae0,0x1f8b0e,0x1f8bc0,0x1f8c0e,
+    0x1f8c20,0x1f900e,0x1fa540,0x1fa60e,0x1fa6e0,0x1fa70e,0x1fa7d0,0x1fa80e,0x1fa8a0,0x1fa8fe,
+    0x1fac70,0x1facee,0x1fadd0,0x1fadfe,0x1faea0,0x1faf0e,0x1faf90,0x1fb00e,0x1fb930,0x1fb94e,
+    0x1fbf05,0x1fbfa0,0x20000b,0x2a6e00,0x2a700b,0x2b73a0,0x2b740b,0x2b81e0,0x2b820b,0x2cea20,
+    0x2ceb0b,0x2ebe10,0x2ebf0b,0x2ee5e0,0x2f800b,0x2fa1e0,0x30000b,0x3134b0,0x31350b,0x323b00,
+    0xe01004,0xe01f00,
 };
 // clang-format on
 
@@ -7194,10 +8365,10 @@ static unsigned unicode_class_of(uint32_t code) {
 
 unicode_char unicode_at(text t, size_t at) {
     static const uint32_t least_code[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
-    const unicode_char invalid = {UNICODE_OTHER, 1};
-    if (at >= t.size) return (unicode_char){0, 0};
+    const unicode_char invalid = {UNICODE_OTHER, 1, 0};
+    if (at >= t.size) return (unicode_char){0};
     const uint8_t *bytes = (const uint8_t *)t.data + at;
-    if (bytes[0] < 0x80) return (unicode_char){1U << unicode_ascii[bytes[0]], 1};
+    if (bytes[0] < 0x80) return (unicode_char){1U << unicode_ascii[bytes[0]], 1, bytes[0]};
 
     unsigned size = 2;
     if (bytes[0] >= 0xe0) size = 3;
@@ -7210,7 +8381,7 @@ unicode_char unicode_at(text t, size_t at) {
     }
     bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
     if (code < least_code[size] || code > 0x10ffff || is_surrogate) return invalid;
-    return (unicode_char){unicode_class_of(code), size};
+    return (unicode_char){unicode_class_of(code), size, code};
 }
 
 // ==== src/tokenizer/vocabulary.c
@@ -7371,12 +8542,13 @@ static bool vocabulary_is_stop(const vocabulary *v, text name, vocabulary_type t
 
 // Converters mark tokens such as "<|channel>" and "<tool_call|>" as user-defined, so that they are
 // printed. They are treated as control tokens here, since otherwise a user's text could produce
-// them.
+// them. So are DeepSeek's, such as "<｜User｜>", whose bars are full-width.
 static bool vocabulary_is_control(text name, vocabulary_type type) {
     if (type != VOCABULARY_USER_DEFINED || name.size < 4)
         return type == VOCABULARY_CONTROL || type == VOCABULARY_UNKNOWN;
     const char *last = name.data + name.size - 1;
-    return name.data[0] == '<' && *last == '>' && (name.data[1] == '|' || last[-1] == '|');
+    if (name.data[0] != '<' || *last != '>') return false;
+    return name.data[1] == '|' || last[-1] == '|' || memcmp(name.data + 1, "｜", 3) == 0;
 }
 
 // ---- Spelling
@@ -7608,7 +8780,7 @@ bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena
 // plan.h: a model's forward pass, as a list of ops.
 //
 // plan_build turns each block of a network into a few coarse, fused ops, once, at load. So a
-// block's maths is written in one place, plan.c, and a device only implements the op kinds below. A
+// block's maths is written in one place, and a device only implements the op kinds below. A
 // step has one row for each of its tokens, in each of a few buffers of floats, and an op reads and
 // writes slices: ranges of columns of those rows. An op that keeps a KV cache or a recurrent state
 // declares it. device.h is the interface of whatever runs ops, and cost.c says what each op costs.
@@ -7635,14 +8807,15 @@ typedef struct slice {
 
 // Below, x is in[0] after the op's `norm` and `gate`, if it has them.
 typedef enum op_kind {
-    // out[0] = the token's row of the embedding table, times embedding_scale.
+    // out[0] = the token's row of the embedding table, times embedding_scale; out[1] = the token.
     OP_EMBED,
     // out[i] = matrices[i] x. In MLA, one weight holds a matrix for each attention head of x.
     OP_MATMUL,
     // Applies the QK norms and RoPE, scales q, and stores k and v in the KV cache.
-    // in = q, k, v and, in MLA, the part of the queries that RoPE rotates; out[0] = q.
+    // in = q, k, v and, in MLA, the part of the queries that RoPE rotates; out[0] = q. A cache of
+    // pooled keys takes k from the rows that end a run.
     OP_ROPE_STORE,
-    // out[0] = softmax(q K^T) V, causal. in = q and, in sparse attention, the selected positions.
+    // out[0] = softmax(q K^T) V, causal. in = q, and any selection, sinks and relative bias.
     OP_ATTEND,
     // In place: convolves q, k and v, normalises q and k, and turns beta and alpha into the delta
     // rule's beta and decay. in = out = q, k, v, beta, alpha.
@@ -7651,6 +8824,7 @@ typedef enum op_kind {
     OP_DELTA_RULE,
     // out[0] = activation(gate x, up x) of the dense branch, and then of each chosen expert.
     // In MoE, in[2] has the router's scores and in[3] the score of the shared expert's gate.
+    // In hash routing, in[4] has the token. These three are in one buffer.
     OP_FFN_UP,
     // out[0] = the weighted sum of the down projections of OP_FFN_UP's output, in order of expert.
     OP_FFN_DOWN,
@@ -7663,8 +8837,35 @@ typedef enum op_kind {
     OP_NORM,
     // out[0] = the sum of the squares of in[0].
     OP_SQUARES,
-    // out[0] = the positions that an indexer scores best, ascending, as floats. in = q, gate.
+    // out[0] = the keys that an indexer scores best, ascending, as floats. in = q and any gate.
     OP_INDEX,
+    // out[0] = the token's rows of the table of n-grams. Only a CPU runs it.
+    OP_NGRAMS,
+
+    // The rest work on each row alone, though the first two also read its history. `vectors` has
+    // their weights, and the functions that add them have their equations.
+
+    // out[0] = the convolution of in[0], or out[0] += that. in[1] has any dynamic taps.
+    OP_SHORT_CONV,
+    // out[0] = the pooled key of a row that ends a run, or zeros. in[0] has the keys and any gates.
+    OP_POOL,
+    // Adds the rows of in[0] to its history.
+    OP_REMEMBER,
+    // out[0] = each head's bias of the last positions, ascending. in[0] has the queries.
+    OP_RELATIVE_BIAS,
+    // Adds any result, in[0], to the streams, out[0], by the coefficients in[1]. Without those,
+    // every stream becomes the result. out[1] may take the normed streams.
+    OP_UPDATE_STREAMS,
+    // in = the normed streams, their gates and any injection; out = the input and the coefficients.
+    OP_GATE_STREAMS,
+    // in = the streams and any mixer's product; out = the input and any coefficients.
+    OP_WEIGH_STREAMS,
+    // in = the n-grams' keys and value; out = the streams, and the input of their convolution.
+    OP_GATE_NGRAMS,
+    // out[0] = attention over the streams in in[0]. out[1] may take that with an RMSNorm.
+    OP_DEPTH_MIX,
+    // out[0] = (1 - tanh(forget)) x + tanh(gain) message. in = x, message, forget, gain.
+    OP_GATE_MESSAGE,
 } op_kind;
 
 typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
@@ -7674,6 +8875,7 @@ typedef enum op_state_kind {
     OP_STATE_FULL_KV,   // a KV cache that keeps every position
     OP_STATE_WINDOW_KV, // a sliding window's KV cache: a ring that keeps the latest positions
     OP_STATE_RECURRENT, // of a fixed size; a session also keeps a checkpoint of it
+    OP_STATE_HISTORY,   // the last few rows of a slice, with a checkpoint too
 } op_state_kind;
 
 // The state that an op keeps for each session from step to step. Devices allocate state, and copy
@@ -7685,7 +8887,15 @@ typedef struct op_state {
     size_t bytes; // in a state transfer: of one position of a KV cache, or of a recurrent state
 } op_state;
 
-enum { OP_MAX_SLICES = 6 };
+// The rows of an op's in[0] that came before the step: `depth` of them, in a state slot.
+typedef struct op_history {
+    int slot, depth;
+} op_history;
+
+enum { OP_MAX_SLICES = 6, OP_MAX_VECTORS = 4 };
+
+// The epsilon of the norms that no key sets.
+#define OP_EPSILON 1e-6F
 
 typedef struct op {
     op_kind kind;
@@ -7701,6 +8911,9 @@ typedef struct op {
     const weight *factor;
     const attention *attention;
     const feed_forward *feed_forward;
+    const short_conv *conv;
+    const weight *vectors[OP_MAX_VECTORS];
+    op_history history;
     op_state state;
 } op;
 
@@ -7711,9 +8924,10 @@ typedef struct plan {
     int *first_op;         // [n_blocks + 1]: the first op of each block, and then n_ops
     int widths[N_BUFFERS]; // the columns that each buffer needs
 
-    // The floats of a row that pass from block to block, and so between devices: the residual, a
-    // shared selection of positions, and the two fields below.
+    // The floats of a row that pass from block to block, and so between devices: the residual, with
+    // any streams, and the slices below.
     int carried;
+    slice token, selection; // for hash routing; an indexer's choice, if later blocks reuse it
     slice features; // the hidden states that a target gives to its drafter, or that a drafter takes
     slice squares[2]; // the sums of squares of q and of k, in a shard with a QK norm over all heads
 } plan;
@@ -7729,6 +8943,20 @@ INFER_INLINE bool op_holds_state(const op *o) { return o->state.kind != OP_STATE
 INFER_INLINE bool op_holds_kv_cache(const op *o) {
     return o->state.kind == OP_STATE_FULL_KV || o->state.kind == OP_STATE_WINDOW_KV;
 }
+
+// A history is a ring in which position p has row p % length. It has room for a draft, so a draft
+// that is rejected has overwritten nothing.
+INFER_INLINE int op_history_length(const plan *p, const op *o) {
+    return o->history.depth + p->net->draft_inputs.n_tentative;
+}
+
+// The floats of that ring. The checkpoint is a second one.
+INFER_INLINE size_t op_history_floats(const plan *p, const op *o) {
+    return (size_t)op_history_length(p, o) * (size_t)o->in[0].width;
+}
+
+// The floats that a step gives for each row of step.hidden.
+INFER_INLINE int plan_hidden_width(const plan *p) { return p->ops[p->n_ops - 2].in[0].width; }
 
 // The softcap of an op's products: each becomes cap * tanh(x / cap). 0 means none.
 INFER_INLINE float op_cap(const plan *p, const op *o) {
@@ -7765,6 +8993,11 @@ typedef struct step_span {
     int is_version_1;
 } step_span;
 
+// The tokens before a span, the latest last, with -1 for those before the start.
+typedef struct step_context {
+    infer_token tokens[NGRAM_MAX_SIZE - 1];
+} step_context;
+
 // Under tensor parallelism, a QK norm over all heads (MiniMax) needs an all-reduce in the middle of
 // the block. The block then runs in two parts: up to the sums of squares, and from their means on.
 typedef enum step_part { STEP_WHOLE, STEP_TO_SQUARES, STEP_FROM_MEANS } step_part;
@@ -7775,7 +9008,8 @@ typedef struct step {
     int n_spans, n_rows, n_outputs;
     const infer_token *tokens;
     float *const *logits, *const *hidden; // a destination for each output row; NULL: not wanted
-    float *residual; // [n_rows][plan.carried]: the rows between ranges of blocks
+    float *residual;              // [n_rows][plan.carried]: the rows between ranges of blocks
+    const step_context *contexts; // of each span; NULL: n-grams are not looked up
 
     // The rest is for tensor parallelism.
     int n_candidates; // each rank may send only this many best logits; others are -INFINITY. 0: all
@@ -7816,6 +9050,16 @@ typedef struct state_transfer {
     int is_inward;    // into the device
     int is_version_1; // as in step_span
 } state_transfer;
+
+// The keys of a KV cache that a transfer holds: those whose runs lie within its positions.
+typedef struct key_range {
+    int first, end;
+} key_range;
+
+INFER_INLINE key_range transfer_keys(const state_transfer *x, const attention *a) {
+    const int first = divide_up(x->first, attention_ratio(a));
+    return (key_range){first, max_int(x->end / attention_ratio(a), first)};
+}
 
 // The size of a transfer: for one op (0 if it has no such state), and for a range of blocks.
 INFER_PRIVATE size_t transfer_op_bytes(const state_transfer *x, const op *o);
@@ -7948,10 +9192,10 @@ static void cost_add_branch(op_cost *cost, const op *o, const glu *g, int n_rows
 static void cost_add_state(op_cost *cost, const op *o, const step_span *span) {
     if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
         const attention *a = o->attention;
-        double most = attention_reach(a);
-        double n_read = fmin(span->position, most) + span->n_rows;
-        double n_seen =
-            fmin(span->position + (span->n_rows + 1) / 2.0, most); // by the average query
+        const int n_before = attention_count_keys(a, span->position);
+        const int middle = span->position + (span->n_rows + 1) / 2; // the average query
+        double n_read = n_before + (double)span->n_rows / attention_ratio(a);
+        double n_seen = attention_count_keys(a, middle);
         cost->bytes += (double)attention_row_bytes(a) * a->n_kv_heads * n_read;
         cost->multiply_adds +=
             (double)(a->head_dim + a->value_head_dim) * a->n_heads * span->n_rows * n_seen;
@@ -8038,7 +9282,8 @@ size_t transfer_op_bytes(const state_transfer *x, const op *o) {
     case OP_STATE_NONE: break;
     case OP_STATE_FULL_KV: return is_page ? n_positions * o->state.bytes : 0;
     case OP_STATE_WINDOW_KV: return is_page ? 0 : n_positions * o->state.bytes;
-    case OP_STATE_RECURRENT: return is_page ? 0 : o->state.bytes;
+    case OP_STATE_RECURRENT:
+    case OP_STATE_HISTORY: return is_page ? 0 : o->state.bytes;
     }
     return 0;
 }
@@ -8051,227 +9296,97 @@ size_t transfer_bytes(const state_transfer *x, const plan *p, block_range blocks
 }
 
 // ==== src/plan/plan.c
-// plan.c: the forward pass. Each builder below turns one kind of block into ops.
-//
-// The equations are for one token. x is its residual, [n_embd], and W v is a mat-vec, with a bias
-// if the file has one. rmsnorm(v, w) = w * v / sqrt(mean(v^2) + epsilon). Unless a builder says
-// otherwise, h = rmsnorm(x, block.norm) is the block's input, and the block ends with x += y.
+// plan.c: the forward pass. Each builder, here and in the other plan_*.c files, turns one kind of
+// block into ops. planner.h has the notation of their equations.
 
-// Room for each block: 11 ops for MLA with an indexer and an output norm, OP_KEEP_OUTPUTS, a copy
-// for a drafter, and the 3 ops that a drafter's context block has for each attention block.
-enum { PLAN_MAX_BLOCK_OPS = 16 };
+// ==== src/plan/planner.h
+// planner.h: what the builders of a plan share.
+//
+// Their equations are for one token. x is its residual, [n_embd], and W v is a mat-vec, with a bias
+// if the file has one. rmsnorm(v, w) = w * v / sqrt(mean(v^2) + epsilon). Unless a builder says
+// otherwise, h = rmsnorm(x, block.norm) is the block's input, and the block ends with x += y. In a
+// model that has connections it ends with x = y, and the next connection takes that in.
+#ifndef INFER_PLANNER_H
+#define INFER_PLANNER_H
+
 
 typedef struct planner {
     plan *plan;
     const residual_block *block; // the block being planned
     int used[N_BUFFERS];         // columns of each buffer that this block has taken
+    bool outputs_only;           // OP_KEEP_OUTPUTS has been added
+
+    // What a row carries from block to block.
     slice residual;
-    slice selection;   // an indexer's choice, if later blocks reuse it
-    bool outputs_only; // OP_KEEP_OUTPUTS has been added
+    slice key_input, value_input; // where attention has three inputs; they follow the residual
+    slice streams, message_streams;
+    slice coefficients; // by which the next connection takes in a block's result
+    slice ngrams;
 
     // Unused room for the variants of blocks that some ops point to.
     feed_forward *branches; // two for each block
     attention *contexts;    // one for each block of a drafter
 } planner;
 
-// ---- Adding slices and ops
+// Parts [first, first + n) of a slice that is made of parts as wide as the residual.
+INFER_INLINE slice plan_parts(const planner *p, slice s, int first, int n) {
+    return (slice){s.buffer, s.first + first * p->residual.width, n * p->residual.width};
+}
+
+// ---- planner.c
 
 // Takes the next `width` columns of a buffer. Every block starts again from column 0.
-static slice plan_slice(planner *p, buffer_id buffer, int width) {
-    const slice s = {buffer, p->used[buffer], width};
-    p->used[buffer] += round_up(width, GROUP);
-    p->plan->widths[buffer] = max_int(p->plan->widths[buffer], p->used[buffer]);
-    return s;
-}
-
-static op *plan_add(planner *p, op o) {
-    op *added = &p->plan->ops[p->plan->n_ops++];
-    *added = o;
-    added->block = p->block;
-    added->outputs_only = p->outputs_only;
-    return added;
-}
+INFER_PRIVATE slice plan_slice(planner *p, buffer_id buffer, int width);
+INFER_PRIVATE op *plan_add(planner *p, op o);
 
 // Starts an OP_MATMUL of rmsnorm(in, norm), or of `in` itself if `norm` is NULL. plan_product adds
 // its matrices, which share the work of norming and quantizing the input.
-static op *plan_matmul(planner *p, slice in, const weight *norm) {
-    return plan_add(p, (op){.kind = OP_MATMUL, .in = {in}, .norm = norm});
-}
+INFER_PRIVATE op *plan_matmul(planner *p, slice in, const weight *norm);
 
 // Adds a matrix to an OP_MATMUL, and returns a new slice for the product. An absent matrix gives an
-// absent slice.
-static slice plan_product(planner *p, op *matmul, const weight *matrix, buffer_id buffer) {
-    if (!matrix) return (slice){0};
-    const int index = matmul->n_matrices++;
-    matmul->matrices[index] = matrix;
-    matmul->out[index] = plan_slice(p, buffer, matrix->n_out * matrix->n_experts);
-    return matmul->out[index];
-}
+// absent slice. An op's products must be side by side in one buffer.
+INFER_PRIVATE slice plan_product(planner *p, op *matmul, const weight *matrix, buffer_id buffer);
 
 // Adds an OP_MATMUL of one matrix that writes to a given slice.
-static op *plan_matmul_into(planner *p, slice out, const weight *matrix, slice in) {
-    return plan_add(
-        p,
-        (op){.kind = OP_MATMUL, .in = {in}, .out = {out}, .matrices = {matrix}, .n_matrices = 1});
-}
+INFER_PRIVATE op *plan_matmul_into(planner *p, slice out, const weight *matrix, slice in);
 
 // out = rmsnorm(in, norm), or a copy if `norm` is NULL.
-static op *plan_norm(planner *p, slice out, slice in, const weight *norm) {
-    return plan_add(p, (op){.kind = OP_NORM, .in = {in}, .out = {out}, .norm = norm});
-}
+INFER_PRIVATE op *plan_norm(planner *p, slice out, slice in, const weight *norm);
 
-// ---- The end of a block
+// Adds an op that reads the history of its in[0], and then the op that keeps that history.
+INFER_PRIVATE op *plan_with_history(planner *p, op o, op_history history);
+INFER_PRIVATE op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in,
+                                  slice dynamic);
 
-// Where a block's result y goes. Usually its last product adds y straight to the residual. A block
-// that norms y (Gemma) needs a slice for it, which plan_finish then adds to the residual.
-static slice plan_result(planner *p) {
-    return p->block->out_norm ? plan_slice(p, BUFFER_PRECISE, p->residual.width) : p->residual;
-}
-
-static bool plan_is_residual(slice result) { return result.buffer == BUFFER_RESIDUAL; }
-
-// x = out_scale * (x + rmsnorm(y, out_norm)), for a block that has an output norm.
-static void plan_finish(planner *p, slice result) {
-    if (!p->block->out_norm) return;
-    op *sum = plan_norm(p, p->residual, result, p->block->out_norm);
-    sum->adds = true;
-    sum->factor = p->block->out_scale;
-}
+// Where a block's result y goes. Usually its last product adds y straight to the residual, and
+// plan_adds says so. A block that norms or convolves y needs a slice for it, and plan_finish.
+INFER_PRIVATE slice plan_result(planner *p);
+INFER_PRIVATE bool plan_adds(const planner *p, slice result);
+INFER_PRIVATE void plan_finish(planner *p, slice result);
 
 // The output projection: y = W_out (rmsnorm(heads, norm) * gate(gates)). The norm and the gates may
 // be absent.
-static void plan_output(planner *p, const weight *out, slice heads, const weight *norm,
-                        op_gate gate, slice gates) {
-    const slice result = plan_result(p);
-    op *projection = plan_matmul_into(p, result, out, heads);
-    projection->norm = norm;
-    projection->in[1] = gates;
-    projection->gate = gates.width ? gate : GATE_NONE;
-    projection->adds = plan_is_residual(result);
-    plan_finish(p, result);
-}
+INFER_PRIVATE void plan_output(planner *p, const weight *out, slice heads, const weight *norm,
+                               op_gate gate, slice gates);
 
-// ---- Attention
+// ---- plan_attention.c
 
-static op_state plan_kv_cache(const attention *a) {
-    return (op_state){.kind = a->is_ring ? OP_STATE_WINDOW_KV : OP_STATE_FULL_KV,
-                      .slot = a->state_slot,
-                      .bytes = (size_t)a->n_kv_heads * attention_row_bytes(a)};
-}
+INFER_PRIVATE void plan_attention(planner *p, const attention *a);
 
-// A QK norm over all heads together (MiniMax):
-//
-//   q = rmsnorm(q, q_norm)     [n_heads * head_dim]
-//   k = rmsnorm(k, k_norm)     [n_kv_heads * head_dim]
-//
-// Under tensor parallelism a rank has only some of the heads. It writes its sums of squares, and
-// the step pauses for an all-reduce that turns them into the means of all heads; see step_part.
-static void plan_norm_all_heads(planner *p, const attention *a, slice q, slice k) {
-    const slice q_squares = p->plan->squares[0], k_squares = p->plan->squares[1];
-    if (q_squares.width) {
-        plan_add(p, (op){.kind = OP_SQUARES, .in = {q}, .out = {q_squares}});
-        plan_add(p, (op){.kind = OP_SQUARES, .in = {k}, .out = {k_squares}});
-    }
-    plan_add(p, (op){.kind = OP_NORM, .in = {q, q_squares}, .out = {q}, .norm = a->q_norm});
-    plan_add(p, (op){.kind = OP_NORM, .in = {k, k_squares}, .out = {k}, .norm = a->k_norm});
-}
+// ---- plan_connection.c
 
-// Grouped-query attention (GQA). n_heads / n_kv_heads query heads share each KV head.
-//
-//   q = W_q h                            [n_heads][head_dim]
-//   k = W_k h                            [n_kv_heads][head_dim]
-//   v = W_v h                            [n_kv_heads][value_head_dim]
-//   q = score_scale * rope(rmsnorm(q))   each head; the norms are optional
-//   k = rope(rmsnorm(k))                 k and v join the KV cache, K and V
-//   o = softmax(q K^T) V                 [n_heads][value_head_dim]; causal, and within any window
-//   y = W_out (o * sigmoid(W_gate h))    [n_embd]; the gate is optional
-static void plan_attention(planner *p, const attention *a) {
-    op *inputs = plan_matmul(p, p->residual, p->block->norm);
-    const slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
-    const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
-    const slice v = a->v ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
-    const slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
-    const slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_head_dim);
-    if (a->norms_all_heads) plan_norm_all_heads(p, a, q, k);
-    plan_add(p, (op){.kind = OP_ROPE_STORE,
-                     .in = {q, k, v},
-                     .out = {q},
-                     .attention = a,
-                     .state = plan_kv_cache(a)});
-    plan_add(p, (op){.kind = OP_ATTEND, .in = {q}, .out = {heads}, .attention = a});
-    plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
-}
+// Lays out what a row carries for the connections.
+INFER_PRIVATE void plan_streams(planner *p);
+INFER_PRIVATE void plan_connection(planner *p, const residual_block *b);
 
-// The indexer of sparse attention (DSA). It has a KV cache of its own, with keys only.
-//
-//   q = rope(q)                                    [n_heads][head_dim], of the indexer
-//   k = rope(layernorm(k))                         [head_dim]; joins the cache, K
-//   score[t] = sum over heads of gate * relu(q K[t])
-//   selection = the positions t that score best    [n_selected]
-static void plan_indexer(planner *p, const attention *indexer, slice q, slice k, slice gate,
-                         slice selection) {
-    plan_add(p, (op){.kind = OP_ROPE_STORE,
-                     .in = {q, k},
-                     .out = {q},
-                     .attention = indexer,
-                     .state = plan_kv_cache(indexer)});
-    plan_add(p, (op){.kind = OP_INDEX, .in = {q, gate}, .out = {selection}, .attention = indexer});
-}
+// Writes what stands for the residual, once the connection has updated the streams.
+INFER_PRIVATE void plan_read_streams(planner *p, const residual_connection *c, slice out);
 
-// Multi-head latent attention (MLA), in its absorbed form. The KV cache holds one latent of `rank`
-// values (value_head_dim) and one rotated key for each position, and all heads share them.
-//
-//   c        = rmsnorm(W_q_latent h)                    [q_lora_rank]; c = h without that matrix
-//   plain    = W_q c                                    [n_heads][n_plain]
-//   rotated  = W_q_rotated c                            [n_heads][n_rotated]
-//   l, r     = W_k h                                    [rank], [n_rotated]
-//   k        = (rmsnorm(l), rope(r))                    [head_dim]; joins the cache, K
-//   absorbed = W_absorb[head] plain                     [n_heads][rank]
-//   q        = score_scale * (absorbed, rope(rotated))  [n_heads][head_dim]
-//   o        = softmax(q K^T) K[:, :rank]               [n_heads][rank]; over any selection only
-//   heads    = W_restore[head] o                        [n_heads][n_values]
-//   y        = W_out heads                              [n_embd]
-//
-// An indexer projects its queries from c, and its key and gate from h.
-static void plan_latent_attention(planner *p, const attention *a) {
-    const attention no_indexer = {0};
-    const attention *indexer = a->indexer ? a->indexer : &no_indexer;
+#endif
 
-    op *inputs = plan_matmul(p, p->residual, p->block->norm);
-    const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
-    const slice index_k = plan_product(p, inputs, indexer->k, BUFFER_PROJECTED);
-    const slice index_gate = plan_product(p, inputs, indexer->gate, BUFFER_PROJECTED);
-
-    op *queries = inputs;
-    if (a->q_latent) {
-        const slice latent = plan_product(p, inputs, a->q_latent, BUFFER_PROJECTED);
-        queries = plan_matmul(p, latent, a->q_latent_norm);
-    }
-    const slice plain = plan_product(p, queries, a->q, BUFFER_PROJECTED);
-    const slice rotated = plan_product(p, queries, a->q_rotated, BUFFER_PROJECTED);
-    const slice index_q = plan_product(p, queries, indexer->q, BUFFER_PROJECTED);
-
-    slice selection = p->selection;
-    if (a->indexer) {
-        if (!selection.width) selection = plan_slice(p, BUFFER_PRECISE, a->n_selected);
-        plan_indexer(p, indexer, index_q, index_k, index_gate, selection);
-    }
-
-    op *absorb = plan_matmul(p, plain, NULL);
-    const slice absorbed = plan_product(p, absorb, a->absorb, BUFFER_MIXED);
-    const slice q = plan_slice(p, BUFFER_PROJECTED, a->n_heads * a->head_dim);
-    plan_add(p, (op){.kind = OP_ROPE_STORE,
-                     .in = {absorbed, k, {0}, rotated},
-                     .out = {q},
-                     .attention = a,
-                     .state = plan_kv_cache(a)});
-    const slice attended = absorbed; // the same shape, and `absorbed` is no longer needed
-    plan_add(p, (op){.kind = OP_ATTEND, .in = {q, selection}, .out = {attended}, .attention = a});
-
-    op *restore = plan_matmul(p, attended, NULL);
-    const slice heads = plan_product(p, restore, a->restore, BUFFER_PROJECTED);
-    plan_output(p, a->out, heads, NULL, GATE_NONE, (slice){0});
-}
+// Room for each block. The most are 19 for a connection that takes in three messages, with
+// OP_KEEP_OUTPUTS and a copy for a drafter.
+enum { PLAN_MAX_BLOCK_OPS = 24 };
 
 // ---- Linear attention
 
@@ -8286,14 +9401,25 @@ static void plan_latent_attention(planner *p, const attention *a) {
 //   S     = decay S;  S += beta (v - S k) k^T     the delta rule
 //   o     = S q                                   [n_value_heads][n]
 //   y     = W_out (rmsnorm(o) * silu(W_gate h))   [n_embd]; the norm is of each head
+//
+// In KDA each of a head's n key channels has its own decay, and two products are of low rank:
+//
+//   decay = exp(least_log_decay * sigmoid(-decay_rate * (W_alpha W_alpha_down h + alpha_bias)))
+//   y     = W_out (rmsnorm(o) * sigmoid(W_gate W_gate_down h))
 static void plan_delta_net(planner *p, const delta_net *d) {
     op *inputs = plan_matmul(p, p->residual, p->block->norm);
     const slice q = plan_product(p, inputs, d->q, BUFFER_PROJECTED); // q, k and v must be adjacent
     const slice k = plan_product(p, inputs, d->k, BUFFER_PROJECTED);
     const slice v = plan_product(p, inputs, d->v, BUFFER_PROJECTED);
-    const slice gates = plan_product(p, inputs, d->gate, BUFFER_PROJECTED);
+    if (d->gate_down) inputs = plan_matmul(p, p->residual, p->block->norm);
+    slice gates = plan_product(p, inputs, d->gate_down ? d->gate_down : d->gate, BUFFER_PROJECTED);
     const slice beta = plan_product(p, inputs, d->beta, BUFFER_PROJECTED);
-    const slice alpha = plan_product(p, inputs, d->alpha, BUFFER_PROJECTED);
+    slice alpha =
+        plan_product(p, inputs, d->alpha_down ? d->alpha_down : d->alpha, BUFFER_PROJECTED);
+    if (d->gate_down) {
+        gates = plan_product(p, plan_matmul(p, gates, NULL), d->gate, BUFFER_PROJECTED);
+        alpha = plan_product(p, plan_matmul(p, alpha, NULL), d->alpha, BUFFER_PROJECTED);
+    }
     const slice heads = plan_slice(p, BUFFER_MIXED, v.width);
     const op_state state = {.kind = OP_STATE_RECURRENT,
                             .slot = d->state_slot,
@@ -8303,7 +9429,8 @@ static void plan_delta_net(planner *p, const delta_net *d) {
     plan_add(
         p,
         (op){.kind = OP_DELTA_RULE, .in = {q, k, v, beta, alpha}, .out = {heads}, .state = state});
-    plan_output(p, d->out, heads, d->out_norm, GATE_SILU, gates);
+    plan_output(p, d->out, heads, d->out_norm, d->has_sigmoid_gate ? GATE_SIGMOID : GATE_SILU,
+                gates);
 }
 
 // ---- Feed-forward
@@ -8320,13 +9447,14 @@ static void plan_dense(planner *p, const feed_forward *f, slice result) {
                      .norm = p->block->norm,
                      .feed_forward = f});
     op *down = plan_matmul_into(p, result, f->dense.down, hidden);
-    down->adds = plan_is_residual(result);
+    down->adds = plan_adds(p, result);
 }
 
 // A mixture of experts (MoE). Each expert, and the shared expert, is a dense feed-forward.
 //
 //   scores  = score_scale * W_router h                    [n_experts]
-//   p       = exp(scores), or sigmoid(scores)
+//   p       = exp(scores), sigmoid(scores) or sqrt(softplus(scores))
+//   p      *= the times that token_experts[token] lists the expert, in hash routing
 //   chosen  = the n_used best experts, by p + choice_bias
 //   w[e]    = routed_scale * p[e] / (the sum of p over chosen)
 //   y       = the sum over chosen of w[e] expert[e](h)    [n_embd]
@@ -8335,19 +9463,21 @@ static void plan_experts(planner *p, const feed_forward *f, slice result) {
     const weight *router_norm = f->router_norm ? f->router_norm : p->block->norm;
     const weight *expert_norm = f->routed_norm ? f->routed_norm : p->block->norm;
     const slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, f->n_used));
+    const slice token = plan_slice(p, BUFFER_PRECISE, f->token_experts ? 1 : 0);
+    if (token.width) plan_norm(p, token, p->plan->token, NULL);
     op *router = plan_matmul(p, p->residual, router_norm);
     router->feed_forward = f;
     const slice scores = plan_product(p, router, f->router, BUFFER_PRECISE);
     const slice shared_gate = plan_product(p, router, f->dense_gate, BUFFER_PRECISE);
     plan_add(p, (op){.kind = OP_FFN_UP,
-                     .in = {p->residual, {0}, scores, shared_gate},
+                     .in = {p->residual, {0}, scores, shared_gate, token},
                      .out = {hidden},
                      .norm = expert_norm,
                      .feed_forward = f});
     plan_add(p, (op){.kind = OP_FFN_DOWN,
                      .in = {hidden},
                      .out = {result},
-                     .adds = plan_is_residual(result),
+                     .adds = plan_adds(p, result),
                      .feed_forward = f});
 }
 
@@ -8382,15 +9512,20 @@ static void plan_feed_forward(planner *p, const feed_forward *f) {
 
 // ---- The two ends of the model
 
-// x = embedding_scale * token_embd[token]   [n_embd]
+// x = embedding_scale * token_embd[token]   [n_embd]; then normed, if the block has an out_norm
 static void plan_embedding(planner *p) {
-    plan_add(p, (op){.kind = OP_EMBED, .out = {p->residual}});
+    plan_add(p, (op){.kind = OP_EMBED, .out = {p->residual, p->plan->token}});
+    if (p->block->out_norm) plan_norm(p, p->residual, p->residual, p->block->out_norm);
+    if (p->ngrams.width) plan_add(p, (op){.kind = OP_NGRAMS, .out = {p->ngrams}});
 }
 
-// hidden = h            [n_embd]; for a caller that asks for it
+// hidden = h            [n_embd]; for a caller that asks for it; or an MTP layer's streams
 // logits = W_output h   [n_vocab]; then softcapped, if the model has a logit_cap
 static void plan_lm_head(planner *p, const weight *output) {
-    plan_add(p, (op){.kind = OP_HIDDEN, .in = {p->residual}, .norm = p->block->norm});
+    const bool gives_streams = p->plan->net->draft.kind == DRAFT_MTP && p->streams.width;
+    plan_add(p, (op){.kind = OP_HIDDEN,
+                     .in = {gives_streams ? p->streams : p->residual},
+                     .norm = p->block->norm});
     const slice logits = {BUFFER_LOGITS, 0, output->n_out};
     op *projection = plan_matmul_into(p, logits, output, p->residual);
     projection->norm = p->block->norm;
@@ -8399,26 +9534,29 @@ static void plan_lm_head(planner *p, const weight *output) {
 // ---- Drafters
 
 // Makes a drafter's input from the features, [n_features], which are hidden states of the target.
-// In MTP, x holds the token's embedding beforehand.
+// In MTP, x holds the token's embedding beforehand, and a model with streams does this for each.
 //
-//   MTP:     x = W_projection (rmsnorm(x, token_norm), rmsnorm(features, feature_norm))
+//   MTP:     x = W_projection (rmsnorm(x, token_norm), rmsnorm(features, feature_norms))
 //   DFlash:  x = W_projection features
 static void plan_join(planner *p, const draft_parts *d) {
-    slice in = p->plan->features;
-    if (d->token_norm) {
-        const slice token = plan_slice(p, BUFFER_PROJECTED, p->residual.width);
-        const slice features = plan_slice(p, BUFFER_PROJECTED, in.width);
-        plan_norm(p, token, p->residual, d->token_norm);
-        plan_norm(p, features, in, d->feature_norm);
-        in = (slice){token.buffer, token.first, token.width + features.width};
+    if (!d->token_norm) {
+        plan_matmul_into(p, p->residual, d->projection, p->plan->features);
+        return;
     }
-    plan_matmul_into(p, p->residual, d->projection, in);
+    const slice out = p->streams.width ? p->streams : p->residual;
+    const slice both = plan_slice(p, BUFFER_PROJECTED, 2 * p->residual.width);
+    plan_norm(p, plan_parts(p, both, 0, 1), p->residual, d->token_norm);
+    for (int i = 0; i < out.width / p->residual.width; i++) {
+        plan_norm(p, plan_parts(p, both, 1, 1), plan_parts(p, p->plan->features, i, 1),
+                  d->feature_norms[i]);
+        plan_matmul_into(p, plan_parts(p, out, i, 1), d->projection, both);
+    }
 }
 
 // Fills a drafter's KV caches for tokens that the target has run. After plan_join, each attention
 // block computes only its keys and values, all from the same x:
 //
-//   h    = rmsnorm(x), by that block's norm in MTP, and by feature_norm in DFlash
+//   h    = rmsnorm(x), by that block's norm in MTP, and by feature_norms in DFlash
 //   k, v = rope(rmsnorm(W_k h)), W_v h      these join that block's KV cache
 //
 // The caches are declared by the attention blocks' own ops, not by these.
@@ -8430,7 +9568,8 @@ static void plan_context(planner *p, const network *net) {
         *a = b->attention;
         a->n_heads = 0;                // there are no queries
         p->used[BUFFER_PROJECTED] = 0; // the previous keys and values have been stored
-        const weight *norm = net->draft.token_norm ? b->norm : net->draft.feature_norm;
+        if (b[-1].kind == BLOCK_CONNECTION) plan_connection(p, b - 1);
+        const weight *norm = net->draft.token_norm ? b->norm : net->draft.feature_norms[0];
         op *inputs = plan_matmul(p, p->residual, norm);
         const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
         const slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
@@ -8439,13 +9578,19 @@ static void plan_context(planner *p, const network *net) {
     }
 }
 
-// In a target: features[i] = x, if block `next` starts the layer of the drafter's tap i.
-static void plan_taps(planner *p, const network *net, int next) {
+// In a target: features[i] = x where the layer of the drafter's tap i starts. With connections, the
+// streams are up to date only after the first one from there on.
+static void plan_taps(planner *p, const network *net) {
+    const bool has_streams = net->residual != RESIDUAL_PLAIN;
     for (int i = 0; i < net->draft_inputs.n_taps; i++) {
-        if (network_layer_start(net, net->draft_inputs.taps[i]) != next) continue;
-        const slice feature = {BUFFER_RESIDUAL, p->plan->features.first + i * net->n_embd,
-                               net->n_embd};
-        plan_norm(p, feature, p->residual, NULL);
+        const int start = network_layer_start(net, net->draft_inputs.taps[i]);
+        const int index = has_streams ? min_int(start, net->n_blocks - 2) : start - 1;
+        const slice feature = plan_parts(p, p->plan->features, i, 1);
+        if (p->block != &net->blocks[index]) continue;
+        if (has_streams)
+            plan_read_streams(p, &p->block->connection, feature);
+        else
+            plan_norm(p, feature, p->residual, NULL);
     }
 }
 
@@ -8462,41 +9607,39 @@ static bool plan_needs_squares(const network *net) {
 static void plan_carried(planner *p, const network *net) {
     plan *result = p->plan;
     p->residual = plan_slice(p, BUFFER_RESIDUAL, net->n_embd);
-    slice last = p->residual;
-    if (net->shares_selections) {
-        p->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
-        last = p->selection;
-    }
+    plan_streams(p);
+    if (net->routes_by_token) result->token = plan_slice(p, BUFFER_RESIDUAL, 1);
+    if (net->shares_selections) result->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
     const int n_features = net->draft.n_features + net->draft_inputs.n_taps * net->n_embd;
-    result->features = p->residual;
-    if (n_features > 0) {
-        result->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
-        last = result->features;
-    }
+    result->features = net->residual == RESIDUAL_GATED ? p->streams : p->residual;
+    if (n_features > 0) result->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
     if (plan_needs_squares(net)) {
         result->squares[0] = plan_slice(p, BUFFER_RESIDUAL, 1);
         result->squares[1] = plan_slice(p, BUFFER_RESIDUAL, 1);
     }
-    result->carried = net->is_shard ? result->widths[BUFFER_RESIDUAL] : last.first + last.width;
+    const slice last = n_features > 0           ? result->features
+                       : net->shares_selections ? result->selection
+                                                : p->residual;
+    const bool is_padded = net->is_shard || net->residual != RESIDUAL_PLAIN;
+    result->carried = is_padded ? result->widths[BUFFER_RESIDUAL] : last.first + last.width;
 }
 
-// The first block that runs only on the rows whose outputs are wanted. In a feed-forward no row
-// affects another, so a final one can skip the other rows too, unless a drafter reads them.
+// The first block that runs only on the rows whose outputs are wanted. In most feed-forwards no row
+// affects another, so a final one and its connections can skip the other rows too, unless a drafter
+// reads them.
 static int plan_first_output_block(const network *net) {
-    const int lm_head = net->n_blocks - 1;
-    const bool ends_with_feed_forward = net->blocks[lm_head - 1].kind == BLOCK_FEED_FORWARD;
-    return ends_with_feed_forward && !net->draft_inputs.keeps_rows ? lm_head - 1 : lm_head;
+    const int lm_head = net->n_blocks - 1, n_connections = net->residual != RESIDUAL_PLAIN;
+    const residual_block *last = &net->blocks[lm_head - 1 - n_connections];
+    if (net->draft_inputs.keeps_rows) return lm_head;
+    if (last->kind != BLOCK_FEED_FORWARD || last->out_conv.taps[0]) return lm_head - n_connections;
+    return lm_head - 1 - 2 * n_connections;
 }
 
 static void plan_block(planner *p, const network *net, const residual_block *b) {
     switch (b->kind) {
     case BLOCK_EMBEDDING: plan_embedding(p); break;
-    case BLOCK_ATTENTION:
-        if (attention_is_latent(&b->attention))
-            plan_latent_attention(p, &b->attention);
-        else
-            plan_attention(p, &b->attention);
-        break;
+    case BLOCK_CONNECTION: plan_connection(p, b); break;
+    case BLOCK_ATTENTION: plan_attention(p, &b->attention); break;
     case BLOCK_DELTA_NET: plan_delta_net(p, &b->delta_net); break;
     case BLOCK_FEED_FORWARD: plan_feed_forward(p, &b->feed_forward); break;
     case BLOCK_LM_HEAD: plan_lm_head(p, b->vocabulary); break;
@@ -8520,11 +9663,13 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
         if (i == plan_first_output_block(net)) {
-            plan_add(&p, (op){.kind = OP_KEEP_OUTPUTS, .in = {p.residual}, .out = {p.residual}});
+            slice kept = p.residual;
+            if (net->residual != RESIDUAL_PLAIN) kept.width = result->carried;
+            plan_add(&p, (op){.kind = OP_KEEP_OUTPUTS, .in = {kept}, .out = {kept}});
             p.outputs_only = true;
         }
         plan_block(&p, net, p.block);
-        plan_taps(&p, net, i + 1);
+        plan_taps(&p, net);
         result->first_op[i + 1] = result->n_ops;
     }
     INFER_ASSERT(result->n_ops <= PLAN_MAX_BLOCK_OPS * net->n_blocks);
@@ -8533,6 +9678,8 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
 
 static const char *op_matmul_name(const op *o) {
     if (o->feed_forward) return "router";
+    if (o->block->kind == BLOCK_CONNECTION) return "gates";
+    if (o->out[0].buffer == BUFFER_PRECISE && o->in[0].buffer == BUFFER_RESIDUAL) return "inputs";
     if (o->matrices[0]->n_experts > 1) return "heads";
     if (o->out[0].buffer == BUFFER_PROJECTED) return "inputs";
     return o->out[0].buffer == BUFFER_LOGITS ? "logits" : "output";
@@ -8540,12 +9687,515 @@ static const char *op_matmul_name(const op *o) {
 
 const char *op_name(const op *o) {
     static const char names[][12] = {
-        [OP_EMBED] = "embed",       [OP_ROPE_STORE] = "cache",    [OP_ATTEND] = "attend",
-        [OP_CONVOLVE] = "convolve", [OP_DELTA_RULE] = "recur",    [OP_FFN_UP] = "expand",
-        [OP_FFN_DOWN] = "combine",  [OP_KEEP_OUTPUTS] = "select", [OP_HIDDEN] = "hidden",
-        [OP_NORM] = "norm",         [OP_SQUARES] = "squares",     [OP_INDEX] = "index",
+        [OP_EMBED] = "embed",       [OP_ROPE_STORE] = "cache",     [OP_ATTEND] = "attend",
+        [OP_CONVOLVE] = "convolve", [OP_DELTA_RULE] = "recur",     [OP_FFN_UP] = "expand",
+        [OP_FFN_DOWN] = "combine",  [OP_KEEP_OUTPUTS] = "select",  [OP_HIDDEN] = "hidden",
+        [OP_NORM] = "norm",         [OP_SQUARES] = "squares",      [OP_INDEX] = "index",
+        [OP_NGRAMS] = "n-grams",    [OP_SHORT_CONV] = "convolve",  [OP_POOL] = "pool",
+        [OP_REMEMBER] = "history",  [OP_RELATIVE_BIAS] = "bias",   [OP_UPDATE_STREAMS] = "update",
+        [OP_GATE_STREAMS] = "read", [OP_WEIGH_STREAMS] = "read",   [OP_GATE_NGRAMS] = "n-grams",
+        [OP_DEPTH_MIX] = "read",    [OP_GATE_MESSAGE] = "message",
     };
     return o->kind == OP_MATMUL ? op_matmul_name(o) : names[o->kind];
+}
+
+// ==== src/plan/plan_attention.c
+// plan_attention.c: the ops of an attention block.
+
+// A position's share of a pooled key is rounded up to a whole byte.
+static op_state plan_kv_cache(const attention *a) {
+    const size_t ratio = (size_t)attention_ratio(a);
+    return (op_state){.kind = a->is_ring ? OP_STATE_WINDOW_KV : OP_STATE_FULL_KV,
+                      .slot = a->state_slot,
+                      .bytes =
+                          (size_t)a->n_kv_heads * ((attention_row_bytes(a) + ratio - 1) / ratio)};
+}
+
+static op *plan_store(planner *p, const attention *a, slice q, slice k, slice v) {
+    return plan_add(p, (op){.kind = OP_ROPE_STORE,
+                            .in = {q, k, v},
+                            .out = {q},
+                            .attention = a,
+                            .state = plan_kv_cache(a)});
+}
+
+// ---- Pooled keys, and the indexer
+
+// Each run of `ratio` tokens gives one key. With t as a token of the run, and for each channel:
+//
+//   k[t]    = layernorm(W_k h[t])                 the norm is optional
+//   gate[t] = W_gate h[t] + gate_bias[t]          0 without a gate, which gives the mean
+//   key     = the sum over t of softmax(gate)[t] k[t]
+//
+// If runs overlap, k and gate are twice as wide as a key, and the sum is over the first halves of
+// the previous run and the second halves of this one. RoPE will place the key at the run's start.
+static slice plan_pool(planner *p, const attention *a) {
+    const pooling *how = &a->pooling;
+    op *inputs = plan_matmul(p, p->residual, p->block->norm);
+    slice both = plan_product(p, inputs, a->k, BUFFER_PRECISE);
+    both.width += plan_product(p, inputs, how->gate, BUFFER_PRECISE).width;
+    const slice key = plan_slice(p, BUFFER_PROJECTED, a->head_dim);
+    const op o = {.kind = OP_POOL,
+                  .in = {both},
+                  .out = {key},
+                  .attention = a,
+                  .vectors = {how->gate_bias, how->norm, how->norm_bias}};
+    plan_with_history(p, o, (op_history){how->state_slot, pooling_tokens(how) - 1});
+    return key;
+}
+
+// The indexer of sparse attention. It has a KV cache of its own, with keys only. Returns the
+// selection, which without an indexer is an earlier block's, or absent.
+//
+//   q = rope(q)                                    [n_heads][head_dim], of the indexer
+//   k = rope(norm(k)), or a pooled key             [head_dim]; joins the cache, K
+//   score[t] = sum over heads of gate * relu(q K[t])
+//   selection = the keys t that score best         [n_selected]
+static slice plan_indexer(planner *p, const attention *a, slice q, slice k, slice gate) {
+    const attention *indexer = a->indexer;
+    slice selection = p->plan->selection;
+    if (!indexer) return selection;
+    if (!selection.width) selection = plan_slice(p, BUFFER_PRECISE, a->n_selected);
+    plan_store(p, indexer, q, indexer->pooling.ratio ? plan_pool(p, indexer) : k, (slice){0});
+    plan_add(p, (op){.kind = OP_INDEX, .in = {q, gate}, .out = {selection}, .attention = indexer});
+    return selection;
+}
+
+// ---- Grouped-query attention
+
+// A QK norm over all heads together (MiniMax):
+//
+//   q = rmsnorm(q, q_norm)     [n_heads * head_dim]
+//   k = rmsnorm(k, k_norm)     [n_kv_heads * head_dim]
+//
+// Under tensor parallelism a rank has only some of the heads. It writes its sums of squares, and
+// the step pauses for an all-reduce that turns them into the means of all heads; see step_part.
+static void plan_norm_all_heads(planner *p, const attention *a, slice q, slice k) {
+    const slice q_squares = p->plan->squares[0], k_squares = p->plan->squares[1];
+    if (q_squares.width) {
+        plan_add(p, (op){.kind = OP_SQUARES, .in = {q}, .out = {q_squares}});
+        plan_add(p, (op){.kind = OP_SQUARES, .in = {k}, .out = {k_squares}});
+    }
+    plan_add(p, (op){.kind = OP_NORM, .in = {q, q_squares}, .out = {q}, .norm = a->q_norm});
+    plan_add(p, (op){.kind = OP_NORM, .in = {k, k_squares}, .out = {k}, .norm = a->k_norm});
+}
+
+// Keys or values that have an input of their own: conv(W rmsnorm(in, norm)).
+static slice plan_convolved_heads(planner *p, slice in, const weight *norm, const weight *matrix,
+                                  const short_conv *conv) {
+    op *inputs = plan_matmul(p, in, norm);
+    const slice raw = plan_product(p, inputs, matrix, BUFFER_PRECISE);
+    const slice dynamic = plan_product(p, inputs, conv->dynamic, BUFFER_PRECISE);
+    const slice out = plan_slice(p, BUFFER_PROJECTED, raw.width);
+    plan_short_conv(p, conv, out, raw, dynamic);
+    return out;
+}
+
+// With clip(v, most) = v * min(1, most / |v|), and for each head:
+//
+//   r              = gain * clip(query_scales * queries, clip)   gain is that of attention's
+//   queries bias[distance] = r table[distance]                           0 past the end of the
+//   table
+static slice plan_relative_bias(planner *p, const attention *a, slice queries) {
+    const relative_bias *r = &a->relative;
+    if (!r->table) return (slice){0};
+    const slice bias = plan_slice(p, BUFFER_PROJECTED, a->n_heads * r->table->n_out);
+    plan_add(p, (op){.kind = OP_RELATIVE_BIAS,
+                     .in = {queries},
+                     .out = {bias},
+                     .attention = a,
+                     .vectors = {r->query_scales, r->table}});
+    return bias;
+}
+
+// Grouped-query attention (GQA). n_heads / n_kv_heads query heads share each KV head.
+//
+//   q = W_q h                            [n_heads][head_dim]
+//   k = W_k h                            [n_kv_heads][head_dim]
+//   v = W_v h                            [n_kv_heads][value_head_dim]
+//   q = score_scale * rope(rmsnorm(q))   each head; the norms are optional
+//   k = rope(rmsnorm(k))                 k and v join the KV cache, K and V
+//   o = softmax(q K^T + bias) V          causal, and within any window or selection
+//   y = W_out (o * sigmoid(W_gate h))    [n_embd]; the gate and the bias are optional
+//
+// With a clip, k = clip(k), and q = gain * clip(q_scales * q), where for n tokens so far
+// gain = 1 + log_gain * ln(max(1, n / log_floor)).
+static void plan_grouped_attention(planner *p, const attention *a) {
+    const bool has_own_inputs = a->k_input_norm != NULL;
+    op *inputs = plan_matmul(p, p->residual, p->block->norm);
+    const slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
+    slice k = plan_product(p, inputs, has_own_inputs ? NULL : a->k, BUFFER_PROJECTED);
+    slice v = a->v && !has_own_inputs ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
+    const slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
+    const slice sinks = plan_product(p, inputs, a->sink_scores, BUFFER_PROJECTED);
+    const slice relative = plan_product(p, inputs, a->relative.queries, BUFFER_PROJECTED);
+    const slice index_q =
+        plan_product(p, inputs, a->indexer ? a->indexer->q : NULL, BUFFER_PROJECTED);
+    if (has_own_inputs) {
+        k = plan_convolved_heads(p, p->key_input, a->k_input_norm, a->k, &a->k_conv);
+        v = plan_convolved_heads(p, p->value_input, a->v_input_norm, a->v, &a->v_conv);
+    }
+    const slice bias = plan_relative_bias(p, a, relative);
+    const slice selection = plan_indexer(p, a, index_q, (slice){0}, (slice){0});
+    const slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_head_dim);
+    if (a->norms_all_heads) plan_norm_all_heads(p, a, q, k);
+    plan_store(p, a, q, k, v);
+    plan_add(
+        p,
+        (op){.kind = OP_ATTEND, .in = {q, selection, sinks, bias}, .out = {heads}, .attention = a});
+    plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
+}
+
+// ---- Latent attention
+
+// Multi-head latent attention (MLA), in its absorbed form. The KV cache holds one latent of `rank`
+// values (value_head_dim) and one rotated key for each position, and all heads share them.
+//
+//   c        = rmsnorm(W_q_latent h)                    [q_lora_rank]; c = h without that matrix
+//   plain    = W_q c                                    [n_heads][n_plain]
+//   rotated  = W_q_rotated c                            [n_heads][n_rotated]
+//   l, r     = W_k h                                    [rank], [n_rotated]
+//   k        = (rmsnorm(l), rope(r))                    [head_dim]; joins the cache, K
+//   absorbed = W_absorb[head] plain                     [n_heads][rank]
+//   q        = score_scale * (absorbed, rope(rotated))  [n_heads][head_dim]
+//   o        = softmax(q K^T) K[:, :rank]               [n_heads][rank]; over any selection only
+//   heads    = W_restore[head] o                        [n_heads][n_values]
+//   y        = W_out heads                              [n_embd]
+//
+// An indexer projects its queries from c, and its key and gate from h.
+//
+// In DeepSeek V4 the whole of k is normed and is the value, and q = rope(rmsnorm(W_q c)) for each
+// head. K is the window and the compressed cache, and the query's RoPE is undone on o.
+static void plan_latent_attention(planner *p, const attention *a) {
+    const attention no_indexer = {0};
+    const attention *indexer = a->indexer ? a->indexer : &no_indexer;
+
+    op *inputs = plan_matmul(p, p->residual, p->block->norm);
+    const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
+    const slice index_k =
+        plan_product(p, inputs, indexer->pooling.ratio ? NULL : indexer->k, BUFFER_PROJECTED);
+    const slice index_gate = plan_product(p, inputs, indexer->gate, BUFFER_PROJECTED);
+
+    op *queries = inputs;
+    if (a->q_latent) {
+        const slice latent = plan_product(p, inputs, a->q_latent, BUFFER_PROJECTED);
+        queries = plan_matmul(p, latent, a->q_latent_norm);
+    }
+    const slice plain = plan_product(p, queries, a->q, BUFFER_PROJECTED);
+    const slice rotated = plan_product(p, queries, a->q_rotated, BUFFER_PROJECTED);
+    const slice index_q = plan_product(p, queries, indexer->q, BUFFER_PROJECTED);
+
+    const slice selection = plan_indexer(p, a, index_q, index_k, index_gate);
+    if (a->compressed)
+        plan_store(p, a->compressed, (slice){0}, plan_pool(p, a->compressed), (slice){0});
+
+    // The result has the shape of the absorbed queries, which are no longer needed by then.
+    const slice attended = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_head_dim);
+    slice q = plain;
+    if (a->absorb) {
+        plan_matmul_into(p, attended, a->absorb, plain);
+        q = plan_slice(p, BUFFER_PROJECTED, a->n_heads * a->head_dim);
+    }
+    op *store = plan_store(p, a, q, k, (slice){0});
+    if (a->absorb) store->in[0] = attended;
+    store->in[3] = rotated;
+    plan_add(p, (op){.kind = OP_ATTEND, .in = {q, selection}, .out = {attended}, .attention = a});
+
+    op *restore = plan_matmul(p, attended, NULL);
+    const slice heads = plan_product(p, restore, a->restore, BUFFER_PROJECTED);
+    plan_output(p, a->out, heads, NULL, GATE_NONE, (slice){0});
+}
+
+void plan_attention(planner *p, const attention *a) {
+    if (a->is_latent)
+        plan_latent_attention(p, a);
+    else
+        plan_grouped_attention(p, a);
+}
+
+// ==== src/plan/plan_connection.c
+// plan_connection.c: the ops of a connection. It takes the previous block's result y from the
+// residual into the streams s[0], s[1] and so on, and leaves the next block's input x in its place.
+
+void plan_streams(planner *p) {
+    const network *net = p->plan->net;
+    const int n_embd = net->n_embd;
+    if (net->residual == RESIDUAL_DEPTH) {
+        p->key_input = plan_slice(p, BUFFER_RESIDUAL, n_embd);
+        p->value_input = plan_slice(p, BUFFER_RESIDUAL, n_embd);
+    }
+    p->streams = plan_slice(p, BUFFER_RESIDUAL, net->n_streams * n_embd);
+    p->message_streams = plan_slice(p, BUFFER_RESIDUAL, net->n_message_streams * n_embd);
+    if (net->residual == RESIDUAL_GATED)
+        p->coefficients = plan_slice(p, BUFFER_RESIDUAL, N_STREAMS);
+    if (net->residual == RESIDUAL_SINKHORN)
+        p->coefficients = plan_slice(p, BUFFER_RESIDUAL, (1 + N_STREAMS) * N_STREAMS);
+    if (net->ngrams)
+        p->ngrams =
+            plan_slice(p, BUFFER_RESIDUAL, ngram_heads(net->ngrams) * net->ngrams->rows->n_in);
+}
+
+// ---- Hyper-connections
+
+// Every stream starts as the embedding, or in an MTP layer as the join leaves it. After that, with
+// the coefficients `post` and `mix` that the previous connection left:
+//
+//   s[i] = post[i] y + the sum over j of mix[j][i] s[j]   mix is the identity for gated streams
+static op *plan_update_streams(planner *p, const residual_block *b) {
+    op *update = plan_add(p, (op){.kind = OP_UPDATE_STREAMS, .out = {p->streams}});
+    if (b[-1].kind == BLOCK_JOIN) return update;
+    update->in[0] = p->residual;
+    if (b[-1].kind != BLOCK_EMBEDDING) update->in[1] = p->coefficients;
+    return update;
+}
+
+// With e as the token's rows of the table of n-grams, and for each stream:
+//
+//   score = rmsnorm((W_key e)[i], key_norm) . rmsnorm(s[i], query_norm) / sqrt(n_embd)
+//   u[i]  = sigmoid(sign(score) sqrt(max(|score|, 1e-6))) W_value e
+//   s[i] += u[i] + conv(rmsnorm(u[i], conv_norm))
+static void plan_ngram_gate(planner *p, const ngram_gate *g) {
+    op *inputs = plan_matmul(p, p->ngrams, NULL);
+    const slice keys = plan_product(p, inputs, g->key, BUFFER_PROJECTED);
+    const slice value = plan_product(p, inputs, g->value, BUFFER_PROJECTED);
+    const slice normed = plan_slice(p, BUFFER_PRECISE, p->streams.width);
+    plan_add(p, (op){.kind = OP_GATE_NGRAMS,
+                     .in = {keys, value},
+                     .out = {p->streams, normed},
+                     .vectors = {g->key_norm, g->query_norm, g->conv_norm}});
+    plan_short_conv(p, &g->conv, p->streams, normed, (slice){0})->adds = true;
+    p->used[BUFFER_PROJECTED] = 0; // the keys and the value have been used
+}
+
+// Qwen's gated streams:
+//
+//   n[i] = rmsnorm(s[i], norm[i]) / N_STREAMS
+//   x    = the sum over i of sigmoid(W_up silu(W_down n))[i] * n[i]
+//   post = 2 sigmoid(W_inject n)                                       [N_STREAMS]
+static void plan_gated_streams(planner *p, const residual_block *b) {
+    const residual_connection *c = &b->connection;
+    op *update = plan_update_streams(p, b);
+    if (c->ngrams.key) {
+        plan_ngram_gate(p, &c->ngrams);
+        update = plan_add(p, (op){.kind = OP_UPDATE_STREAMS, .out = {p->streams}});
+    }
+    const slice normed = plan_slice(p, BUFFER_PROJECTED, p->streams.width);
+    update->out[1] = normed;
+    update->vectors[0] = c->norm;
+
+    op *down = plan_matmul(p, normed, NULL);
+    const slice low = plan_product(p, down, c->down, BUFFER_PRECISE);
+    const slice injection = plan_product(p, down, c->inject, BUFFER_PRECISE);
+    op *up = plan_matmul(p, low, NULL);
+    up->in[1] = low;
+    up->gate = GATE_SIGMOID;
+    const slice gates = plan_product(p, up, c->up, BUFFER_PROJECTED);
+    plan_add(p, (op){.kind = OP_GATE_STREAMS,
+                     .in = {normed, gates, injection},
+                     .out = {p->residual, c->inject ? p->coefficients : (slice){0}}});
+}
+
+// Manifold-constrained hyper-connections (mHC):
+//
+//   z    = scales * (W_mixer s) / rms(s) + bias   in three parts, with a scale for each
+//   x    = the sum over i of (sigmoid(z[i]) + epsilon) s[i]
+//   post = 2 sigmoid(the second part)             [N_STREAMS]
+//   mix  = softmax(each row of the third) + epsilon
+//
+// Sinkhorn's iterations then divide the columns of `mix` by their sums, then the rows, and so on,
+// ending with the columns.
+static void plan_sinkhorn_streams(planner *p, const residual_block *b) {
+    const residual_connection *c = &b->connection;
+    plan_update_streams(p, b);
+    slice z = {0};
+    if (c->mixer) z = plan_product(p, plan_matmul(p, p->streams, NULL), c->mixer, BUFFER_PRECISE);
+    plan_add(p, (op){.kind = OP_WEIGH_STREAMS,
+                     .in = {p->streams, z},
+                     .out = {p->residual, z.width > N_STREAMS ? p->coefficients : (slice){0}},
+                     .vectors = {c->bias, c->scales}});
+}
+
+// ---- Attention over depth
+
+// With n[i] = rmsnorm(streams[i]), which has no weight:
+//
+//   out = the sum over i of softmax(query . n / sqrt(n_embd))[i] n[i]
+static op *plan_depth_mix(planner *p, slice out, slice streams, const weight *query) {
+    return plan_add(p,
+                    (op){.kind = OP_DEPTH_MIX, .in = {streams}, .out = {out}, .vectors = {query}});
+}
+
+// In a later pass of the loop, each input takes in a message from the previous pass:
+//
+//   m = depth_mix(that pass's streams)
+//   t = W_down (rmsnorm(x), rmsnorm(m))
+//   x = (1 - tanh(W_forget t)) x + tanh(W_gain t) m
+//
+// The inputs go through each step together, so that a GPU can run them side by side.
+static void plan_messages(planner *p, const residual_connection *c, slice streams) {
+    const int n_embd = p->residual.width;
+    slice messages[CONNECTION_MAX_INPUTS], both[CONNECTION_MAX_INPUTS], low[CONNECTION_MAX_INPUTS];
+    slice forget[CONNECTION_MAX_INPUTS], gain[CONNECTION_MAX_INPUTS];
+    for (int i = 0; i < c->n_inputs; i++) {
+        messages[i] = plan_slice(p, BUFFER_PRECISE, n_embd);
+        both[i] = plan_slice(p, BUFFER_PROJECTED, 2 * n_embd);
+        op *own = plan_depth_mix(p, plan_parts(p, p->residual, i, 1), streams, c->queries[i]);
+        op *theirs = plan_depth_mix(p, messages[i], p->message_streams, c->messages[i].query);
+        own->out[1] = plan_parts(p, both[i], 0, 1);
+        theirs->out[1] = plan_parts(p, both[i], 1, 1);
+    }
+    for (int i = 0; i < c->n_inputs; i++)
+        low[i] =
+            plan_product(p, plan_matmul(p, both[i], NULL), c->messages[i].down, BUFFER_PRECISE);
+    for (int i = 0; i < c->n_inputs; i++) {
+        op *up = plan_matmul(p, low[i], NULL);
+        forget[i] = plan_product(p, up, c->messages[i].forget, BUFFER_PROJECTED);
+        gain[i] = plan_product(p, up, c->messages[i].gain, BUFFER_PROJECTED);
+    }
+    for (int i = 0; i < c->n_inputs; i++) {
+        const slice x = plan_parts(p, p->residual, i, 1);
+        plan_add(
+            p,
+            (op){.kind = OP_GATE_MESSAGE, .in = {x, messages[i], forget[i], gain[i]}, .out = {x}});
+    }
+}
+
+// s[sum] += y, and each input is a depth mix of the streams so far. The first layer's inputs are
+// the embedding itself.
+static void plan_depth_streams(planner *p, const residual_connection *c) {
+    const slice streams = plan_parts(p, p->streams, 0, c->n_read);
+    plan_norm(p, plan_parts(p, p->streams, c->sum, 1), p->residual, NULL)->adds = !c->starts_sum;
+    if (c->sum >= c->n_read)
+        plan_norm(p, p->message_streams,
+                  plan_parts(p, p->streams, c->n_read, c->sum + 1 - c->n_read), NULL);
+    if (c->messages[0].query) {
+        plan_messages(p, c, streams);
+        return;
+    }
+    for (int i = 0; i < c->n_inputs; i++) {
+        const slice x = plan_parts(p, p->residual, i, 1);
+        if (i > 0 && c->queries[i] == c->queries[0])
+            plan_norm(p, x, p->residual, NULL);
+        else if (c->queries[i])
+            plan_depth_mix(p, x, streams, c->queries[i]);
+    }
+}
+
+// ---- Any kind
+
+void plan_connection(planner *p, const residual_block *b) {
+    switch (p->plan->net->residual) {
+    case RESIDUAL_PLAIN: break;
+    case RESIDUAL_GATED: plan_gated_streams(p, b); break;
+    case RESIDUAL_SINKHORN: plan_sinkhorn_streams(p, b); break;
+    case RESIDUAL_DEPTH: plan_depth_streams(p, &b->connection); break;
+    }
+}
+
+// That is the latest sum under attention over depth, and otherwise the mean of the streams.
+void plan_read_streams(planner *p, const residual_connection *c, slice out) {
+    if (p->plan->net->residual == RESIDUAL_DEPTH)
+        plan_norm(p, out, plan_parts(p, p->streams, c->sum, 1), NULL);
+    else
+        plan_add(p, (op){.kind = OP_WEIGH_STREAMS, .in = {p->streams}, .out = {out}});
+}
+
+// ==== src/plan/planner.c
+// planner.c: see planner.h.
+
+// ---- Adding slices and ops
+
+slice plan_slice(planner *p, buffer_id buffer, int width) {
+    const slice s = {buffer, p->used[buffer], width};
+    p->used[buffer] += round_up(width, GROUP);
+    p->plan->widths[buffer] = max_int(p->plan->widths[buffer], p->used[buffer]);
+    return s;
+}
+
+op *plan_add(planner *p, op o) {
+    op *added = &p->plan->ops[p->plan->n_ops++];
+    *added = o;
+    added->block = p->block;
+    added->outputs_only = p->outputs_only;
+    return added;
+}
+
+op *plan_matmul(planner *p, slice in, const weight *norm) {
+    return plan_add(p, (op){.kind = OP_MATMUL, .in = {in}, .norm = norm});
+}
+
+slice plan_product(planner *p, op *matmul, const weight *matrix, buffer_id buffer) {
+    if (!matrix) return (slice){0};
+    const int index = matmul->n_matrices++;
+    matmul->matrices[index] = matrix;
+    matmul->out[index] = plan_slice(p, buffer, matrix->n_out * matrix->n_experts);
+    return matmul->out[index];
+}
+
+op *plan_matmul_into(planner *p, slice out, const weight *matrix, slice in) {
+    return plan_add(
+        p,
+        (op){.kind = OP_MATMUL, .in = {in}, .out = {out}, .matrices = {matrix}, .n_matrices = 1});
+}
+
+op *plan_norm(planner *p, slice out, slice in, const weight *norm) {
+    return plan_add(p, (op){.kind = OP_NORM, .in = {in}, .out = {out}, .norm = norm});
+}
+
+// ---- Ops that look back
+
+op *plan_with_history(planner *p, op o, op_history history) {
+    const slice x = o.in[0];
+    const size_t bytes = (size_t)history.depth * (size_t)x.width * sizeof(float);
+    o.history = history;
+    op *added = plan_add(p, o);
+    plan_add(p, (op){.kind = OP_REMEMBER,
+                     .in = {x},
+                     .history = history,
+                     .state = {OP_STATE_HISTORY, history.slot, bytes}});
+    return added;
+}
+
+// With x[i] as the input of the token i * dilation places back, or 0 before the start:
+//
+//   sum = the sum over i of (taps[CONV_TAPS - 1 - i] + dynamic[head][i]) * x[i]
+//   out = scale * (sum + x[0]), or without adds_input scale * sum; with has_silu, silu of that
+op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in, slice dynamic) {
+    op o = {.kind = OP_SHORT_CONV, .in = {in, dynamic}, .out = {out}, .conv = c};
+    for (int i = 0; i < CONV_TAPS; i++) o.vectors[i] = c->taps[CONV_TAPS - 1 - i];
+    return plan_with_history(p, o, (op_history){c->state_slot, (CONV_TAPS - 1) * c->dilation});
+}
+
+// ---- The end of a block
+
+slice plan_result(planner *p) {
+    const bool needs_slice = p->block->out_norm || p->block->out_conv.taps[0];
+    return needs_slice ? plan_slice(p, BUFFER_PRECISE, p->residual.width) : p->residual;
+}
+
+bool plan_adds(const planner *p, slice result) {
+    return result.buffer == BUFFER_RESIDUAL && p->plan->net->residual == RESIDUAL_PLAIN;
+}
+
+// x = out_scale * (x + rmsnorm(y, out_norm)), or x = out_conv(y)
+void plan_finish(planner *p, slice result) {
+    const residual_block *b = p->block;
+    if (b->out_conv.taps[0]) plan_short_conv(p, &b->out_conv, p->residual, result, (slice){0});
+    if (!b->out_norm) return;
+    op *sum = plan_norm(p, p->residual, result, b->out_norm);
+    sum->adds = true;
+    sum->factor = b->out_scale;
+}
+
+void plan_output(planner *p, const weight *out, slice heads, const weight *norm, op_gate gate,
+                 slice gates) {
+    const slice result = plan_result(p);
+    op *projection = plan_matmul_into(p, result, out, heads);
+    projection->norm = norm;
+    projection->in[1] = gates;
+    projection->gate = gates.width ? gate : GATE_NONE;
+    projection->adds = plan_adds(p, result);
+    plan_finish(p, result);
 }
 
 // ==== src/cpu/arm.c
@@ -8680,14 +10330,15 @@ typedef struct delta_rule {
     float *state; // [size][STATE_SLICE]
     const float *q, *k, *v;
     float beta, decay;
+    const float *decays; // or NULL; one for each key channel, with a `decay` of 1
     int size;
     float *out;
 
     // One sweep over the state can also take S k for the next token, which then needs no sweep of
-    // its own for that.
-    const float *next_k; // or NULL
+    // its own for that. With `decays`, these two keys have been multiplied by their token's.
+    const float *recalled_k, *next_k; // the latter may be NULL
     float *recalled;     // [STATE_SLICE]: left as S next_k, or without that as garbage
-    bool has_recalled;   // `recalled` already holds S k
+    bool has_recalled;   // `recalled` already holds S recalled_k
 } delta_rule;
 
 // A tier's kernels. Lengths are multiples of SUM_LANES unless a comment says otherwise.
@@ -8703,6 +10354,16 @@ typedef struct kernels {
 
     // y = a y + b x
     void (*blend)(float *y, float a, const float *x, float b, int n);
+
+    // out = the sum of weights[i] * rows[i], in order, for any n; `out` may be one of the rows.
+    void (*combine)(float *out, const float *const *rows, const float *weights, int n_rows, int n);
+
+    // y += a * b
+    void (*multiply_add)(float *y, const float *a, const float *b, int n);
+    float (*dot)(const float *a, const float *b, int n);
+
+    // x = e^x
+    void (*exponentiate)(float *x, int n);
 
     // rows[t][column + r] += weights[t] * sums[t][r], for the PANEL_ROWS sums of `n` tokens.
     void (*add_to_rows)(float *const *rows, size_t column, const float *sums, const float *weights,
@@ -8756,6 +10417,13 @@ INFER_PRIVATE const kernels *i8mm_kernels(void);
 #endif
 
 // ---- The steps that all tiers share
+
+INFER_INLINE float kernel_combine_one(const float *const *rows, const float *weights, int n_rows,
+                                      int i) {
+    float sum = weights[0] * rows[0][i];
+    for (int row = 1; row < n_rows; row++) sum = fused(weights[row], rows[row][i], sum);
+    return sum;
+}
 
 INFER_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
 #pragma GCC unroll 4
@@ -8917,7 +10585,7 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *bl
         .round_to_bf16 = TIER(round_to_bf16), .gate = TIER(gate), .softmax = TIER(softmax),        \
         .convolve = TIER(convolve), .recur = TIER(recur), .round_to_int16 = TIER(round_to_int16),  \
         .round_weights = TIER(round_weights), .to_halves = TIER(to_halves),                        \
-        .from_halves = TIER(from_halves), .widen = TIER(widen)                                     \
+        .from_halves = TIER(from_halves), .combine = TIER(combine), .multiply_add = TIER(multiply_add), .dot = TIER(dot_floats), .exponentiate = TIER(exponentiate), .widen = TIER(widen)                                     \
     }
 
 #endif
@@ -9108,6 +10776,40 @@ SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
         vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
 }
 
+SIMD void TIER(combine)(float *out, const float *const *rows, const float *weights, int n_rows,
+                        int n) {
+    int i = 0;
+    for (; i + 2 * LANES <= n; i += 2 * LANES) {
+        vec_floats sums[2];
+        unrolled_for (int v = 0; v < 2; v++) sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
+        for (int row = 1; row < n_rows; row++) {
+            unrolled_for (int v = 0; v < 2; v++)
+                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)), sums[v]);
+        }
+        unrolled_for (int v = 0; v < 2; v++) vec_store(out + (i + v * LANES), sums[v]);
+    }
+    for (; i < n; i++) out[i] = kernel_combine_one(rows, weights, n_rows, i);
+}
+
+SIMD void TIER(multiply_add)(float *y, const float *a, const float *b, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store(y + i, vec_fma(vec_load(a + i), vec_load(b + i), vec_load(y + i)));
+}
+
+SIMD float TIER(dot_floats)(const float *a, const float *b, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES)
+            sums[part / LANES] =
+                vec_fma(vec_load(a + i + part), vec_load(b + i + part), sums[part / LANES]);
+    }
+    return TIER(sum_lanes)(sums);
+}
+
+SIMD void TIER(exponentiate)(float *x, int n) {
+    for (int i = 0; i < n; i += LANES) vec_store(x + i, TIER(exponential)(vec_load(x + i)));
+}
+
 // The next panel's sums will be added to the columns that follow, so those are prefetched.
 SIMD void TIER(add_to_rows)(float *const *rows, size_t column, const float *sums,
                             const float *weights, int n) {
@@ -9280,6 +10982,37 @@ SIMD_INLINE void TIER(unpack_mxfp4)(vec_group *g, const uint8_t *fields, size_t 
                                             (vec_ints)((exponent - 1) << 23));
 }
 
+// A scale's bits are moved into a float, x. If it is subnormal, x has a leading 1 too many, and
+// 2 x - 2^-7 is the right value. That is less than x in no other case.
+SIMD_INLINE void TIER(unpack_nvfp4)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words bytes = WORD(4 + 16 * n + i / 4 * 8 + i % 2 * 4);
+        g->codes[i] = vec_lookup(levels, vec_nibbles(bytes, i / 2 % 2));
+    }
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words bits = vec_load_u16(HALF_AT(2 * n)) << (20 - 8 * half) & 127 << 20;
+        vec_floats x = (vec_floats)(bits + ((127 - 8) << 23));
+        x = vec_min(x, vec_fma(x, vec_splat(2), vec_splat(-0x1p-7F)));
+        g->scales[half] = (vec_floats)((vec_ints)x & (bits != 127 << 20));
+    }
+}
+
+// Exchanges the bits of `mask` with those `distance` above them.
+SIMD_INLINE vec_words TIER(swap_bits)(vec_words words, uint32_t mask, int distance) {
+    vec_words changed = (words ^ words >> distance) & mask;
+    return words ^ changed ^ changed << distance;
+}
+
+// A word is a 4 x 4 matrix of bit pairs. Once it is transposed, consecutive codes are a byte apart.
+SIMD_INLINE void TIER(unpack_q2)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words pairs = TIER(swap_bits)(WORD(2 + 8 * n + 4 * half), 0x00cc00cc, 6);
+        pairs = TIER(swap_bits)(pairs, 0x0000f0f0, 12);
+        unrolled_for (int i = 0; i < 4; i++) g->codes[4 * half + i] = pairs >> 2 * i & BYTES(3);
+    }
+}
+
 SIMD_INLINE void TIER(unpack_q2k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
     unrolled_for (int i = 0; i < 8; i++)
         g->codes[i] = WORD(16 + n / 4 * 32 + 4 * i) >> n % 4 * 2 & BYTES(3);
@@ -9320,6 +11053,8 @@ SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, 
     case FORMAT_IQ4_NL: TIER(unpack_iq4)(&g, fields, row, 2); break;
     case FORMAT_IQ4_XS: TIER(unpack_iq4xs)(&g, fields, row, index); break;
     case FORMAT_MXFP4: TIER(unpack_mxfp4)(&g, fields, row); break;
+    case FORMAT_NVFP4: TIER(unpack_nvfp4)(&g, fields, row, index); break;
+    case FORMAT_Q2_0: TIER(unpack_q2)(&g, fields, row, index); break;
     default: break;
     }
     return g;
@@ -9524,7 +11259,7 @@ SIMD_INLINE vec_floats TIER(add_parts)(const vec_floats sums[STATE_PARTS]) {
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// recalled = S k
+// recalled = S recalled_k
 SIMD_INLINE void TIER(recall)(const delta_rule *d) {
     for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
         vec_floats sums[2][STATE_PARTS] = {{{0}}};
@@ -9532,7 +11267,7 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
             unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
                 const size_t part = n / 2, v = n % 2, i = first + part;
                 const vec_floats s = vec_load(d->state + i * STATE_SLICE + j + v * LANES);
-                sums[v][part] = vec_fma(s, vec_splat(d->k[i]), sums[v][part]);
+                sums[v][part] = vec_fma(s, vec_splat(d->recalled_k[i]), sums[v][part]);
             }
         }
         unrolled_for (size_t v = 0; v < 2; v++)
@@ -9541,7 +11276,7 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
 }
 
 // Updates `n_vectors` of the slice from value `j` on.
-SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next) {
+SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next, bool has_decays) {
     const vec_floats decay = vec_splat(d.decay);
     vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
     unrolled_for (size_t v = 0; v < n_vectors; v++)
@@ -9552,9 +11287,10 @@ SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bo
             const size_t i = first + part;
             const vec_floats key = vec_splat(d.k[i]), query = vec_splat(d.q[i]);
             const vec_floats next_key = has_next ? vec_splat(d.next_k[i]) : key;
+            const vec_floats own_decay = has_decays ? vec_splat(d.decays[i]) : decay;
             unrolled_for (size_t v = 0; v < n_vectors; v++) {
                 float *at = d.state + i * STATE_SLICE + j + v * LANES;
-                const vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                const vec_floats s = vec_fma(key, delta[v], own_decay * vec_load(at));
                 vec_store(at, s);
                 out[v][part] = vec_fma(s, query, out[v][part]);
                 if (has_next) next[v][part] = vec_fma(s, next_key, next[v][part]);
@@ -9567,16 +11303,23 @@ SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bo
     }
 }
 
-SIMD void TIER(recur)(const delta_rule *d) {
+SIMD_INLINE void TIER(update_slice)(const delta_rule *d, bool has_decays) {
     const size_t n_with_next =
         LANES == 8 ? 1 : 2; // AVX2 has too few registers for both sets of sums
-    if (!d->has_recalled) TIER(recall)(d);
     if (d->next_k)
         for (size_t j = 0; j < STATE_SLICE; j += n_with_next * LANES)
-            TIER(update_state)(*d, j, n_with_next, true);
+            TIER(update_state)(*d, j, n_with_next, true, has_decays);
     else
         for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES)
-            TIER(update_state)(*d, j, 2, false);
+            TIER(update_state)(*d, j, 2, false, has_decays);
+}
+
+SIMD void TIER(recur)(const delta_rule *d) {
+    if (!d->has_recalled) TIER(recall)(d);
+    if (d->decays)
+        TIER(update_slice)(d, true);
+    else
+        TIER(update_slice)(d, false);
 }
 
 // ==== src/cpu/simd_floats.inc
@@ -9940,21 +11683,23 @@ SIMD_INLINE vec_floats ARM(add_group)(vec_floats sum, format f, const vec_group 
 
 // ---- One token
 
-// For formats whose block is one group: the panel's sums stay in registers, and its rows share the
-// values.
+// For formats whose block is one or two groups: the panel's sums stay in registers, and its rows
+// share the values.
 SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
-    const int size = f.block_bytes * PANEL_ROWS;
+    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
     vec_floats sums[ARM_VECTORS];
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) sums[v] = vec_load(p.out + v * LANES);
-    for (int at = 0; at < p.n_in; at += GROUP, p.groups += p.group_stride, p.panel += size) {
-        const activation_group scales = *p.groups;
-        const ARM(values) values = ARM(load_values)(p.groups);
+    for (int at = 0; at < p.n_in; at += f.block_weights, p.panel += size) {
         const uint8_t *ahead = simd_ahead(p.order, p.panel, size);
-        unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
-            if (v % 2 == 0) simd_prefetch(ahead, size, v / 2, ARM_VECTORS / 2);
-            vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, 0);
-            sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
-            arm_compiler_barrier(&sums[v]);
+        for (int n = 0; n < n_groups; n++, p.groups += p.group_stride, ahead += size / n_groups) {
+            const activation_group scales = *p.groups;
+            const ARM(values) values = ARM(load_values)(p.groups);
+            unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
+                if (v % 2 == 0) simd_prefetch(ahead, size / n_groups, v / 2, ARM_VECTORS / 2);
+                vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, n);
+                sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
+                arm_compiler_barrier(&sums[v]);
+            }
         }
     }
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) vec_store(p.out + v * LANES, sums[v]);
@@ -9987,7 +11732,7 @@ SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_fir
 #define DIRECT_KERNEL(name, ...)                                                                   \
     SIMD_NOINLINE void ARM(one_##name)(const product *p) {                                         \
         const format f = FORMAT_CONSTANTS(name, __VA_ARGS__);                                      \
-        if (f.block_weights == GROUP)                                                              \
+        if (f.block_weights < RUN_GROUPS * GROUP)                                                  \
             ARM(multiply_small_blocks)(*p, f);                                                     \
         else                                                                                       \
             ARM(multiply_large_blocks)(*p, f, false);                                              \
@@ -10137,21 +11882,23 @@ SIMD_INLINE vec_floats ARM(add_group)(vec_floats sum, format f, const vec_group 
 
 // ---- One token
 
-// For formats whose block is one group: the panel's sums stay in registers, and its rows share the
-// values.
+// For formats whose block is one or two groups: the panel's sums stay in registers, and its rows
+// share the values.
 SIMD_INLINE void ARM(multiply_small_blocks)(product p, format f) {
-    const int size = f.block_bytes * PANEL_ROWS;
+    const int size = f.block_bytes * PANEL_ROWS, n_groups = f.block_weights / GROUP;
     vec_floats sums[ARM_VECTORS];
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) sums[v] = vec_load(p.out + v * LANES);
-    for (int at = 0; at < p.n_in; at += GROUP, p.groups += p.group_stride, p.panel += size) {
-        const activation_group scales = *p.groups;
-        const ARM(values) values = ARM(load_values)(p.groups);
+    for (int at = 0; at < p.n_in; at += f.block_weights, p.panel += size) {
         const uint8_t *ahead = simd_ahead(p.order, p.panel, size);
-        unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
-            if (v % 2 == 0) simd_prefetch(ahead, size, v / 2, ARM_VECTORS / 2);
-            vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, 0);
-            sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
-            arm_compiler_barrier(&sums[v]);
+        for (int n = 0; n < n_groups; n++, p.groups += p.group_stride, ahead += size / n_groups) {
+            const activation_group scales = *p.groups;
+            const ARM(values) values = ARM(load_values)(p.groups);
+            unrolled_for (int v = 0; v < ARM_VECTORS; v++) {
+                if (v % 2 == 0) simd_prefetch(ahead, size / n_groups, v / 2, ARM_VECTORS / 2);
+                vec_group w = neon_unpack(f, p.panel, (size_t)v * LANES, n);
+                sums[v] = ARM(add_group)(sums[v], f, &w, &scales, values);
+                arm_compiler_barrier(&sums[v]);
+            }
         }
     }
     unrolled_for (size_t v = 0; v < ARM_VECTORS; v++) vec_store(p.out + v * LANES, sums[v]);
@@ -10184,7 +11931,7 @@ SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_fir
 #define DIRECT_KERNEL(name, ...)                                                                   \
     SIMD_NOINLINE void ARM(one_##name)(const product *p) {                                         \
         const format f = FORMAT_CONSTANTS(name, __VA_ARGS__);                                      \
-        if (f.block_weights == GROUP)                                                              \
+        if (f.block_weights < RUN_GROUPS * GROUP)                                                  \
             ARM(multiply_small_blocks)(*p, f);                                                     \
         else                                                                                       \
             ARM(multiply_large_blocks)(*p, f, false);                                              \
@@ -10378,7 +12125,8 @@ const kernels *i8mm_kernels(void) {
 // An int16 cache has the same panels, with their columns in pairs. After them come the scales of
 // the keys and then those of the values; see kv_int16.c.
 //
-// MLA keeps only its keys, as plain rows, and packs those that a query needs into panels.
+// Latent attention and sparse attention keep plain rows instead, each a key and then any value, and
+// pack those that a query needs into panels.
 #ifndef INFER_KV_H
 #define INFER_KV_H
 
@@ -10599,6 +12347,7 @@ typedef struct workspace {
     float query_scales[QUERY_BLOCK];
 
     float *tentative; // a copy of a part of the recurrent state, which tentative rows advance
+    infer_error fault; // of a read from the model's file during the step
 } workspace;
 
 typedef struct cpu_session {
@@ -10692,6 +12441,16 @@ INFER_INLINE row_range job_rows_to_prepare(const cpu_job *j) {
     if (j->n_rows <= FEW_ROWS) return (row_range){0, j->n_rows};
     if (j->thread->stage > 0) return (row_range){0, 0};
     return (row_range){job_first_row(j, 0), job_first_row(j, 1)};
+}
+
+// The integer below `end` that a float of a row holds. The row may have come from another machine.
+INFER_INLINE int job_index(float value, int end) {
+    return value > 0 ? (int)(value < (float)(end - 1) ? value : (float)(end - 1)) : 0;
+}
+
+// What an RMSNorm multiplies by.
+INFER_INLINE float job_norm_factor(const cpu_job *j, const float *x, int n, float epsilon) {
+    return 1 / sqrtf(j->kernels->sum_squares(x, n) / (float)n + epsilon);
 }
 
 // RMSNorm with a given mean square. It also writes the padding up to a multiple of SUM_LANES.
@@ -10826,6 +12585,39 @@ INFER_PRIVATE void cpu_keep_outputs(const cpu_job *j);
 INFER_PRIVATE void cpu_norm(const cpu_job *j); // and OP_HIDDEN
 INFER_PRIVATE void cpu_squares(const cpu_job *j);
 
+// In place, for a multiple of SUM_LANES: x = top * sigmoid(x), and x = cap * tanh(x / cap).
+INFER_PRIVATE void cpu_sigmoid(const cpu_job *j, float *x, float top, int n);
+INFER_PRIVATE void cpu_softcap(const cpu_job *j, float *x, float cap, int n);
+
+// LayerNorm, in place.
+INFER_PRIVATE void cpu_layer_norm(const cpu_job *j, float *x, const weight *w, const weight *bias);
+
+// Runs an op that works on each row alone, for this thread's share of the rows.
+INFER_PRIVATE void cpu_each_row(const cpu_job *j, void run(const cpu_job *j, int row));
+
+// ---- streams.c, history.c and kv.c: ops for cpu_each_row
+
+INFER_PRIVATE void cpu_update_streams(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_gate_streams(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_weigh_streams(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_gate_ngrams(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_depth_mix(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_gate_message(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_short_conv(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_pool(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_relative_bias(const cpu_job *j, int row);
+
+// ---- history.c
+
+INFER_PRIVATE void cpu_remember(const cpu_job *j);
+
+// ---- ngrams.c
+
+INFER_PRIVATE void cpu_ngrams(const cpu_job *j);
+
+// Fails if the step could not read the table, or may have read another model's.
+INFER_PRIVATE bool cpu_check_ngrams(const cpu *c, infer_error *err);
+
 // ---- kv.c
 
 INFER_PRIVATE uint64_t cpu_kv_bytes(const attention *a, int n_ctx, int n_batch);
@@ -10861,6 +12653,8 @@ INFER_PRIVATE void cpu_delta_rule(const cpu_job *j);
 
 #endif
 
+INFER_INLINE bool kv_has_rows(const attention *a) { return a->is_latent || a->n_selected; }
+
 // The dimensions of a value, padded to whole panels.
 INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_head_dim, PANEL_ROWS); }
 INFER_INLINE size_t kv_key_bytes(const attention *a) {
@@ -10874,7 +12668,7 @@ INFER_INLINE size_t kv_column_bytes(const attention *a) {
 
 INFER_INLINE size_t kv_panels_bytes(const attention *a) {
     return KV_CHUNK * (kv_key_bytes(a) +
-                       (attention_is_latent(a) ? 0 : format_bytes(a->value_format, kv_values(a))));
+                       (a->is_latent ? 0 : format_bytes(a->value_format, kv_values(a))));
 }
 
 INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
@@ -10884,9 +12678,12 @@ INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
 // The two things that a position of the cache holds.
 typedef enum kv_side { KV_KEY, KV_VALUE } kv_side;
 
+// Where a row's value starts. A latent row is its own value.
+INFER_INLINE size_t kv_value_offset(const attention *a) { return a->is_latent ? 0 : kv_key_bytes(a); }
+
 // In an int16 cache, the BF16 scale of each position of a chunk.
 INFER_INLINE uint16_t *kv_scales(const attention *a, uint8_t *chunk, kv_side side) {
-    return (uint16_t *)(chunk + kv_panels_bytes(a)) + (size_t)side * KV_CHUNK;
+    return (uint16_t *)(chunk + kv_panels_bytes(a)) + (a->is_latent ? 0 : (size_t)side * KV_CHUNK);
 }
 
 INFER_INLINE bool kv_is_int16(const cpu_job *j) {
@@ -10920,6 +12717,26 @@ INFER_INLINE uint8_t *kv_copy(void *cached, void *outside, size_t size, bool is_
 // the `n` values. A length of 0 does nothing.
 INFER_PRIVATE void kv_rotate(float *x, int n, int length);
 
+// Undoes a row's RoPE on one head.
+INFER_PRIVATE void kv_undo_rope(const cpu_job *j, float *head, int row);
+
+// ---- kv_rows.c
+
+// Up to a chunk of a query's keys, in a cache of rows. The last is repeated to fill a panel.
+typedef struct kv_rows {
+    const uint8_t *rows[KV_CHUNK];
+    uint16_t scales[2][KV_CHUNK]; // in an int16 cache, by kv_side
+} kv_rows;
+
+// Finds `n` of a row's keys from `start` on, which counts positions or the items of its list.
+INFER_PRIVATE void kv_find_rows(const cpu_job *j, int row, int kv_head, int start, int n,
+                                kv_rows *found);
+
+// These pack ws->kv_panel for an int16 product, and return it: with PANEL_ROWS keys from `first`
+// on, or with PANEL_ROWS dimensions of `n` values from `first` on.
+INFER_PRIVATE const int16_t *kv_pack_keys(const cpu_job *j, const kv_rows *found, int first);
+INFER_PRIVATE const int16_t *kv_pack_values(const cpu_job *j, const kv_rows *found, int first, int n);
+
 // ---- kv_int16.c
 
 // Stores the F16 key or value in ws->halves at position `at` of a chunk, or fetches it to there.
@@ -10942,15 +12759,11 @@ typedef struct query_block {
     int kv_head, first, n;
 } query_block;
 
-// The keys that a query attends to: positions or, in sparse attention, indices into its selection.
-typedef struct key_range {
-    int first, end;
-} key_range;
-
 int cpu_partial_floats(const attention *a) { return kv_values(a) + 16; }
 
 int cpu_attended_chunks(const attention *a, int n_ctx) {
-    int most = attention_reach(a);
+    int most = attention_most_keys(a, n_ctx);
+    if (attention_lists_keys(a)) return divide_up(most, KV_CHUNK);
     if (a->window) most += KV_CHUNK - 1; // a window can start anywhere in a chunk
     return divide_up(min_int(most, n_ctx), KV_CHUNK);
 }
@@ -10960,13 +12773,14 @@ static int attention_group(const cpu_job *j) {
     return j->op->attention->n_heads / j->op->attention->n_kv_heads;
 }
 
+// The keys that a query attends to: positions, or items of its list.
 static key_range attention_keys(const cpu_job *j, int query) {
     const attention *a = j->op->attention;
     struct row_place place = j->cpu->rows[query / attention_group(j)];
     const step_span *span = &j->cpu->step->spans[place.span];
     int end = a->sees_span ? span->position + span->n_rows : place.position + 1;
-    return (key_range){a->window ? max_int(place.position + 1 - a->window, 0) : 0,
-                       a->n_selected ? min_int(end, a->n_selected) : end};
+    if (attention_lists_keys(a)) return (key_range){0, attention_count_keys(a, end)};
+    return (key_range){a->window ? max_int(place.position + 1 - a->window, 0) : 0, end};
 }
 
 // The range of chunks that queries [first, first + n) attend to.
@@ -10983,20 +12797,6 @@ static float *attention_head(const cpu_job *j, slice s, int kv_head, int query) 
 }
 
 // ---- One chunk
-
-// For MLA: finds the cached rows of `n` keys from `start` on, and repeats the last to fill a panel.
-// A selection may have come from another machine, so its positions are clamped.
-static void attention_find_rows(const cpu_job *j, int row, int start, int n, const uint8_t **rows) {
-    const attention *a = j->op->attention;
-    struct row_place place = j->cpu->rows[row];
-    for (int i = 0; i < round_up(n, PANEL_ROWS); i++) {
-        int at = start + min_int(i, n - 1);
-        if (a->n_selected)
-            at = (int)fminf(fmaxf(job_row(j, j->op->in[1], row)[at], 0), (float)place.position);
-        rows[i] =
-            kv_chunk(j, place.span, at / KV_CHUNK, 0) + (size_t)(at % KV_CHUNK) * kv_key_bytes(a);
-    }
-}
 
 // Makes a block's queries the current tile, for cpu_score_keys. Keys of integers need them as
 // integers.
@@ -11037,6 +12837,17 @@ static int attention_chunk_keys(const cpu_job *j, query_block b, int chunk) {
     return min_int(attention_keys(j, b.first + b.n - 1).end - chunk * KV_CHUNK, KV_CHUNK);
 }
 
+// Adds a query's relative bias to its scores of a chunk's first `n` keys.
+static void attention_add_bias(const cpu_job *j, query_block b, int t, int chunk, int n, float *scores) {
+    const int position = j->cpu->rows[(b.first + t) / attention_group(j)].position;
+    const int start = position + 1 - j->op->attention->relative.table->n_out - chunk * KV_CHUNK;
+    const int first = max_int(start, 0);
+    if (first >= n) return;
+    const float *bias = attention_head(j, j->op->in[3], b.kv_head, b.first + t) + (first - start);
+    j->kernels->combine(scores + first, (const float *[]){scores + first, bias},
+                        (const float[]){1, 1}, 2, n - first);
+}
+
 // Masks the scores of a block's query t to the keys that it sees, and turns them into
 // exp(score - largest), which it returns. It writes the largest score and the sum to `partial`.
 static float *attention_weigh(const cpu_job *j, query_block b, int t, int chunk, int n_keys,
@@ -11047,6 +12858,7 @@ static float *attention_weigh(const cpu_job *j, query_block b, int t, int chunk,
     float *scores = j->ws->scores + (size_t)t * SCORE_STRIDE;
     float *totals = partial + kv_values(j->op->attention);
     if (end <= 0 || first >= n_keys) return memset(scores, 0, (size_t)n_padded * sizeof *scores);
+    if (j->op->in[3].width) attention_add_bias(j, b, t, chunk, min_int(end, n_keys), scores);
     for (int at = 0; at < first; at++) scores[at] = -INFINITY;
     for (int at = end; at < n_padded; at++) scores[at] = -INFINITY;
     totals[PARTIAL_SUM] = j->kernels->softmax(scores, n_padded, &totals[PARTIAL_MAX]);
@@ -11058,9 +12870,19 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
     const attention *a = j->op->attention;
     const workspace *ws = j->ws;
     const int n_keys = attention_chunk_keys(j, b, chunk);
-    uint8_t *cached =
-        kv_chunk(j, j->cpu->rows[b.first / attention_group(j)].span, chunk, b.kv_head);
-    const int16_t *keys = (const int16_t *)cached, *values = keys + KV_CHUNK * (size_t)a->head_dim;
+    const int row = b.first / attention_group(j);
+    const bool has_rows = kv_has_rows(a);
+    kv_rows found;
+    const int16_t *keys = NULL;
+    const uint16_t *key_scales = found.scales[KV_KEY], *value_scales = found.scales[KV_VALUE];
+    if (has_rows) {
+        kv_find_rows(j, row, b.kv_head, chunk * KV_CHUNK, n_keys, &found);
+    } else {
+        uint8_t *cached = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
+        keys = (const int16_t *)cached;
+        key_scales = kv_scales(a, cached, KV_KEY);
+        value_scales = kv_scales(a, cached, KV_VALUE);
+    }
 
     int16_product p = {.tokens = ws->queries,
                        .token_scales = ws->query_scales,
@@ -11069,8 +12891,8 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
                        .token_stride = cpu_query_stride(a->head_dim),
                        .out_stride = SCORE_STRIDE};
     for (int at = 0; at < n_keys; at += PANEL_ROWS) {
-        p.panel = keys + (size_t)at * (size_t)a->head_dim;
-        p.row_scales = kv_scales(a, cached, KV_KEY) + at;
+        p.panel = has_rows ? kv_pack_keys(j, &found, at) : keys + (size_t)at * (size_t)a->head_dim;
+        p.row_scales = key_scales + at;
         p.out = ws->scores + at;
         j->kernels->multiply_int16(&p);
     }
@@ -11081,7 +12903,7 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
     for (size_t t = 0; t < (size_t)b.n; t++)
         units[t] =
             j->kernels->round_weights(ws->weights + t * KV_CHUNK, ws->scores + t * SCORE_STRIDE,
-                                      kv_scales(a, cached, KV_VALUE), round_up(n_keys, SUM_LANES));
+                                      value_scales, round_up(n_keys, SUM_LANES));
 
     p = (int16_product){.tokens = ws->weights,
                         .token_scales = units,
@@ -11090,7 +12912,7 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
                         .token_stride = KV_CHUNK,
                         .out_stride = stride};
     for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
-        p.panel = values + (size_t)at * KV_CHUNK;
+        p.panel = has_rows ? kv_pack_values(j, &found, at, n_keys) : keys + (size_t)(a->head_dim + at) * KV_CHUNK;
         p.out = partials + at;
         j->kernels->multiply_int16(&p);
     }
@@ -11099,18 +12921,19 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
 static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, float *partials,
                                    size_t stride) {
     const attention *a = j->op->attention;
-    int row = (b.first + b.n - 1) / attention_group(j), start = chunk * KV_CHUNK;
-    const int n_keys = attention_chunk_keys(j, b, chunk);
-    const bool is_latent = attention_is_latent(a);
-    const bool is_plain = !is_latent && !a->value_format->code_bits; // the values are F16 panels
-    const uint8_t *keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
-    const uint8_t *values = keys + KV_CHUNK * kv_key_bytes(a);
-    const uint8_t *rows[KV_CHUNK]; // of the values, if those must be dequantized
-    if (is_latent)
-        attention_find_rows(j, row, start, n_keys, rows);
-    else if (!is_plain)
-        for (int i = 0; i < n_keys; i++) rows[i] = values + (size_t)i * kv_column_bytes(a);
-    cpu_score_keys(j, keys, is_latent ? rows : NULL, n_keys, b.n);
+    const int row = b.first / attention_group(j), n_keys = attention_chunk_keys(j, b, chunk);
+    const bool has_rows = kv_has_rows(a);
+    const bool is_plain = !has_rows && !a->value_format->code_bits; // the values are F16 panels
+    const uint8_t *keys = NULL, *values = NULL;
+    kv_rows found; // or the columns of the values, if those must be dequantized
+    if (has_rows) {
+        kv_find_rows(j, row, b.kv_head, chunk * KV_CHUNK, n_keys, &found);
+    } else {
+        keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
+        values = keys + KV_CHUNK * kv_key_bytes(a);
+        for (int i = 0; i < n_keys && !is_plain; i++) found.rows[i] = values + (size_t)i * kv_column_bytes(a);
+    }
+    cpu_score_keys(j, keys, has_rows ? found.rows : NULL, n_keys, b.n);
 
     const float *weights[QUERY_BLOCK];
     for (int t = 0; t < b.n; t++)
@@ -11121,9 +12944,10 @@ static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, f
                  .floats = weights,
                  .out_stride = stride};
     for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
-        size_t offset = (size_t)at / PANEL_ROWS * kv_column_bytes(a) * (is_latent ? 1 : KV_CHUNK);
+        const size_t column = (size_t)at / PANEL_ROWS * kv_column_bytes(a);
+const size_t offset = has_rows ? kv_value_offset(a) + column : column * KV_CHUNK;
         if (!is_plain)
-            j->kernels->widen((float *)j->ws->kv_panel, a->value_format, rows, offset, n_keys);
+            j->kernels->widen((float *)j->ws->kv_panel, a->value_format, found.rows, offset, n_keys);
         p.panel = is_plain ? values + offset : j->ws->kv_panel;
         p.out = partials + at;
         j->kernels->multiply(&p);
@@ -11162,20 +12986,23 @@ static void attention_merge(const cpu_job *j, float *total, const float *next) {
 static void attention_finish(const cpu_job *j, float *total, int kv_head, int query) {
     const attention *a = j->op->attention;
     int n = kv_values(a), head = kv_head * attention_group(j) + query % attention_group(j);
-    float sink = a->sinks ? exponential(job_vector(j, a->sinks)[head] - total[n + PARTIAL_MAX]) : 0;
+    const int row = query / attention_group(j);
+    const float *sinks = a->sink_scores ? job_row(j, j->op->in[2], row) : job_vector(j, a->sinks);
+    float sink = sinks ? exponential(sinks[head] - total[n + PARTIAL_MAX]) : 0;
     j->kernels->scale(total, total, 1 / (total[n + PARTIAL_SUM] + sink), NULL, n);
     kv_rotate(total, a->value_head_dim, attention_rotation(a, true));
+    if (attention_rotates_values(a)) kv_undo_rope(j, total, row);
     memcpy(attention_head(j, j->op->out[0], kv_head, query), total,
            (size_t)a->value_head_dim * sizeof *total);
 }
 
 // ---- Sharing out the work
 
-// The number of a span's consecutive queries that may share blocks. In sparse attention each row
-// has its own selection, so only the queries of one row may.
+// The number of a span's consecutive queries that may share blocks. Where each row has its own
+// list of keys, only the queries of one row may.
 static int attention_run_queries(const cpu_job *j, int span) {
     return attention_group(j) *
-           (j->op->attention->n_selected ? 1 : j->cpu->step->spans[span].n_rows);
+           (attention_lists_keys(j->op->attention) ? 1 : j->cpu->step->spans[span].n_rows);
 }
 
 static int attention_span_blocks(const cpu_job *j, int span) {
@@ -11510,6 +13337,40 @@ SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
         vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
 }
 
+SIMD void TIER(combine)(float *out, const float *const *rows, const float *weights, int n_rows,
+                        int n) {
+    int i = 0;
+    for (; i + 2 * LANES <= n; i += 2 * LANES) {
+        vec_floats sums[2];
+        unrolled_for (int v = 0; v < 2; v++) sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
+        for (int row = 1; row < n_rows; row++) {
+            unrolled_for (int v = 0; v < 2; v++)
+                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)), sums[v]);
+        }
+        unrolled_for (int v = 0; v < 2; v++) vec_store(out + (i + v * LANES), sums[v]);
+    }
+    for (; i < n; i++) out[i] = kernel_combine_one(rows, weights, n_rows, i);
+}
+
+SIMD void TIER(multiply_add)(float *y, const float *a, const float *b, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store(y + i, vec_fma(vec_load(a + i), vec_load(b + i), vec_load(y + i)));
+}
+
+SIMD float TIER(dot_floats)(const float *a, const float *b, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES)
+            sums[part / LANES] =
+                vec_fma(vec_load(a + i + part), vec_load(b + i + part), sums[part / LANES]);
+    }
+    return TIER(sum_lanes)(sums);
+}
+
+SIMD void TIER(exponentiate)(float *x, int n) {
+    for (int i = 0; i < n; i += LANES) vec_store(x + i, TIER(exponential)(vec_load(x + i)));
+}
+
 // The next panel's sums will be added to the columns that follow, so those are prefetched.
 SIMD void TIER(add_to_rows)(float *const *rows, size_t column, const float *sums,
                             const float *weights, int n) {
@@ -11682,6 +13543,37 @@ SIMD_INLINE void TIER(unpack_mxfp4)(vec_group *g, const uint8_t *fields, size_t 
                                             (vec_ints)((exponent - 1) << 23));
 }
 
+// A scale's bits are moved into a float, x. If it is subnormal, x has a leading 1 too many, and
+// 2 x - 2^-7 is the right value. That is less than x in no other case.
+SIMD_INLINE void TIER(unpack_nvfp4)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words bytes = WORD(4 + 16 * n + i / 4 * 8 + i % 2 * 4);
+        g->codes[i] = vec_lookup(levels, vec_nibbles(bytes, i / 2 % 2));
+    }
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words bits = vec_load_u16(HALF_AT(2 * n)) << (20 - 8 * half) & 127 << 20;
+        vec_floats x = (vec_floats)(bits + ((127 - 8) << 23));
+        x = vec_min(x, vec_fma(x, vec_splat(2), vec_splat(-0x1p-7F)));
+        g->scales[half] = (vec_floats)((vec_ints)x & (bits != 127 << 20));
+    }
+}
+
+// Exchanges the bits of `mask` with those `distance` above them.
+SIMD_INLINE vec_words TIER(swap_bits)(vec_words words, uint32_t mask, int distance) {
+    vec_words changed = (words ^ words >> distance) & mask;
+    return words ^ changed ^ changed << distance;
+}
+
+// A word is a 4 x 4 matrix of bit pairs. Once it is transposed, consecutive codes are a byte apart.
+SIMD_INLINE void TIER(unpack_q2)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words pairs = TIER(swap_bits)(WORD(2 + 8 * n + 4 * half), 0x00cc00cc, 6);
+        pairs = TIER(swap_bits)(pairs, 0x0000f0f0, 12);
+        unrolled_for (int i = 0; i < 4; i++) g->codes[4 * half + i] = pairs >> 2 * i & BYTES(3);
+    }
+}
+
 SIMD_INLINE void TIER(unpack_q2k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
     unrolled_for (int i = 0; i < 8; i++)
         g->codes[i] = WORD(16 + n / 4 * 32 + 4 * i) >> n % 4 * 2 & BYTES(3);
@@ -11722,6 +13614,8 @@ SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, 
     case FORMAT_IQ4_NL: TIER(unpack_iq4)(&g, fields, row, 2); break;
     case FORMAT_IQ4_XS: TIER(unpack_iq4xs)(&g, fields, row, index); break;
     case FORMAT_MXFP4: TIER(unpack_mxfp4)(&g, fields, row); break;
+    case FORMAT_NVFP4: TIER(unpack_nvfp4)(&g, fields, row, index); break;
+    case FORMAT_Q2_0: TIER(unpack_q2)(&g, fields, row, index); break;
     default: break;
     }
     return g;
@@ -11926,7 +13820,7 @@ SIMD_INLINE vec_floats TIER(add_parts)(const vec_floats sums[STATE_PARTS]) {
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// recalled = S k
+// recalled = S recalled_k
 SIMD_INLINE void TIER(recall)(const delta_rule *d) {
     for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
         vec_floats sums[2][STATE_PARTS] = {{{0}}};
@@ -11934,7 +13828,7 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
             unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
                 const size_t part = n / 2, v = n % 2, i = first + part;
                 const vec_floats s = vec_load(d->state + i * STATE_SLICE + j + v * LANES);
-                sums[v][part] = vec_fma(s, vec_splat(d->k[i]), sums[v][part]);
+                sums[v][part] = vec_fma(s, vec_splat(d->recalled_k[i]), sums[v][part]);
             }
         }
         unrolled_for (size_t v = 0; v < 2; v++)
@@ -11943,7 +13837,7 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
 }
 
 // Updates `n_vectors` of the slice from value `j` on.
-SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next) {
+SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next, bool has_decays) {
     const vec_floats decay = vec_splat(d.decay);
     vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
     unrolled_for (size_t v = 0; v < n_vectors; v++)
@@ -11954,9 +13848,10 @@ SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bo
             const size_t i = first + part;
             const vec_floats key = vec_splat(d.k[i]), query = vec_splat(d.q[i]);
             const vec_floats next_key = has_next ? vec_splat(d.next_k[i]) : key;
+            const vec_floats own_decay = has_decays ? vec_splat(d.decays[i]) : decay;
             unrolled_for (size_t v = 0; v < n_vectors; v++) {
                 float *at = d.state + i * STATE_SLICE + j + v * LANES;
-                const vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                const vec_floats s = vec_fma(key, delta[v], own_decay * vec_load(at));
                 vec_store(at, s);
                 out[v][part] = vec_fma(s, query, out[v][part]);
                 if (has_next) next[v][part] = vec_fma(s, next_key, next[v][part]);
@@ -11969,16 +13864,23 @@ SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bo
     }
 }
 
-SIMD void TIER(recur)(const delta_rule *d) {
+SIMD_INLINE void TIER(update_slice)(const delta_rule *d, bool has_decays) {
     const size_t n_with_next =
         LANES == 8 ? 1 : 2; // AVX2 has too few registers for both sets of sums
-    if (!d->has_recalled) TIER(recall)(d);
     if (d->next_k)
         for (size_t j = 0; j < STATE_SLICE; j += n_with_next * LANES)
-            TIER(update_state)(*d, j, n_with_next, true);
+            TIER(update_state)(*d, j, n_with_next, true, has_decays);
     else
         for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES)
-            TIER(update_state)(*d, j, 2, false);
+            TIER(update_state)(*d, j, 2, false, has_decays);
+}
+
+SIMD void TIER(recur)(const delta_rule *d) {
+    if (!d->has_recalled) TIER(recall)(d);
+    if (d->decays)
+        TIER(update_slice)(d, true);
+    else
+        TIER(update_slice)(d, false);
 }
 
 // ==== src/cpu/simd_floats.inc
@@ -12755,6 +14657,40 @@ SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
         vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
 }
 
+SIMD void TIER(combine)(float *out, const float *const *rows, const float *weights, int n_rows,
+                        int n) {
+    int i = 0;
+    for (; i + 2 * LANES <= n; i += 2 * LANES) {
+        vec_floats sums[2];
+        unrolled_for (int v = 0; v < 2; v++) sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
+        for (int row = 1; row < n_rows; row++) {
+            unrolled_for (int v = 0; v < 2; v++)
+                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)), sums[v]);
+        }
+        unrolled_for (int v = 0; v < 2; v++) vec_store(out + (i + v * LANES), sums[v]);
+    }
+    for (; i < n; i++) out[i] = kernel_combine_one(rows, weights, n_rows, i);
+}
+
+SIMD void TIER(multiply_add)(float *y, const float *a, const float *b, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store(y + i, vec_fma(vec_load(a + i), vec_load(b + i), vec_load(y + i)));
+}
+
+SIMD float TIER(dot_floats)(const float *a, const float *b, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES)
+            sums[part / LANES] =
+                vec_fma(vec_load(a + i + part), vec_load(b + i + part), sums[part / LANES]);
+    }
+    return TIER(sum_lanes)(sums);
+}
+
+SIMD void TIER(exponentiate)(float *x, int n) {
+    for (int i = 0; i < n; i += LANES) vec_store(x + i, TIER(exponential)(vec_load(x + i)));
+}
+
 // The next panel's sums will be added to the columns that follow, so those are prefetched.
 SIMD void TIER(add_to_rows)(float *const *rows, size_t column, const float *sums,
                             const float *weights, int n) {
@@ -12927,6 +14863,37 @@ SIMD_INLINE void TIER(unpack_mxfp4)(vec_group *g, const uint8_t *fields, size_t 
                                             (vec_ints)((exponent - 1) << 23));
 }
 
+// A scale's bits are moved into a float, x. If it is subnormal, x has a leading 1 too many, and
+// 2 x - 2^-7 is the right value. That is less than x in no other case.
+SIMD_INLINE void TIER(unpack_nvfp4)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    static const uint8_t levels[] = {MXFP4_LEVELS};
+    unrolled_for (int i = 0; i < 8; i++) {
+        vec_words bytes = WORD(4 + 16 * n + i / 4 * 8 + i % 2 * 4);
+        g->codes[i] = vec_lookup(levels, vec_nibbles(bytes, i / 2 % 2));
+    }
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words bits = vec_load_u16(HALF_AT(2 * n)) << (20 - 8 * half) & 127 << 20;
+        vec_floats x = (vec_floats)(bits + ((127 - 8) << 23));
+        x = vec_min(x, vec_fma(x, vec_splat(2), vec_splat(-0x1p-7F)));
+        g->scales[half] = (vec_floats)((vec_ints)x & (bits != 127 << 20));
+    }
+}
+
+// Exchanges the bits of `mask` with those `distance` above them.
+SIMD_INLINE vec_words TIER(swap_bits)(vec_words words, uint32_t mask, int distance) {
+    vec_words changed = (words ^ words >> distance) & mask;
+    return words ^ changed ^ changed << distance;
+}
+
+// A word is a 4 x 4 matrix of bit pairs. Once it is transposed, consecutive codes are a byte apart.
+SIMD_INLINE void TIER(unpack_q2)(vec_group *g, const uint8_t *fields, size_t row, int n) {
+    unrolled_for (int half = 0; half < 2; half++) {
+        vec_words pairs = TIER(swap_bits)(WORD(2 + 8 * n + 4 * half), 0x00cc00cc, 6);
+        pairs = TIER(swap_bits)(pairs, 0x0000f0f0, 12);
+        unrolled_for (int i = 0; i < 4; i++) g->codes[4 * half + i] = pairs >> 2 * i & BYTES(3);
+    }
+}
+
 SIMD_INLINE void TIER(unpack_q2k)(vec_group *g, const uint8_t *fields, size_t row, int n) {
     unrolled_for (int i = 0; i < 8; i++)
         g->codes[i] = WORD(16 + n / 4 * 32 + 4 * i) >> n % 4 * 2 & BYTES(3);
@@ -12967,6 +14934,8 @@ SIMD_INLINE vec_group TIER(unpack)(format f, const uint8_t *fields, size_t row, 
     case FORMAT_IQ4_NL: TIER(unpack_iq4)(&g, fields, row, 2); break;
     case FORMAT_IQ4_XS: TIER(unpack_iq4xs)(&g, fields, row, index); break;
     case FORMAT_MXFP4: TIER(unpack_mxfp4)(&g, fields, row); break;
+    case FORMAT_NVFP4: TIER(unpack_nvfp4)(&g, fields, row, index); break;
+    case FORMAT_Q2_0: TIER(unpack_q2)(&g, fields, row, index); break;
     default: break;
     }
     return g;
@@ -13171,7 +15140,7 @@ SIMD_INLINE vec_floats TIER(add_parts)(const vec_floats sums[STATE_PARTS]) {
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// recalled = S k
+// recalled = S recalled_k
 SIMD_INLINE void TIER(recall)(const delta_rule *d) {
     for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
         vec_floats sums[2][STATE_PARTS] = {{{0}}};
@@ -13179,7 +15148,7 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
             unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
                 const size_t part = n / 2, v = n % 2, i = first + part;
                 const vec_floats s = vec_load(d->state + i * STATE_SLICE + j + v * LANES);
-                sums[v][part] = vec_fma(s, vec_splat(d->k[i]), sums[v][part]);
+                sums[v][part] = vec_fma(s, vec_splat(d->recalled_k[i]), sums[v][part]);
             }
         }
         unrolled_for (size_t v = 0; v < 2; v++)
@@ -13188,7 +15157,7 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
 }
 
 // Updates `n_vectors` of the slice from value `j` on.
-SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next) {
+SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next, bool has_decays) {
     const vec_floats decay = vec_splat(d.decay);
     vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
     unrolled_for (size_t v = 0; v < n_vectors; v++)
@@ -13199,9 +15168,10 @@ SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bo
             const size_t i = first + part;
             const vec_floats key = vec_splat(d.k[i]), query = vec_splat(d.q[i]);
             const vec_floats next_key = has_next ? vec_splat(d.next_k[i]) : key;
+            const vec_floats own_decay = has_decays ? vec_splat(d.decays[i]) : decay;
             unrolled_for (size_t v = 0; v < n_vectors; v++) {
                 float *at = d.state + i * STATE_SLICE + j + v * LANES;
-                const vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                const vec_floats s = vec_fma(key, delta[v], own_decay * vec_load(at));
                 vec_store(at, s);
                 out[v][part] = vec_fma(s, query, out[v][part]);
                 if (has_next) next[v][part] = vec_fma(s, next_key, next[v][part]);
@@ -13214,16 +15184,23 @@ SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bo
     }
 }
 
-SIMD void TIER(recur)(const delta_rule *d) {
+SIMD_INLINE void TIER(update_slice)(const delta_rule *d, bool has_decays) {
     const size_t n_with_next =
         LANES == 8 ? 1 : 2; // AVX2 has too few registers for both sets of sums
-    if (!d->has_recalled) TIER(recall)(d);
     if (d->next_k)
         for (size_t j = 0; j < STATE_SLICE; j += n_with_next * LANES)
-            TIER(update_state)(*d, j, n_with_next, true);
+            TIER(update_state)(*d, j, n_with_next, true, has_decays);
     else
         for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES)
-            TIER(update_state)(*d, j, 2, false);
+            TIER(update_state)(*d, j, 2, false, has_decays);
+}
+
+SIMD void TIER(recur)(const delta_rule *d) {
+    if (!d->has_recalled) TIER(recall)(d);
+    if (d->decays)
+        TIER(update_slice)(d, true);
+    else
+        TIER(update_slice)(d, false);
 }
 
 // ==== src/cpu/simd_floats.inc
@@ -13791,7 +15768,7 @@ enum {
     DELTA_AHEAD = 4, // rows to prefetch
 };
 
-// The offsets, in floats, of the fields of an entry in the replay log.
+// The offsets, in floats, of the fields of an entry in the replay log. Any decays follow the key.
 enum {
     REPLAY_VALUES,
     REPLAY_BETA = STATE_SLICE,
@@ -13803,7 +15780,7 @@ static size_t delta_input_floats(const delta_net *d) {
     return (size_t)delta_net_heads(d) * (size_t)d->head_size;
 }
 static size_t replay_log_entry_floats(const delta_net *d) {
-    return REPLAY_KEY + (size_t)d->head_size;
+    return REPLAY_KEY + (delta_net_decays_by_channel(d) ? 2 : 1) * (size_t)d->head_size;
 }
 
 uint64_t cpu_replay_log_bytes(const op *o, int n_tentative) {
@@ -13846,14 +15823,32 @@ static int delta_first_row(const cpu_job *j, int span) {
     return row;
 }
 
-// In place: beta = sigmoid(beta), and alpha = the decay, exp(decay_rate * softplus(alpha + bias)).
+// Turns a head's alphas into the decays of its key channels, in place.
+static void delta_set_decays(const cpu_job *j, const delta_net *d, float *alphas, int head) {
+    const int n = d->head_size;
+    const float *bias = job_vector(j, d->alpha_bias) + (size_t)head * (size_t)n;
+    j->kernels->blend(alphas, 1, bias, 1, n);
+    j->kernels->scale(alphas, alphas, -job_vector(j, d->decay_rate)[head], NULL, n);
+    cpu_sigmoid(j, alphas, d->least_log_decay, n);
+    j->kernels->exponentiate(alphas, n);
+}
+
+// In place: beta = sigmoid(beta), and alpha = the decay.
 static void delta_set_rates(const cpu_job *j, const delta_net *d, int row, int head) {
-    float *beta = job_row(j, j->op->in[3], row) + head;
-    float *alpha = job_row(j, j->op->in[4], row) + head;
-    float x = *alpha + job_vector(j, d->alpha_bias)[head];
-    float softplus = x > 20 ? x : (float)log1p((double)exponential(x));
+    float *beta = job_row(j, j->op->in[3], row) + head, *alphas = job_row(j, j->op->in[4], row);
     *beta = times_sigmoid(1, *beta);
-    *alpha = exponential(job_vector(j, d->decay_rate)[head] * softplus);
+    if (delta_net_decays_by_channel(d))
+        delta_set_decays(j, d, alphas + (size_t)head * (size_t)d->head_size, head);
+    else
+        alphas[head] = exponential(job_vector(j, d->decay_rate)[head] *
+                                   softplus(alphas[head] + job_vector(j, d->alpha_bias)[head]));
+}
+
+// One tap of the convolution, from channel `column` on.
+static const float *delta_find_tap(const cpu_job *j, const delta_net *d, int tap, size_t column) {
+    if (d->taps[tap]) return job_vector(j, d->taps[tap]) + column;
+    const size_t n = (size_t)d->own_taps[0]->n_out;
+    return job_vector(j, d->own_taps[column / n]) + (size_t)tap * n + column % n;
 }
 
 // Each thread sets the rates of whole cache lines, so that no two threads write to one line.
@@ -13874,7 +15869,7 @@ static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_i
     float *history = (float *)job_state(j, span_index, d->state_slot) + delta_net_matrix_floats(d) +
                      (size_t)head * history_floats;
     const float *taps[CONV_TAPS];
-    for (int i = 0; i < CONV_TAPS; i++) taps[i] = job_vector(j, d->taps[i]) + column;
+    for (int i = 0; i < CONV_TAPS; i++) taps[i] = delta_find_tap(j, d, i, column);
     float length =
         head < d->n_key_heads ? 1 / sqrtf((float)n) : 1; // of a q or k head, once normalised
     for (int at = 0; at < span->n_replayed; at++)
@@ -13899,9 +15894,18 @@ void cpu_convolve(const cpu_job *j) {
         delta_convolve_head(j, d, task / delta_net_heads(d), task % delta_net_heads(d));
 }
 
+// The key by which the state is recalled before it decays: k, or k * decays in `scratch`.
+static const float *delta_recalled_key(const cpu_job *j, const float *k, const float *decays,
+                                       float *scratch) {
+    if (!decays) return k;
+    j->kernels->scale(scratch, k, 1, decays, j->op->block->delta_net.head_size);
+    return scratch;
+}
+
 static void replay_log_write(float *entry, const delta_rule *r) {
     memcpy(entry + REPLAY_VALUES, r->v, STATE_SLICE * sizeof *entry);
     memcpy(entry + REPLAY_KEY, r->k, (size_t)r->size * sizeof *entry);
+    if (r->decays) memcpy(entry + REPLAY_KEY + r->size, r->decays, (size_t)r->size * sizeof *entry);
     entry[REPLAY_BETA] = r->beta;
     entry[REPLAY_DECAY] = r->decay;
 }
@@ -13909,15 +15913,25 @@ static void replay_log_write(float *entry, const delta_rule *r) {
 // Advances the state with the usual kernel, so the bits are those of a row that was never
 // tentative. The output is not wanted, so the key stands in for the query.
 static void replay_log_apply(const cpu_job *j, float *state, const float *entry, int size) {
+    const bool has_decays = delta_net_decays_by_channel(&j->op->block->delta_net);
+    const float *decays = has_decays ? entry + REPLAY_KEY + size : NULL;
     j->kernels->recur(&(delta_rule){.state = state,
                                     .q = entry + REPLAY_KEY,
                                     .k = entry + REPLAY_KEY,
                                     .v = entry + REPLAY_VALUES,
                                     .beta = entry[REPLAY_BETA],
                                     .decay = entry[REPLAY_DECAY],
+                                    .decays = decays,
                                     .size = size,
+                                    .recalled_k = delta_recalled_key(j, entry + REPLAY_KEY, decays, j->ws->sums[2]),
                                     .out = j->ws->sums[0],
                                     .recalled = j->ws->sums[1]});
+}
+
+// The decays of a head's key channels, or NULL if it has one decay.
+static const float *delta_find_decays(const cpu_job *j, int row, size_t column) {
+    const bool has_decays = delta_net_decays_by_channel(&j->op->block->delta_net);
+    return has_decays ? job_row(j, j->op->in[4], row) + column : NULL;
 }
 
 // Advances slice `index` of the state, numbered across all heads, over rows [from, to) of a span.
@@ -13936,26 +15950,31 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
     for (int at = from; at < to; at++) {
         const int row = first + at, ahead = row + DELTA_AHEAD;
         const int logged = at - (span->n_rows - span->n_tentative); // negative unless tentative
+        const float *decays = delta_find_decays(j, row, keys);
         if (at + DELTA_AHEAD < span->n_rows) {
             prefetch_floats(job_row(j, in[0], ahead) + keys, n);
             prefetch_floats(job_row(j, in[1], ahead) + keys, n);
             prefetch_floats(job_row(j, in[2], ahead) + values, STATE_SLICE);
             prefetch_floats(job_row(j, in[3], ahead) + head, 1);
-            prefetch_floats(job_row(j, in[4], ahead) + head, 1);
+            prefetch_floats(job_row(j, in[4], ahead) + (decays ? keys : (size_t)head), decays ? n : 1);
         }
-        const delta_rule rule = {
+        delta_rule rule = {
             .state = delta_before_row(j, span, at, state, (size_t)n * STATE_SLICE),
             .q = job_row(j, in[0], row) + keys,
             .k = job_row(j, in[1], row) + keys,
             .v = job_row(j, in[2], row) + values,
             .beta = job_row(j, in[3], row)[head],
-            .decay = job_row(j, in[4], row)[head],
+            .decay = decays ? 1 : job_row(j, in[4], row)[head],
+.decays = decays,
             .size = n,
             .out = job_row(j, j->op->out[0], row) + values,
-            .next_k = at + 1 < to ? job_row(j, in[1], row + 1) + keys : NULL,
             .recalled = recalled,
             .has_recalled = at > from,
         };
+        if (at == from) rule.recalled_k = delta_recalled_key(j, rule.k, decays, j->ws->sums[0]);
+        if (at + 1 < to)
+            rule.next_k = delta_recalled_key(j, job_row(j, in[1], row + 1) + keys,
+                                             delta_find_decays(j, row + 1, keys), j->ws->sums[1]);
         if (logged >= 0) replay_log_write(replay_log_entry(j, d, span_index, index, logged), &rule);
         j->kernels->recur(&rule);
     }
@@ -14031,6 +16050,17 @@ static void cpu_run_op(const cpu_job *j) {
     case OP_NORM: cpu_norm(j); break;
     case OP_SQUARES: cpu_squares(j); break;
     case OP_INDEX: cpu_index(j); break;
+    case OP_NGRAMS: cpu_ngrams(j); break;
+    case OP_SHORT_CONV: cpu_each_row(j, cpu_short_conv); break;
+    case OP_POOL: cpu_each_row(j, cpu_pool); break;
+    case OP_REMEMBER: cpu_remember(j); break;
+    case OP_RELATIVE_BIAS: cpu_each_row(j, cpu_relative_bias); break;
+    case OP_UPDATE_STREAMS: cpu_each_row(j, cpu_update_streams); break;
+    case OP_GATE_STREAMS: cpu_each_row(j, cpu_gate_streams); break;
+    case OP_WEIGH_STREAMS: cpu_each_row(j, cpu_weigh_streams); break;
+    case OP_GATE_NGRAMS: cpu_each_row(j, cpu_gate_ngrams); break;
+    case OP_DEPTH_MIX: cpu_each_row(j, cpu_depth_mix); break;
+    case OP_GATE_MESSAGE: cpu_each_row(j, cpu_gate_message); break;
     }
 }
 
@@ -14141,7 +16171,7 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     if (cpu_uses_rope(c)) cpu_run_by_rows(c, s->n_rows, cpu_run_rotations, c);
     cpu_run_ops(c);
     if (c->times) cpu_report_times(c);
-    return true;
+    return first > 0 || !c->net->ngrams || cpu_check_ngrams(c, err);
 }
 
 static bool cpu_submit(device *d, const step *s, block_range blocks, infer_error *err) {
@@ -14460,8 +16490,9 @@ typedef struct ffn_up_task {
 
 // Rewrites a panel's products so that the activation is values * sigmoid(gates), which the gate
 // kernel computes. SwiGLU needs nothing here, since that kernel has it built in.
-static void ffn_activate(activation kind, float *restrict gates, float *restrict values,
+static void ffn_activate(const feed_forward *f, float *restrict gates, float *restrict values,
                          int n_tokens) {
+    const activation kind = f->activation;
     if (kind == ACTIVATION_GELU) {
         for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
             float g = gates[i];
@@ -14475,7 +16506,24 @@ static void ffn_activate(activation kind, float *restrict gates, float *restrict
             values[i] = g * ((u < -7 ? -7 : u) + 1);
             gates[i] = 1.702F * g;
         }
+    } else if (kind == ACTIVATION_LIMITED) {
+        const float most_gate = f->gate_limit, most = f->up_limit;
+        for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
+            float g = gates[i] > most_gate ? most_gate : gates[i];
+            float u = values[i] > most ? most : values[i];
+            values[i] = g * (u < -most ? -most : u);
+            gates[i] = g;
+        }
     }
+}
+
+// The same for ACTIVATION_CAPPED.
+static void ffn_apply_caps(const cpu_job *j, const float *gates, float *values, int n) {
+    const feed_forward *f = j->op->feed_forward;
+    float *capped = memcpy(j->ws->sums[2], gates, (size_t)n * sizeof *gates);
+    cpu_softcap(j, capped, f->gate_limit, n);
+    cpu_softcap(j, values, f->up_limit, n);
+    j->kernels->scale(values, values, 1, capped, n);
 }
 
 // Turns the products in ws->sums into activations, and stores them as the down matrix wants them.
@@ -14485,7 +16533,8 @@ static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
     const input_rounding rounding = job_rounding(j, &down, 1);
     const int n = tile->tokens.n;
     float *gates = j->ws->sums[0], *values = j->ws->sums[1];
-    ffn_activate(kind, gates, values, n);
+    ffn_activate(j->op->feed_forward, gates, values, n);
+    if (kind == ACTIVATION_CAPPED) ffn_apply_caps(j, gates, values, n * PANEL_ROWS);
     j->kernels->gate(values, values, gates, kind == ACTIVATION_SILU, n * PANEL_ROWS);
     const bool is_moe = j->op->feed_forward->n_used > 0; // if not, an OP_MATMUL follows
     if (is_moe && down->format->code_bits) {
@@ -14580,6 +16629,144 @@ void cpu_ffn_up(const cpu_job *j) {
     }
 }
 
+// ==== src/cpu/history.c
+// history.c: the ops that read the last few tokens' rows, and the one that keeps those rows from
+// step to step. A session's memory for a history is its ring and then its checkpoint's.
+
+// The row of a position in one of the two rings.
+static float *history_stored(const cpu_job *j, int span, bool of_checkpoint, int position) {
+    const plan *p = j->cpu->config.plan;
+    return (float *)job_state(j, span, j->op->history.slot) +
+           (of_checkpoint ? op_history_floats(p, j->op) : 0) +
+           (size_t)(position % op_history_length(p, j->op)) * (size_t)j->op->in[0].width;
+}
+
+// The input of the token `back` places before a row. There must be such a token.
+static const float *history_find(const cpu_job *j, int row, int back) {
+    const struct row_place place = j->cpu->rows[row];
+    const step_span *span = &j->cpu->step->spans[place.span];
+    if (place.position - back >= span->position) return job_row(j, j->op->in[0], row - back);
+    return history_stored(j, place.span, span->restore, place.position - back);
+}
+
+// Copies some columns of the `n` positions before row `end` of a span to one of the rings.
+static void history_keep(const cpu_job *j, int span, int first_row, int end, int n,
+                         bool to_checkpoint, slice columns) {
+    const int start = j->cpu->step->spans[span].position;
+    for (int position = max_int(start + end - n, 0); position < start + end; position++) {
+        const int at = position - start;
+        const float *from = at < 0 ? history_find(j, first_row, -at)
+                                   : job_row(j, j->op->in[0], first_row + at);
+        float *to = history_stored(j, span, to_checkpoint, position);
+        if (to != from)
+            memcpy(to + columns.first, from + columns.first, (size_t)columns.width * sizeof *to);
+    }
+}
+
+// Each thread takes a share of the columns.
+void cpu_remember(const cpu_job *j) {
+    const step *s = j->cpu->step;
+    const int depth = j->op->history.depth, n_groups = j->op->in[0].width / GROUP;
+    const int first = pool_share(j->thread, j->thread->index, n_groups) * GROUP;
+    const int end = pool_share(j->thread, j->thread->index + 1, n_groups) * GROUP;
+    const slice columns = {.first = first, .width = end - first};
+    for (int i = 0, row = 0; i < s->n_spans && first < end; row += s->spans[i++].n_rows) {
+        const step_span *span = &s->spans[i];
+        if (span->checkpoint >= 0) history_keep(j, i, row, span->checkpoint, depth, true, columns);
+        history_keep(j, i, row, span->n_rows, depth + span->n_tentative, false, columns);
+    }
+}
+
+// ---- Short convolutions
+
+enum { CONV_RUN = 256 }; // the most channels at a time
+
+void cpu_short_conv(const cpu_job *j, int row) {
+    const op *o = j->op;
+    const short_conv *c = o->conv;
+    const int n_taps = min_int(j->cpu->rows[row].position / c->dilation + 1, CONV_TAPS);
+    const int width = o->in[0].width, head_size = width / max_int(o->in[1].width / CONV_TAPS, 1);
+    const float *inputs[CONV_TAPS];
+    for (int i = 0; i < n_taps; i++) inputs[i] = history_find(j, row, i * c->dilation);
+    for (int at = 0, n; at < width; at += n) {
+        const float *dynamic =
+            c->dynamic ? job_row(j, o->in[1], row) + (size_t)(at / head_size) * CONV_TAPS : NULL;
+        float sums[CONV_RUN] = {0}, *out = job_row(j, o->out[0], row) + at;
+        n = min_int(head_size - at % head_size, CONV_RUN);
+        for (int i = 0; i < n_taps; i++) {
+            const float extra = (dynamic ? dynamic[i] : 0) + (i == 0 && c->adds_input ? 1.0F : 0);
+            j->kernels->multiply_add(sums, job_vector(j, o->vectors[i]) + at, inputs[i] + at, n);
+            if (extra != 0) j->kernels->blend(sums, 1, inputs[i] + at, extra, n);
+        }
+        j->kernels->scale(sums, sums, c->scale, NULL, n);
+        if (c->has_silu) j->kernels->gate(sums, sums, sums, false, n);
+        if (o->adds)
+            j->kernels->blend(out, 1, sums, 1, n);
+        else
+            memcpy(out, sums, (size_t)n * sizeof *out);
+    }
+}
+
+// ---- Pooling
+
+// One token's part in a pooled key.
+typedef struct pooled_token {
+    const float *key, *gate, *bias;
+} pooled_token;
+
+static pooled_token pool_find(const cpu_job *j, int row, int back) {
+    const attention *a = j->op->attention;
+    const pooling *p = &a->pooling;
+    const size_t width = (size_t)a->k->n_out;
+    const size_t half = p->overlaps && back < p->ratio ? (size_t)a->head_dim : 0;
+    const size_t place = (size_t)(p->ratio - 1 - back % p->ratio); // within its run
+    const float *key = history_find(j, row, back) + half;
+    if (!p->gate) return (pooled_token){.key = key};
+    return (pooled_token){key, key + width, job_vector(j, p->gate_bias) + place * width + half};
+}
+
+// Writes a token's gates, with their bias, to `scores`.
+static void pool_score(const cpu_job *j, pooled_token t, float *scores) {
+    j->kernels->combine(scores, (const float *[]){t.gate, t.bias}, (const float[]){1, 1}, 2,
+                        j->op->attention->head_dim);
+}
+
+static void pool_keep_larger(float *restrict tops, const float *restrict scores, int n_groups) {
+    for (int i = 0; i < n_groups * GROUP; i++) tops[i] = scores[i] > tops[i] ? scores[i] : tops[i];
+}
+
+void cpu_pool(const cpu_job *j, int row) {
+    const pooling *p = &j->op->attention->pooling;
+    const int n = j->op->attention->head_dim, n_before = j->cpu->rows[row].position + 1;
+    const int n_tokens = min_int(pooling_tokens(p), n_before);
+    float *out = memset(job_row(j, j->op->out[0], row), 0, (size_t)n * sizeof *out);
+    if (n_before % p->ratio) return;
+    if (!p->gate) {
+        for (int back = 0; back < n_tokens; back++)
+            j->kernels->blend(out, 1, pool_find(j, row, back).key, 1 / (float)n_tokens, n);
+        return;
+    }
+    float *weights = j->ws->scores, *tops = weights + n, *totals = tops + n;
+    for (int back = 0; back < n_tokens; back++) {
+        pool_score(j, pool_find(j, row, back), back == 0 ? tops : weights);
+        if (back > 0) pool_keep_larger(tops, weights, n / GROUP);
+    }
+    memset(totals, 0, (size_t)n * sizeof *totals);
+    for (int back = 0; back < n_tokens; back++) {
+        pooled_token t = pool_find(j, row, back);
+        pool_score(j, t, weights);
+        j->kernels->blend(weights, 1, tops, -1, n);
+        j->kernels->exponentiate(weights, n);
+        if (p->norm) {
+            t.key = memcpy(j->ws->head, t.key, (size_t)n * sizeof *out);
+            cpu_layer_norm(j, j->ws->head, p->norm, p->norm_bias);
+        }
+        j->kernels->multiply_add(out, weights, t.key, n);
+        j->kernels->blend(totals, 1, weights, 1, n);
+    }
+    for (int i = 0; i < n; i++) out[i] /= totals[i];
+}
+
 // ==== src/cpu/indexer.c
 // indexer.c: OP_INDEX, which chooses the positions that sparse attention (DSA) attends to. It takes
 // a few rows at a time, so that their scores need little memory. All threads score the chunks of
@@ -14591,12 +16778,17 @@ static uint32_t indexer_rank(float score) {
     return bits >> 31 ? ~bits : bits | UINT32_C(1) << 31;
 }
 
+// The keys that a row can choose from.
+static int indexer_count(const cpu_job *j, int row) {
+    return attention_count_keys(j->op->attention, j->cpu->rows[row].position + 1);
+}
+
 static void indexer_score(const cpu_job *j, int row, int chunk, uint32_t *ranks) {
     const attention *a = j->op->attention;
     struct row_place place = j->cpu->rows[row];
-    int n = min_int(place.position + 1 - chunk * KV_CHUNK, KV_CHUNK);
+    int n = min_int(indexer_count(j, row) - chunk * KV_CHUNK, KV_CHUNK);
     int n_padded = round_up(n, SUM_LANES);
-    if (n <= 0 || place.position < j->op->out[0].width) return;
+    if (n <= 0 || indexer_count(j, row) <= j->op->out[0].width) return;
     for (int head = 0; head < a->n_heads; head++)
         j->ws->tile_floats[head] =
             job_row(j, j->op->in[0], row) + (size_t)head * (size_t)a->head_dim;
@@ -14605,7 +16797,8 @@ static void indexer_score(const cpu_job *j, int row, int chunk, uint32_t *ranks)
     for (int head = 0; head < a->n_heads; head++) {
         float *scores = j->ws->scores + (size_t)head * SCORE_STRIDE;
         for (int i = 0; i < KV_CHUNK; i++) scores[i] = scores[i] > 0 ? scores[i] : 0;
-        j->kernels->blend(total, 1, scores, job_row(j, j->op->in[1], row)[head], n_padded);
+        const float gate = a->gate ? job_row(j, j->op->in[1], row)[head] : 1;
+        j->kernels->blend(total, 1, scores, gate, n_padded);
     }
     for (int i = 0; i < n; i++) ranks[chunk * KV_CHUNK + i] = indexer_rank(total[i]);
 }
@@ -14644,14 +16837,14 @@ void cpu_index(const cpu_job *j) {
     if (is_scoring) {
         int n_chunks = 0;
         for (int i = 0; i < n_rows; i++)
-            n_chunks = max_int(n_chunks, j->cpu->rows[first + i].position / KV_CHUNK + 1);
+            n_chunks = max_int(n_chunks, divide_up(indexer_count(j, first + i), KV_CHUNK));
         for_each_task (task, j->thread, n_rows * n_chunks)
             indexer_score(j, first + task % n_rows, task / n_rows,
                           j->cpu->ranks + (size_t)(task % n_rows) * stride);
     } else {
         for_each_task (task, j->thread, n_rows)
             indexer_choose(j->cpu->ranks + (size_t)task * stride,
-                           j->cpu->rows[first + task].position + 1,
+                           indexer_count(j, first + task),
                            job_row(j, j->op->out[0], first + task), j->op->out[0].width);
     }
 }
@@ -14739,10 +16932,11 @@ const kernels *kernels_find(const char *isa, infer_error *err) {
 }
 
 // ==== src/cpu/kv.c
-// kv.c: OP_ROPE_STORE. It applies the QK norms and RoPE, and fills the KV cache.
+// kv.c: OP_ROPE_STORE, which applies the QK norms and RoPE and fills the KV cache, and
+// OP_RELATIVE_BIAS, which stands in for RoPE.
 
 uint64_t cpu_kv_bytes(const attention *a, int n_ctx, int n_batch) {
-    int n_chunks = min_int(divide_up(n_ctx, KV_CHUNK), kv_ring_chunks(a, n_batch));
+    int n_chunks = min_int(divide_up(n_ctx, attention_ratio(a) * KV_CHUNK), kv_ring_chunks(a, n_batch));
     return (uint64_t)n_chunks * (uint64_t)a->n_kv_heads * kv_chunk_bytes(a);
 }
 
@@ -14777,42 +16971,80 @@ static float *kv_rope_table(const cpu_job *j, const rope *r, int row) {
            2 * ((size_t)row * (size_t)(ropes[0].n_pairs + ropes[1].n_pairs) + before);
 }
 
-void cpu_set_rotations(const cpu_job *j) {
-    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
-        for (const rope *r = j->cpu->net->ropes; r < j->cpu->net->ropes + 2; r++) {
-            float *to = kv_rope_table(j, r, row);
-            for (int i = 0; i < r->n_pairs; i++) {
-                double angle = j->cpu->rows[row].position * r->frequencies[i];
-                *to++ = (float)(r->magnitude * cos(angle));
-                *to++ = (float)(r->magnitude * sin(angle));
-            }
-        }
+static void kv_find_turns(const rope *r, int position, float *to) {
+    for (int i = 0; i < r->n_pairs; i++) {
+        double angle = position * r->frequencies[i];
+        *to++ = (float)(r->magnitude * cos(angle));
+        *to++ = (float)(r->magnitude * sin(angle));
     }
 }
 
-// Applies RoPE, and then the Hadamard transform of a quantized cache. Products of floats are exact
-// as doubles, so it makes no difference whether the compiler fuses them.
-static void kv_apply_rope(const cpu_job *j, float *head, int row) {
-    const attention *a = j->op->attention;
+void cpu_set_rotations(const cpu_job *j) {
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
+        for (const rope *r = j->cpu->net->ropes; r < j->cpu->net->ropes + 2; r++)
+            kv_find_turns(r, j->cpu->rows[row].position, kv_rope_table(j, r, row));
+}
+
+// Turns a head forwards or, with a `sign` of -1, backwards. Products of floats are exact as
+// doubles, so it makes no difference whether the compiler fuses them.
+static void kv_turn(const attention *a, float *head, const float *turn, float sign) {
     const rope *r = a->rope;
-    const float *turn = kv_rope_table(j, r, row);
-    float *x = head + (attention_is_latent(a) ? a->value_head_dim : 0);
+    float *x = head + a->first_rotated;
     int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
     for (int i = 0; i < r->n_pairs * stride; i += stride, turn += 2) {
-        double first = x[i], second = x[i + apart];
-        x[i] = (float)(first * turn[0] - second * turn[1]);
-        x[i + apart] = (float)(first * turn[1] + second * turn[0]);
+        const double first = x[i], second = x[i + apart], cosine = turn[0], sine = sign * turn[1];
+        x[i] = (float)(first * cosine - second * sine);
+        x[i + apart] = (float)(first * sine + second * cosine);
     }
+}
+
+// Applies the RoPE of the position `back` places before a row, and then the Hadamard transform of a
+// quantized cache.
+static void kv_apply_rope(const cpu_job *j, float *head, int row, int back) {
+    const attention *a = j->op->attention;
+    if (back > 0) kv_find_turns(a->rope, j->cpu->rows[row].position - back, j->ws->scores);
+    kv_turn(a, head, back > 0 ? j->ws->scores : kv_rope_table(j, a->rope, row), 1);
     kv_rotate(head, a->head_dim, attention_rotation(a, false));
 }
 
-static void kv_layer_norm(const cpu_job *j, float *x, const attention *a) {
-    const float *weights = job_vector(j, a->k_norm), *bias = job_vector(j, a->k_norm_bias);
-    float sum = 0, n = (float)a->head_dim;
-    for (int i = 0; i < a->head_dim; i++) sum += x[i];
-    for (int i = 0; i < a->head_dim; i++) x[i] -= sum / n;
-    float factor = 1 / sqrtf(j->kernels->sum_squares(x, a->head_dim) / n + 1e-6F);
-    for (int i = 0; i < a->head_dim; i++) x[i] = fused(x[i] * factor, weights[i], bias[i]);
+void kv_undo_rope(const cpu_job *j, float *head, int row) {
+    const attention *a = j->op->attention;
+    kv_turn(a, head, kv_rope_table(j, a->rope, row), -1);
+}
+
+static void kv_norm_without_weight(const cpu_job *j, float *x, int n) {
+    j->kernels->scale(x, x, job_norm_factor(j, x, n, j->cpu->net->norm_epsilon), NULL,
+                      round_up(n, SUM_LANES));
+}
+
+// What shortens a head to at most `clip`.
+static float kv_clip_factor(const cpu_job *j, const float *x, int n, float clip) {
+    return fminf(clip / (sqrtf(j->kernels->sum_squares(x, n)) + OP_EPSILON), 1);
+}
+
+// What queries are multiplied by far into the context.
+static float kv_query_gain(const cpu_job *j, int row) {
+    const attention *a = j->op->attention;
+    const double n = j->cpu->rows[row].position + 1;
+    return a->log_gain > 0 && n > a->log_floor ? fused(a->log_gain, (float)log(n / a->log_floor), 1) : 1;
+}
+
+void cpu_relative_bias(const cpu_job *j, int row) {
+    const attention *a = j->op->attention;
+    const weight *table = a->relative.table;
+    const size_t size = (size_t)table->n_experts, extent = (size_t)table->n_out;
+    const float *columns[RELATIVE_MAX_SIZE], *scales = job_vector(j, a->relative.query_scales);
+    const float *queries = job_row(j, j->op->in[0], row), gain = kv_query_gain(j, row);
+    for (size_t i = 0; i < size; i++)
+        columns[i] = job_vector(j, table) + i * (size_t)round_up(table->n_out, GROUP);
+    for (size_t head = 0; head < (size_t)a->n_heads; head++) {
+        float query[RELATIVE_MAX_SIZE];
+        for (size_t i = 0; i < size; i++) query[i] = queries[head * size + i] * scales[head * size + i];
+        const float factor = gain * kv_clip_factor(j, query, (int)size, a->relative.clip);
+        for (size_t i = 0; i < size; i++) query[i] *= factor;
+        j->kernels->combine(job_row(j, j->op->out[0], row) + head * extent, columns, query,
+                            (int)size, (int)extent);
+    }
 }
 
 // Copies head `index` of a slice to `to`, and returns the end of the copy.
@@ -14826,10 +17058,17 @@ static void kv_prepare_query(const cpu_job *j, int row, int index) {
     const attention *a = j->op->attention;
     float *head = j->ws->head;
     float *rest = kv_take_head(j, head, j->op->in[0], row, index, a->n_heads);
-    if (attention_is_latent(a)) kv_take_head(j, rest, j->op->in[3], row, index, a->n_heads);
+    if (j->op->in[3].width) kv_take_head(j, rest, j->op->in[3], row, index, a->n_heads);
     if (a->q_norm && !a->norms_all_heads) job_rms_norm(j, head, head, a->q_norm);
-    kv_apply_rope(j, head, row);
-    j->kernels->scale(head, head, a->score_scale, NULL, round_up(a->head_dim, SUM_LANES));
+    if (a->norms_queries) kv_norm_without_weight(j, head, a->head_dim);
+    float factor = a->score_scale;
+    if (a->clip > 0) {
+        const float *scales = job_vector(j, a->q_scales) + (size_t)index * (size_t)a->head_dim;
+        j->kernels->scale(head, head, 1, scales, a->head_dim);
+        factor *= kv_query_gain(j, row) * kv_clip_factor(j, head, a->head_dim, a->clip);
+    }
+    kv_apply_rope(j, head, row, 0);
+    j->kernels->scale(head, head, factor, NULL, round_up(a->head_dim, SUM_LANES));
     memcpy(job_row(j, j->op->out[0], row) + (size_t)index * (size_t)a->head_dim, head,
            (size_t)a->head_dim * sizeof *head);
 }
@@ -14891,41 +17130,53 @@ static void kv_insert_int16(const cpu_job *j, uint8_t *chunk, size_t at, kv_side
     kv_int16_store(j, chunk, at, side);
 }
 
-static void kv_store(const cpu_job *j, int row, int kv_head) {
+static void kv_store_key(const cpu_job *j, int row, int kv_head, uint8_t *chunk, size_t at) {
     const attention *a = j->op->attention;
-    struct row_place place = j->cpu->rows[row];
-    size_t at = (size_t)place.position % KV_CHUNK;
-    uint8_t *chunk = kv_chunk(j, place.span, place.position / KV_CHUNK, kv_head);
     float *head = j->ws->head;
     kv_take_head(j, head, j->op->in[1], row, kv_head, a->n_kv_heads);
     if (a->k_norm_bias)
-        kv_layer_norm(j, head, a);
+        cpu_layer_norm(j, head, a->k_norm, a->k_norm_bias);
     else if (a->k_norm && !a->norms_all_heads)
         job_rms_norm(j, head, head, a->k_norm);
-    kv_apply_rope(j, head, row);
-    if (attention_is_latent(a))
-        kv_encode(j, chunk + at * kv_key_bytes(a), a->key_format, head, a->head_dim);
-    else if (kv_is_int16(j))
-        kv_insert_int16(j, chunk, at, KV_KEY, a->head_dim);
+    if (a->clip > 0)
+        j->kernels->scale(head, head, kv_clip_factor(j, head, a->head_dim, a->clip), NULL, a->head_dim);
+    kv_apply_rope(j, head, row, attention_ratio(a) - 1);
+    if (kv_is_int16(j))
+        kv_insert_int16(j, chunk, at, a->is_latent ? KV_VALUE : KV_KEY, a->head_dim);
+    else if (kv_has_rows(a))
+        kv_encode(j, chunk + at * attention_row_bytes(a), a->key_format, head, a->head_dim);
     else
         kv_insert_key(j, chunk + at / PANEL_ROWS * PANEL_ROWS * kv_key_bytes(a), at % PANEL_ROWS,
                       head);
-    if (!j->op->in[2].width) return;
+}
 
+static void kv_store_value(const cpu_job *j, int row, int kv_head, uint8_t *chunk, size_t at) {
+    const attention *a = j->op->attention;
+    float *head = j->ws->head;
     kv_take_head(j, head, j->op->in[2], row, kv_head, a->n_kv_heads);
-    if (a->norms_values) {
-        float mean = j->kernels->sum_squares(head, a->value_head_dim) / (float)a->value_head_dim;
-        j->kernels->scale(head, head, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), NULL,
-                          round_up(a->value_head_dim, SUM_LANES));
-    }
+    if (a->norms_values) kv_norm_without_weight(j, head, a->value_head_dim);
     if (kv_is_int16(j)) {
         kv_insert_int16(j, chunk, at, KV_VALUE, a->value_head_dim);
         return;
     }
     kv_rotate(head, a->value_head_dim, attention_rotation(a, true));
+    if (kv_has_rows(a)) {
+        kv_encode(j, chunk + at * attention_row_bytes(a) + kv_value_offset(a), a->value_format, head,
+                  a->value_head_dim);
+        return;
+    }
     uint8_t *column = chunk + KV_CHUNK * kv_key_bytes(a) + at * kv_column_bytes(a);
     for (int i = 0; i < a->value_head_dim; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
         kv_encode(j, column, a->value_format, head + i, min_int(a->value_head_dim - i, PANEL_ROWS));
+}
+
+static void kv_store(const cpu_job *j, int row, int kv_head) {
+    const struct row_place place = j->cpu->rows[row];
+    const int ratio = attention_ratio(j->op->attention), index = place.position / ratio;
+    if ((place.position + 1) % ratio) return;
+    uint8_t *chunk = kv_chunk(j, place.span, index / KV_CHUNK, kv_head);
+    kv_store_key(j, row, kv_head, chunk, (size_t)index % KV_CHUNK);
+    if (j->op->in[2].width) kv_store_value(j, row, kv_head, chunk, (size_t)index % KV_CHUNK);
 }
 
 // A task is one head over PANEL_ROWS rows, since neighbouring keys share cache lines. Each KV head,
@@ -14955,7 +17206,8 @@ void cpu_rope_store(const cpu_job *j) {
 // as F16, and comes back with the same values.
 //
 // No dot product can overflow 32 bits. A query's length times a key's is below 2^31, and a value
-// has 12 bits, for weights that sum to 2^20.
+// has 12 bits, for weights that sum to 2^20. A latent row is rounded as a value, which is short
+// enough for a key too.
 
 #define KV_QUERY_LENGTH 32000.0F
 #define KV_KEY_LENGTH 65535.0F
@@ -14997,6 +17249,12 @@ INFER_INLINE void kv_int16_copy(const cpu_job *j, uint8_t *chunk, size_t at, kv_
     const attention *a = j->op->attention;
     const size_t length = (size_t)kv_int16_length(a, side), row = at % PANEL_ROWS;
     int16_t *integers = j->ws->integers;
+    if (kv_has_rows(a)) {
+        uint8_t *start = chunk + at * attention_row_bytes(a);
+        kv_copy(start + (side == KV_KEY ? 0 : kv_value_offset(a)), integers,
+                length * sizeof *integers, is_inward);
+        return;
+    }
     if (side == KV_KEY) {
         int16_t *pairs = (int16_t *)(chunk + (at - row) * kv_key_bytes(a)) + 2 * row;
         for (size_t i = 0; i < length; i += 2)
@@ -15038,6 +17296,78 @@ float kv_int16_query(const cpu_job *j, int16_t *out, const float *query) {
 
 #undef KV_QUERY_LENGTH
 #undef KV_KEY_LENGTH
+
+// ==== src/cpu/kv_rows.c
+// kv_rows.c: gathers the keys and values that a query attends to, from a cache of plain rows.
+
+// One key of one of an attention block's caches.
+typedef struct kv_place {
+    const attention *cache;
+    int index;
+} kv_place;
+
+// Item `at` of a row's list of keys; see attention_count_keys.
+static kv_place kv_find_listed(const cpu_job *j, int row, int at) {
+    const attention *a = j->op->attention;
+    const int n = j->cpu->rows[row].position + 1;
+    const float *selection = job_row(j, j->op->in[1], row);
+    if (a->window) {
+        const int n_recent = min_int(n, a->window), item = at - n_recent;
+        if (item < 0) return (kv_place){a, n + item};
+        const int n_pooled = n / a->compressed->pooling.ratio;
+        return (kv_place){a->compressed, a->n_selected ? job_index(selection[item], n_pooled) : item};
+    }
+    const int run = a->selected_run, n_runs = n / run, item = at / run;
+    const bool is_whole = item < min_int(n_runs, a->n_selected);
+    return (kv_place){a, (is_whole ? job_index(selection[item], n_runs) : n_runs) * run + at % run};
+}
+
+void kv_find_rows(const cpu_job *j, int row, int kv_head, int start, int n, kv_rows *found) {
+    const attention *a = j->op->attention;
+    const cpu_session *session = j->cpu->span_sessions[j->cpu->rows[row].span];
+    const size_t row_bytes = attention_row_bytes(a);
+    kv_place last = {0};
+    uint8_t *chunk = NULL;
+    const uint16_t *scales[2] = {NULL, NULL};
+    for (int i = 0; i < round_up(n, PANEL_ROWS); i++) {
+        const int at = start + min_int(i, n - 1);
+        const kv_place p = attention_lists_keys(a) ? kv_find_listed(j, row, at) : (kv_place){a, at};
+        const size_t within = (size_t)p.index % KV_CHUNK;
+        if (i == 0 || p.cache != last.cache || p.index / KV_CHUNK != last.index / KV_CHUNK) {
+            chunk = kv_find_chunk(j->cpu, session, p.cache, p.index / KV_CHUNK, kv_head);
+            scales[KV_KEY] = kv_scales(a, chunk, KV_KEY);
+            scales[KV_VALUE] = kv_scales(a, chunk, KV_VALUE);
+        }
+        last = p;
+        found->rows[i] = chunk + within * row_bytes;
+        for (kv_side side = KV_KEY; side <= KV_VALUE && a->is_int16; side++)
+            found->scales[side][i] = scales[side][within];
+    }
+}
+
+// A pair of integers is packed as one float would be.
+const int16_t *kv_pack_keys(const cpu_job *j, const kv_rows *found, int first) {
+    panel_pack(j->ws->kv_panel, found->rows + first, format_find(FORMAT_F32),
+               kv_key_bytes(j->op->attention));
+    return (const int16_t *)j->ws->kv_panel;
+}
+
+static void kv_interleave(int16_t *restrict to, const int16_t *restrict even,
+                          const int16_t *restrict odd) {
+    for (size_t i = 0; i < PANEL_ROWS; i++) {
+        to[2 * i] = even[i];
+        to[2 * i + 1] = odd[i];
+    }
+}
+
+const int16_t *kv_pack_values(const cpu_job *j, const kv_rows *found, int first, int n) {
+    const size_t offset = kv_value_offset(j->op->attention) + (size_t)first * sizeof(int16_t);
+    int16_t *panel = (int16_t *)j->ws->kv_panel;
+    for (size_t i = 0; i < (size_t)n; i += 2)
+        kv_interleave(panel + i * PANEL_ROWS, (const int16_t *)(found->rows[i] + offset),
+                      (const int16_t *)(found->rows[i + 1] + offset));
+    return panel;
+}
 
 // ==== src/cpu/load_weights.c
 // load_weights.c: reads weights into the layout that the kernels want. Each thread reads a panel's
@@ -15248,15 +17578,6 @@ typedef struct matmul_task {
     token_tile tile;
 } matmul_task;
 
-// The softcap of logits: cap tanh(x / cap) = 2 cap sigmoid(2 x / cap) - cap
-static void matmul_cap(const cpu_job *j, float *sums, float cap) {
-    float tops[PANEL_ROWS];
-    for (int i = 0; i < PANEL_ROWS; i++) tops[i] = 2 * cap;
-    j->kernels->scale(sums, sums, 2 / cap, NULL, PANEL_ROWS);
-    j->kernels->gate(sums, tops, sums, false, PANEL_ROWS);
-    j->kernels->blend(sums, 1, tops, -0.5F, PANEL_ROWS);
-}
-
 static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile) {
     const int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
     const float cap = op_cap(j->cpu->config.plan, j->op);
@@ -15266,7 +17587,7 @@ static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile
         float *to = row + column;
         prefetch_floats(to + PANEL_ROWS, PANEL_ROWS);
         float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS;
-        if (cap > 0) matmul_cap(j, sums, cap);
+        if (cap > 0) cpu_softcap(j, sums, cap, PANEL_ROWS);
         if (j->op->adds)
             j->kernels->blend(to, 1, sums, 1, PANEL_ROWS);
         else if (n == PANEL_ROWS) // a constant size, so that the copy is inlined
@@ -15277,13 +17598,17 @@ static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile
 }
 
 // MLA's absorb and restore, where each attention head has its own matrix. A task is one head and
-// one tile, over all of this NUMA node's panels.
+// one tile, over this NUMA node's panels or, if that would leave threads idle, a strip of them.
 static void matmul_heads(const cpu_job *j, const operand *in) {
     const weight *w = j->op->matrices[0];
-    panel_run run = job_panels(j, w);
-    int size = cpu_tile_size(j->n_rows, 1), n_tiles = divide_up(j->n_rows, size);
-    for_each_node_task (task, j->thread, w->n_experts * n_tiles) {
-        int head = task / n_tiles, first = task % n_tiles * size;
+    const panel_run all = job_panels(j, w);
+    const int size = cpu_tile_size(j->n_rows, 1), n_tiles = divide_up(j->n_rows, size);
+    const int n_whole = w->n_experts * n_tiles;
+    const int n_strips = min_int(divide_up(4 * j->thread->n_node_threads, n_whole), all.n);
+    for_each_node_task (task, j->thread, n_whole * n_strips) {
+        const int head = task / n_strips / n_tiles, first = task / n_strips % n_tiles * size;
+        const int strip = task % n_strips, start = all.n * strip / n_strips;
+        const panel_run run = {all.first + start, all.n * (strip + 1) / n_strips - start};
         token_tile tile = {NULL, first, min_int(size, j->n_rows - first)};
         operand own = *in;
         own.floats += (size_t)head * (size_t)w->n_in;
@@ -15291,9 +17616,9 @@ static void matmul_heads(const cpu_job *j, const operand *in) {
         cpu_load_tile(j, &own, tile, w->n_in);
         slice out = {j->op->out[0].buffer, j->op->out[0].first + head * w->n_out, w->n_out};
         for (int panel = run.first; panel < run.first + run.n; panel++) {
-            const bool is_last = panel + 1 == run.first + run.n;
+            const bool is_last = panel + 1 == all.first + all.n;
             const piece next = {w, min_int(head + is_last, w->n_experts - 1),
-                                is_last ? run.first : panel + 1, 0};
+                                is_last ? all.first : panel + 1, 0};
             cpu_multiply(j, (piece){w, head, panel, ALL_PARTS}, cpu_piece_start(j, next), tile.n,
                          j->ws->sums[0]);
             matmul_store(j, out, panel, tile);
@@ -15539,6 +17864,7 @@ static uint64_t memory_state_bytes(const cpu_config *config, const op *o, int n_
     case OP_STATE_NONE: break;
     case OP_STATE_FULL_KV:
     case OP_STATE_WINDOW_KV: return cpu_kv_bytes(o->attention, n_ctx, config->n_batch);
+    case OP_STATE_HISTORY: return 2 * op_history_floats(config->plan, o) * sizeof(float);
     case OP_STATE_RECURRENT: // the state, its checkpoint, and the replay log
         return 2 * (uint64_t)o->state.bytes +
                cpu_replay_log_bytes(o, config->plan->net->draft_inputs.n_tentative);
@@ -15579,6 +17905,76 @@ footprint cpu_measure(const cpu_config *config) {
     for (int i = 0; i < net->n_weights; i++)
         f.weights += cpu_weight_bytes(config, &net->weights[i]);
     return f;
+}
+
+// ==== src/cpu/ngrams.c
+// ngrams.c: OP_NGRAMS, which hashes each token's n-grams and reads their rows from the model's
+// file. The table is too large to load, and a token needs only a few scattered rows. All of a
+// step's rows are asked for before any is read, so that the disk works on them together.
+
+// The token `back` places before a row, or -1.
+static infer_token ngrams_token(const cpu_job *j, int row, int back) {
+    const step *s = j->cpu->step;
+    const struct row_place place = j->cpu->rows[row];
+    const int at = place.position - s->spans[place.span].position - back;
+    return at >= 0 ? s->tokens[row - back]
+                   : s->contexts[place.span].tokens[NGRAM_MAX_SIZE - 1 + at];
+}
+
+// Finds where each head's row is in the file. An n-gram's hash is the XOR of its tokens, each times
+// its multiplier.
+static void ngrams_find(const cpu_job *j, int row, uint64_t *offsets) {
+    const ngram_table *t = j->cpu->net->ngrams;
+    uint64_t hash = (uint64_t)ngrams_token(j, row, 0) * t->multipliers[0];
+    bool is_past_boundary = false;
+    for (int back = 1, head = 0; back < t->size; back++) {
+        const infer_token token = ngrams_token(j, row, back);
+        is_past_boundary |= token < 0 || token == t->boundary;
+        hash ^= (uint64_t)(is_past_boundary ? t->boundary : token) * t->multipliers[back];
+        for (int i = 0; i < t->heads_per_length; i++, head++) {
+            const int index = t->first_rows[head] + (int)(hash % (uint64_t)t->n_rows[head]);
+            offsets[head] = weight_row_offset(t->rows, 0, index);
+        }
+    }
+}
+
+// A task is one head of one row. The first stage asks for the rows, and the second reads them.
+void cpu_ngrams(const cpu_job *j) {
+    const weight *table = j->cpu->net->ngrams->rows;
+    const file *f = table->tensor->file;
+    const int n_heads = ngram_heads(j->cpu->net->ngrams);
+    const size_t size = weight_row_bytes(table);
+    uint64_t offsets[NGRAM_MAX_HEADS] = {0};
+    uint8_t bytes[NGRAM_MAX_WIDTH * sizeof(float)];
+    int found = -1;
+    if (!j->cpu->step->contexts) return;
+    j->thread->has_next_stage = j->thread->stage == 0;
+    for_each_task (task, j->thread, j->n_rows * n_heads) {
+        const int row = task / n_heads, head = task % n_heads;
+        float *out = job_row(j, j->op->out[0], row) + (size_t)head * (size_t)table->n_in;
+        if (row != found) ngrams_find(j, row, offsets);
+        found = row;
+        if (j->thread->stage == 0)
+            file_read_ahead(f, offsets[head], size);
+        else if (file_read(f, bytes, offsets[head], size, &j->ws->fault))
+            format_to_floats(table->format, bytes, out, table->n_in);
+    }
+}
+
+bool cpu_check_ngrams(const cpu *c, infer_error *err) {
+    const file *f = c->net->ngrams->rows->tensor->file;
+    bool ok = true;
+    for (int i = 0; i < max_int(c->config.n_threads, c->config.n_threads_batch); i++) {
+        infer_error *fault = &c->workspaces[i].fault;
+        if (fault->code) ok = FAIL(err, fault->code, "%s: %s", f->name, fault->message);
+        fault->code = INFER_OK;
+    }
+    if (ok && c->step->contexts && file_has_changed(f))
+        return FAIL(err, INFER_ERROR_SYSTEM,
+                    "%s has changed, and its n-gram table is read as it is needed; load the model "
+                    "again",
+                    f->name);
+    return ok;
 }
 
 // ==== src/cpu/operand.c
@@ -15858,6 +18254,14 @@ const uint8_t *cpu_next_op_start(const cpu_job *j) {
 
 // ---- Multiplying
 
+// sums = scale * sums + bias, for each token. `bias` may be NULL.
+static void piece_scale(const cpu_job *j, float *sums, int n_tokens, float scale,
+                        const float *bias) {
+    j->kernels->scale(sums, sums, scale, NULL, n_tokens * PANEL_ROWS);
+    for (int t = 0; t < n_tokens && bias; t++)
+        j->kernels->blend(sums + (size_t)t * PANEL_ROWS, 1, bias, 1, PANEL_ROWS);
+}
+
 void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, float *sums) {
     const workspace *ws = j->ws;
     const weight *w = p.matrix;
@@ -15881,7 +18285,7 @@ void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, 
         j->kernels->multiply(&(product){
             .format = w->format,
             .panel = panel + (size_t)unit * cut.unit_bytes,
-            .bias = part == 0 ? bias : NULL,
+            .bias = part == 0 && !w->scales ? bias : NULL,
             .n_in = end_input - input,
             .n_tokens = n_tokens,
             .groups = w->format->code_bits
@@ -15894,6 +18298,7 @@ void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, 
             .out = out,
             .out_stride = PANEL_ROWS,
         });
+        if (w->scales) piece_scale(j, out, n_tokens, w->scales[p.expert], part == 0 ? bias : NULL);
         if (part > first) j->kernels->blend(sums, 1, out, 1, n_tokens * PANEL_ROWS);
         unit = end_unit;
     }
@@ -16092,16 +18497,27 @@ static int routing_per_row(const feed_forward *f) {
     return f->dense.up ? f->n_used + 1 : f->n_used;
 }
 
-// Writes a row's scaled router scores, or their sigmoids, to `scores`. The op's input must stay as
-// it is, since other threads read it too.
+// Hash routing leaves only the token's own experts with any weight.
+static void routing_keep_listed(const cpu_job *j, const feed_forward *f, int row, float *scores) {
+    const int token =
+        job_index(*job_row(j, j->op->in[4], row), f->token_experts->n_out / f->n_used);
+    const float *listed = job_vector(j, f->token_experts) + (size_t)token * (size_t)f->n_used;
+    for (int expert = 0; expert < f->n_experts; expert++) {
+        int count = 0;
+        for (int i = 0; i < f->n_used; i++) count += listed[i] == (float)expert;
+        scores[expert] *= (float)count;
+    }
+}
+
+// Writes a row's scaled router scores to `scores`; for any gating but a softmax, their weights. The
+// op's input must stay as it is, since other threads read it too.
 static void routing_find_scores(const cpu_job *j, const feed_forward *f, int row, float *scores) {
     int n = round_up(f->n_experts, SUM_LANES);
     j->kernels->scale(scores, job_row(j, j->op->in[2], row), f->score_scale, NULL, n);
-    if (!f->has_sigmoid) return;
-    float ones[SUM_LANES];
-    for (int i = 0; i < SUM_LANES; i++) ones[i] = 1;
-    for (int i = 0; i < n; i += SUM_LANES)
-        j->kernels->gate(scores + i, ones, scores + i, false, SUM_LANES);
+    if (f->gating == GATING_SIGMOID) cpu_sigmoid(j, scores, 1, n);
+    if (f->gating == GATING_SQRT_SOFTPLUS)
+        for (int i = 0; i < f->n_experts; i++) scores[i] = sqrtf(softplus(scores[i]));
+    if (f->token_experts) routing_keep_listed(j, f, row, scores);
 }
 
 // Picks a row's top n_used experts, by insertion sort, and weighs them. A softmax that is
@@ -16121,7 +18537,7 @@ static void routing_choose(const cpu_job *j, const feed_forward *f, int row,
     }
     for (expert_choice *c = chosen; c < chosen + f->n_used; c++) {
         const float score = scores[c->expert];
-        c->weight = f->has_sigmoid ? score : exponential(score - scores[chosen[0].expert]);
+        c->weight = f->gating == GATING_SOFTMAX ? exponential(score - scores[chosen[0].expert]) : score;
         sum += c->weight;
     }
     for (int i = 0; i < f->n_used; i++) {
@@ -16251,6 +18667,43 @@ void cpu_squares(const cpu_job *j) {
         *job_row(j, j->op->out[0], row) = j->kernels->sum_squares(job_row(j, x, row), x.width);
 }
 
+void cpu_each_row(const cpu_job *j, void run(const cpu_job *j, int row)) {
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) run(j, row);
+}
+
+// ---- Parts of other ops
+
+enum { ROWS_RUN = 128 }; // values at a time
+
+void cpu_sigmoid(const cpu_job *j, float *x, float top, int n) {
+    float tops[ROWS_RUN];
+    for (int i = 0; i < ROWS_RUN; i++) tops[i] = top;
+    for (int at = 0; at < n; at += ROWS_RUN)
+        j->kernels->gate(x + at, tops, x + at, false, min_int(n - at, ROWS_RUN));
+}
+
+// cap tanh(x / cap) = 2 cap sigmoid(2 x / cap) - cap
+void cpu_softcap(const cpu_job *j, float *x, float cap, int n) {
+    float tops[ROWS_RUN];
+    for (int i = 0; i < ROWS_RUN; i++) tops[i] = 2 * cap;
+    for (int left = n; left > 0; left -= ROWS_RUN, x += ROWS_RUN) {
+        const int run = min_int(left, ROWS_RUN);
+        j->kernels->scale(x, x, 2 / cap, NULL, run);
+        j->kernels->gate(x, tops, x, false, run);
+        j->kernels->blend(x, 1, tops, -0.5F, run);
+    }
+}
+
+void cpu_layer_norm(const cpu_job *j, float *x, const weight *w, const weight *bias) {
+    const float *weights = job_vector(j, w), *biases = job_vector(j, bias);
+    const int n = w->n_out;
+    float sum = 0;
+    for (int i = 0; i < n; i++) sum += x[i];
+    for (int i = 0; i < n; i++) x[i] -= sum / (float)n;
+    const float factor = job_norm_factor(j, x, n, OP_EPSILON);
+    for (int i = 0; i < n; i++) x[i] = fused(x[i] * factor, weights[i], biases[i]);
+}
+
 // ==== src/cpu/scalar.c
 // scalar.c: the reference kernels, which run anywhere. Their order of operations is the contract.
 
@@ -16337,11 +18790,13 @@ static void scalar_quantize(activation_group *out, const float *x, int n_groups,
     }
 }
 
-static float scalar_sum_squares(const float *x, int n) {
+static float scalar_dot(const float *a, const float *b, int n) {
     float lanes[SUM_LANES] = {0};
-    for (int i = 0; i < n; i++) lanes[i % SUM_LANES] = fused(x[i], x[i], lanes[i % SUM_LANES]);
+    for (int i = 0; i < n; i++) lanes[i % SUM_LANES] = fused(a[i], b[i], lanes[i % SUM_LANES]);
     return kernel_sum_lanes(lanes);
 }
+
+static float scalar_sum_squares(const float *x, int n) { return scalar_dot(x, x, n); }
 
 static void scalar_scale(float *out, const float *x, float factor, const float *weights, int n) {
     for (int i = 0; i < n; i++) out[i] = weights ? x[i] * factor * weights[i] : x[i] * factor;
@@ -16349,6 +18804,19 @@ static void scalar_scale(float *out, const float *x, float factor, const float *
 
 static void scalar_blend(float *y, float a, const float *x, float b, int n) {
     for (int i = 0; i < n; i++) y[i] = fused(b, x[i], a * y[i]);
+}
+
+static void scalar_combine(float *out, const float *const *rows, const float *weights, int n_rows,
+                           int n) {
+    for (int i = 0; i < n; i++) out[i] = kernel_combine_one(rows, weights, n_rows, i);
+}
+
+static void scalar_multiply_add(float *y, const float *a, const float *b, int n) {
+    for (int i = 0; i < n; i++) y[i] = fused(a[i], b[i], y[i]);
+}
+
+static void scalar_exponentiate(float *x, int n) {
+    for (int i = 0; i < n; i++) x[i] = exponential(x[i]);
 }
 
 static void scalar_add_to_rows(float *const *rows, size_t column, const float *sums,
@@ -16396,10 +18864,12 @@ static void scalar_recur(const delta_rule *d) {
     for (int j = 0; j < STATE_SLICE; j++) {
         float *column = d->state + j;
         const float recalled =
-            d->has_recalled ? d->recalled[j] : scalar_recall(column, d->k, d->size);
+            d->has_recalled ? d->recalled[j] : scalar_recall(column, d->recalled_k, d->size);
         const float delta = d->beta * fused(-d->decay, recalled, d->v[j]);
-        for (size_t i = 0; i < (size_t)d->size; i++)
-            column[i * STATE_SLICE] = fused(d->k[i], delta, d->decay * column[i * STATE_SLICE]);
+        for (size_t i = 0; i < (size_t)d->size; i++) {
+            const float decay = d->decays ? d->decays[i] : d->decay;
+            column[i * STATE_SLICE] = fused(d->k[i], delta, decay * column[i * STATE_SLICE]);
+        }
         d->out[j] = scalar_recall(column, d->q, d->size);
         if (d->next_k) d->recalled[j] = scalar_recall(column, d->next_k, d->size);
     }
@@ -16459,6 +18929,10 @@ const kernels *scalar_kernels(void) {
         .sum_squares = scalar_sum_squares,
         .scale = scalar_scale,
         .blend = scalar_blend,
+        .combine = scalar_combine,
+        .multiply_add = scalar_multiply_add,
+        .dot = scalar_dot,
+        .exponentiate = scalar_exponentiate,
         .add_to_rows = scalar_add_to_rows,
         .gate = scalar_gate,
         .softmax = scalar_softmax,
@@ -16493,8 +18967,8 @@ static void cpu_state_copy_row(const attention *a, uint8_t *chunk, size_t at, ui
     const size_t key_bytes = kv_key_bytes(a);
     const size_t block_bytes = (size_t)a->key_format->block_bytes;
     const size_t row = at % PANEL_ROWS;
-    if (attention_is_latent(a)) {
-        kv_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
+    if (kv_has_rows(a)) {
+        kv_copy(chunk + at * attention_row_bytes(a), bytes, attention_row_bytes(a), is_inward);
         return;
     }
     uint8_t *field = chunk + (at - row) * key_bytes, *end = field + PANEL_ROWS * key_bytes;
@@ -16514,7 +18988,7 @@ static void cpu_state_copy_row(const attention *a, uint8_t *chunk, size_t at, ui
 static void cpu_state_convert_int16_row(const cpu_job *j, uint8_t *chunk, size_t at, uint8_t *bytes,
                                         bool is_inward) {
     const attention *a = j->op->attention;
-    for (kv_side side = KV_KEY; side <= KV_VALUE; side++) {
+    for (kv_side side = a->is_latent ? KV_VALUE : KV_KEY; side <= KV_VALUE; side++) {
         const size_t length = (size_t)(side == KV_KEY ? a->head_dim : a->value_head_dim);
         if (!is_inward) kv_int16_fetch(j, chunk, at, side);
         bytes = kv_copy(j->ws->halves, bytes, length * sizeof(uint16_t), is_inward);
@@ -16522,7 +18996,7 @@ static void cpu_state_convert_int16_row(const cpu_job *j, uint8_t *chunk, size_t
     }
 }
 
-// The transfer's bytes are [KV head][position]. Each thread copies a share of the positions.
+// The transfer's bytes are [KV head][key], and then zeros. Each thread copies a share of the keys.
 static void cpu_state_copy_kv(const pool_thread *thread, const cpu_state_io *io, const op *o,
                               uint8_t *bytes) {
     const state_transfer *x = io->transfer;
@@ -16533,12 +19007,15 @@ static void cpu_state_copy_kv(const pool_thread *thread, const cpu_state_io *io,
                        .op = o,
                        .is_version_1 = x->is_version_1 != 0};
     const size_t row_bytes = attention_row_bytes(a);
-    const int n = x->end - x->first;
+    const key_range keys = transfer_keys(x, a);
+    const int n = keys.end - keys.first;
+    const size_t n_used = (size_t)a->n_kv_heads * (size_t)n * row_bytes;
+    if (!x->is_inward && thread->index == 0) memset(bytes + n_used, 0, transfer_op_bytes(x, o) - n_used);
     const int first = pool_share(thread, thread->index, n);
     const int end = pool_share(thread, thread->index + 1, n);
     for (int head = 0; head < a->n_kv_heads; head++) {
         for (int i = first; i < end; i++) {
-            const int position = x->first + i;
+            const int position = keys.first + i;
             uint8_t *chunk = kv_find_chunk(io->cpu, io->session, a, position / KV_CHUNK, head);
             const size_t at = (size_t)position % KV_CHUNK;
             uint8_t *row = bytes + (size_t)i * row_bytes;
@@ -16562,6 +19039,22 @@ static void cpu_state_copy_recurrent(const pool_thread *thread, const cpu_state_
     kv_copy(state + first, bytes + first, end - first, io->transfer->is_inward);
 }
 
+// A history's bytes are the rows before the transfer's end, in order; zeros before the start.
+static void cpu_state_copy_history(const cpu_state_io *io, const op *o, uint8_t *bytes) {
+    const state_transfer *x = io->transfer;
+    const plan *p = io->cpu->config.plan;
+    const size_t width = (size_t)o->in[0].width, size = width * sizeof(float);
+    float *ring = io->session->states[o->state.slot];
+    if (x->kind == TRANSFER_CHECKPOINT) ring += op_history_floats(p, o);
+    for (int position = x->end - o->history.depth; position < x->end; position++, bytes += size) {
+        if (position >= 0)
+            kv_copy(ring + (size_t)(position % op_history_length(p, o)) * width, bytes, size,
+                    x->is_inward);
+        else if (!x->is_inward)
+            memset(bytes, 0, size);
+    }
+}
+
 static void cpu_state_copy_ops(pool_thread *thread, void *context) {
     const cpu_state_io *io = context;
     const uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
@@ -16572,8 +19065,10 @@ static void cpu_state_copy_ops(pool_thread *thread, void *context) {
         if (size == 0) continue;
         if (op_holds_kv_cache(o))
             cpu_state_copy_kv(thread, io, o, bytes);
-        else
+        else if (o->state.kind == OP_STATE_RECURRENT)
             cpu_state_copy_recurrent(thread, io, o, bytes);
+        else if (o->state.slot % thread->n_threads == thread->index)
+            cpu_state_copy_history(io, o, bytes);
         bytes += size;
     }
     cpu_swap_float_mode(host_mode);
@@ -16592,6 +19087,193 @@ bool cpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, bloc
     io.bytes = bytes;
     pool_run(c->pool, c->config.n_threads, cpu_state_copy_ops, &io);
     return true;
+}
+
+// ==== src/cpu/streams.c
+// streams.c: the ops of a connection, which write and read the streams of one row.
+// plan_connection.c has their equations.
+
+enum { STREAM_RUN = 256 }; // the most columns at a time
+
+// Stream `index` of a slice, or of a vector that has a part for each.
+static float *stream_of(const cpu_job *j, slice s, int row, int index) {
+    return job_row(j, s, row) + (size_t)index * (size_t)j->cpu->net->n_embd;
+}
+
+static const float *stream_weights(const cpu_job *j, int vector, int index) {
+    return job_vector(j, j->op->vectors[vector]) + (size_t)index * (size_t)j->cpu->net->n_embd;
+}
+
+static float stream_norm_factor(const cpu_job *j, const float *x) {
+    return job_norm_factor(j, x, j->cpu->net->n_embd, j->cpu->net->norm_epsilon);
+}
+
+// ---- Hyper-connections
+
+// Each stream becomes a sum of the result and all the streams, so those are copied first.
+static void streams_mix(const cpu_job *j, int row, const float *y, const float *coefficients) {
+    const int n_embd = j->cpu->net->n_embd;
+    float old[N_STREAMS][STREAM_RUN], weights[N_STREAMS][1 + N_STREAMS];
+    const float *rows[1 + N_STREAMS];
+    for (int i = 0; i < N_STREAMS; i++) {
+        rows[1 + i] = old[i];
+        for (int k = 0; k <= N_STREAMS; k++) weights[i][k] = coefficients[k * N_STREAMS + i];
+    }
+    for (int at = 0; at < n_embd; at += STREAM_RUN) {
+        const int n = min_int(n_embd - at, STREAM_RUN);
+        rows[0] = y + at;
+        for (int i = 0; i < N_STREAMS; i++)
+            memcpy(old[i], stream_of(j, j->op->out[0], row, i) + at, (size_t)n * sizeof(float));
+        for (int i = 0; i < N_STREAMS; i++)
+            j->kernels->combine(stream_of(j, j->op->out[0], row, i) + at, rows, weights[i],
+                                1 + N_STREAMS, n);
+    }
+}
+
+void cpu_update_streams(const cpu_job *j, int row) {
+    const op *o = j->op;
+    const int n = j->cpu->net->n_embd;
+    const float *y = job_row(j, o->in[0], row), *coefficients = job_row(j, o->in[1], row);
+    if (o->in[1].width > N_STREAMS) streams_mix(j, row, y, coefficients);
+    for (int i = 0; i < N_STREAMS; i++) {
+        float *stream = stream_of(j, o->out[0], row, i);
+        if (o->in[1].width == N_STREAMS) j->kernels->blend(stream, 1, y, coefficients[i], n);
+        if (o->in[0].width && !o->in[1].width) memcpy(stream, y, (size_t)n * sizeof *y);
+        if (o->out[1].width)
+            j->kernels->scale(stream_of(j, o->out[1], row, i), stream,
+                              stream_norm_factor(j, stream) / N_STREAMS, stream_weights(j, 0, i),
+                              n);
+    }
+}
+
+void cpu_gate_streams(const cpu_job *j, int row) {
+    const op *o = j->op;
+    const int n_embd = j->cpu->net->n_embd;
+    for (int i = 0; i < N_STREAMS; i++) {
+        const float *normed = stream_of(j, o->in[0], row, i),
+                    *gates = stream_of(j, o->in[1], row, i);
+        for (int at = 0; at < n_embd; at += STREAM_RUN) {
+            const int n = min_int(n_embd - at, STREAM_RUN);
+            float gated[STREAM_RUN], *x = job_row(j, o->out[0], row) + at;
+            j->kernels->gate(i == 0 ? x : gated, normed + at, gates + at, false, n);
+            if (i > 0) j->kernels->blend(x, 1, gated, 1, n);
+        }
+        if (o->out[1].width)
+            job_row(j, o->out[1], row)[i] = times_sigmoid(2, job_row(j, o->in[2], row)[i]);
+    }
+}
+
+// Divides each row of a matrix by its sum plus epsilon. With the strides swapped, each column.
+static void sinkhorn_divide(float *matrix, size_t row_stride, size_t column_stride, float epsilon) {
+    for (size_t row = 0; row < N_STREAMS; row++, matrix += row_stride) {
+        float sum = epsilon;
+        for (size_t i = 0; i < N_STREAMS; i++) sum += matrix[i * column_stride];
+        for (size_t i = 0; i < N_STREAMS; i++) matrix[i * column_stride] /= sum;
+    }
+}
+
+// Turns scores into a matrix whose rows and columns each sum to about 1, in place.
+static void sinkhorn(const residual_connection *c, float *mix) {
+    for (size_t row = 0; row < N_STREAMS; row++) {
+        float *x = mix + row * N_STREAMS, top = x[0], sum = 0;
+        for (int i = 1; i < N_STREAMS; i++) top = fmaxf(top, x[i]);
+        for (int i = 0; i < N_STREAMS; i++) {
+            x[i] = exponential(x[i] - top);
+            sum += x[i];
+        }
+        for (int i = 0; i < N_STREAMS; i++) x[i] = x[i] / sum + c->epsilon;
+    }
+    for (int i = 0; i < c->n_iterations; i++) {
+        if (i > 0) sinkhorn_divide(mix, N_STREAMS, 1, c->epsilon);
+        sinkhorn_divide(mix, 1, N_STREAMS, c->epsilon);
+    }
+}
+
+// Turns the mixer's product into the streams' weights, and any coefficients.
+static void streams_find_weights(const cpu_job *j, int row, float weights[N_STREAMS]) {
+    const op *o = j->op;
+    const residual_connection *c = &o->block->connection;
+    const float *z = job_row(j, o->in[1], row), *bias = job_vector(j, c->bias);
+    const float factor =
+        job_norm_factor(j, job_row(j, o->in[0], row), o->in[0].width, j->cpu->net->norm_epsilon);
+    float *coefficients = job_row(j, o->out[1], row);
+    for (int i = 0; i < o->in[1].width; i++) {
+        const int part = min_int(i / N_STREAMS, 2);
+        const float score = fused(z[i] * factor, job_vector(j, c->scales)[part], bias[i]);
+        if (part == 0)
+            weights[i] = times_sigmoid(1, score) + c->epsilon;
+        else
+            coefficients[i - N_STREAMS] = part == 1 ? times_sigmoid(2, score) : score;
+    }
+    if (o->out[1].width) sinkhorn(c, coefficients + N_STREAMS);
+}
+
+void cpu_weigh_streams(const cpu_job *j, int row) {
+    const float *streams[N_STREAMS];
+    float weights[N_STREAMS];
+    for (int i = 0; i < N_STREAMS; i++) {
+        streams[i] = stream_of(j, j->op->in[0], row, i);
+        weights[i] = 1.0F / N_STREAMS;
+    }
+    if (j->op->in[1].width) streams_find_weights(j, row, weights);
+    j->kernels->combine(job_row(j, j->op->out[0], row), streams, weights, N_STREAMS,
+                        j->cpu->net->n_embd);
+}
+
+// The vectors are the norms of the keys, of the queries and of the convolution's input.
+void cpu_gate_ngrams(const cpu_job *j, int row) {
+    const op *o = j->op;
+    const int n = j->cpu->net->n_embd;
+    const float *value = job_row(j, o->in[1], row);
+    for (int i = 0; i < N_STREAMS; i++) {
+        const float *key = stream_of(j, o->in[0], row, i);
+        float *stream = stream_of(j, o->out[0], row, i), *out = stream_of(j, o->out[1], row, i);
+        j->kernels->scale(out, key, stream_norm_factor(j, key), stream_weights(j, 0, i), n);
+        j->kernels->scale(out, out, stream_norm_factor(j, stream), stream_weights(j, 1, i), n);
+        const float score = j->kernels->dot(out, stream, n) / sqrtf((float)n);
+        const float root =
+            score == 0 ? 0 : copysignf(sqrtf(fmaxf(fabsf(score), OP_EPSILON)), score);
+        j->kernels->scale(out, value, times_sigmoid(1, root), NULL, n);
+        j->kernels->blend(stream, 1, out, 1, n);
+        j->kernels->scale(out, out, stream_norm_factor(j, out), stream_weights(j, 2, i), n);
+    }
+}
+
+// ---- Attention over depth
+
+_Static_assert((int)DEPTH_MAX_STREAMS == (int)SUM_LANES, "the softmax kernel takes them all");
+
+void cpu_depth_mix(const cpu_job *j, int row) {
+    const op *o = j->op;
+    const int n = j->cpu->net->n_embd, n_streams = o->in[0].width / n;
+    const float *streams[DEPTH_MAX_STREAMS];
+    float factors[DEPTH_MAX_STREAMS], weights[DEPTH_MAX_STREAMS], top;
+    for (int i = 0; i < DEPTH_MAX_STREAMS; i++) weights[i] = -INFINITY;
+    for (int i = 0; i < n_streams; i++) {
+        streams[i] = stream_of(j, o->in[0], row, i);
+        factors[i] = job_norm_factor(j, streams[i], n, OP_EPSILON);
+        weights[i] =
+            j->kernels->dot(stream_weights(j, 0, 0), streams[i], n) * factors[i] / sqrtf((float)n);
+    }
+    const float sum = j->kernels->softmax(weights, DEPTH_MAX_STREAMS, &top);
+    for (int i = 0; i < n_streams; i++) weights[i] *= factors[i] / sum;
+    float *out = job_row(j, o->out[0], row);
+    j->kernels->combine(out, streams, weights, n_streams, n);
+    if (o->out[1].width)
+        j->kernels->scale(job_row(j, o->out[1], row), out, stream_norm_factor(j, out), NULL, n);
+}
+
+// The two gates are overwritten.
+void cpu_gate_message(const cpu_job *j, int row) {
+    const op *o = j->op;
+    const int n = j->cpu->net->n_embd;
+    float *x = job_row(j, o->out[0], row);
+    float *forget = job_row(j, o->in[2], row), *gain = job_row(j, o->in[3], row);
+    cpu_softcap(j, forget, 1, n);
+    cpu_softcap(j, gain, 1, n);
+    j->kernels->scale(forget, forget, -1, NULL, n);
+    j->kernels->multiply_add(x, forget, x, n);
+    j->kernels->multiply_add(x, gain, job_row(j, o->in[1], row), n);
 }
 
 // ==== src/cpu/tuning.c
@@ -16687,6 +19369,7 @@ void cpu_embed(const cpu_job *j) {
                          table->n_in);
         memset(x + table->n_in, 0, (size_t)(n_carried - table->n_in) * sizeof *x);
         j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL, n_carried);
+        if (j->op->out[1].width) *job_row(j, j->op->out[1], row) = (float)j->cpu->step->tokens[row];
     }
 }
 
@@ -16890,22 +19573,37 @@ GPU_CONSTANT(GPU_ID_RUN, 20);     // the most groups that a thread of a mat-vec 
 GPU_CONSTANT(GPU_ID_COMPACT, 21); // which rows are compact
 GPU_CONSTANT(GPU_COMPACT_INPUT, 1);
 GPU_CONSTANT(GPU_COMPACT_OUTPUT, 2);
-GPU_CONSTANT(GPU_ID_ROUTER, 22); // ids 22 to 26: the shape of a MoE router; see route.glsl
-GPU_CONSTANT(GPU_N_IDS, 27);
+GPU_CONSTANT(GPU_ID_ROUTER, 22);     // ids 22 to 27: the shape of a MoE router; see route.glsl
+GPU_CONSTANT(GPU_ID_POOLING, 28);    // ids 28 to 30: more of the shape of attention
+GPU_CONSTANT(GPU_ID_PARAMETERS, 31); // ids 31 to 33: floats, such as an activation's limits
+GPU_CONSTANT(GPU_ID_ROW_OP, 34);     // ids 34 to 41: the shape of an op on rows; see row_op.glsl
+GPU_CONSTANT(GPU_N_IDS, 42);
 
-// Flags of an attention block, for id 19.
+// Flags of an attention block or a delta net, for id 19.
 GPU_CONSTANT(GPU_LATENT, 1);   // MLA
 GPU_CONSTANT(GPU_ADJACENT, 2); // RoPE rotates adjacent pairs
 GPU_CONSTANT(GPU_NORMS_QUERIES, 4);
 GPU_CONSTANT(GPU_NORMS_KEYS, 8);
 GPU_CONSTANT(GPU_NORMS_VALUES, 16);
 GPU_CONSTANT(GPU_HAS_SINKS, 32);
-GPU_CONSTANT(GPU_IS_RING, 64);    // the cache is a sliding window's ring buffer
-GPU_CONSTANT(GPU_SEES_SPAN, 128); // attention within a span is not causal
+GPU_CONSTANT(GPU_IS_RING, 64);           // the cache is a sliding window's ring buffer
+GPU_CONSTANT(GPU_SEES_SPAN, 128);        // attention within a span is not causal
+GPU_CONSTANT(GPU_LAYER_NORM, 256);       // the keys' norm is a LayerNorm
+GPU_CONSTANT(GPU_PLAIN_QUERY_NORM, 512); // the queries' norm has no weight
+GPU_CONSTANT(GPU_CLIPS, 1024);
+GPU_CONSTANT(GPU_ROW_SINKS, 2048); // each row has its own sinks
+GPU_CONSTANT(GPU_UNDOES_ROPE, 4096);
+GPU_CONSTANT(GPU_HAS_GATES, 8192);      // of an indexer's heads
+GPU_CONSTANT(GPU_CHANNEL_DECAY, 16384); // KDA
 
 // Flags of a router, for id 24.
 GPU_CONSTANT(GPU_HAS_SIGMOID, 1);
 GPU_CONSTANT(GPU_HAS_CHOICE_BIAS, 2);
+GPU_CONSTANT(GPU_HAS_SQRT_SOFTPLUS, 4);
+
+// Flags of a short convolution, for GPU_ID_ACTIVATION.
+GPU_CONSTANT(GPU_ADDS_INPUT, 1);
+GPU_CONSTANT(GPU_HAS_SILU, 2);
 
 // Values of GPU_ID_MODE. The last three are for prepare.comp.
 GPU_CONSTANT(GPU_STORE, 0);    // y = the result
@@ -16930,7 +19628,8 @@ GPU_CONSTANT(GPU_SLAB_ROWS, 16384);
 
 GPU_STRUCT(gpu_slab) {
     uint64_t panels, bias, codebook;
-    uint32_t format, n_groups, panel_bytes, spare;
+    uint32_t format, n_groups, panel_bytes;
+    float scale; // of the products, before the bias
 };
 
 // ---- A step
@@ -16962,7 +19661,7 @@ GPU_STRUCT(gpu_tile) { uint32_t expert, first, n; };
 // window form a ring buffer.
 GPU_CONSTANT(GPU_KV_TILE, 64);
 GPU_CONSTANT(GPU_MAX_SPLITS, 128); // the most workgroups that share a query's keys (split-K)
-// A replay log entry after its key: 32 values, beta, the decay and padding.
+// A replay log entry after its key: 32 values, beta, the decay and padding. KDA's decays follow.
 GPU_CONSTANT(GPU_LOG_ENTRY_FLOATS, 36);
 
 // ---- The push constants of each shader
@@ -16983,6 +19682,7 @@ GPU_STRUCT(gpu_heads) {
 GPU_STRUCT(gpu_embed) {
     uint64_t rows, slabs, y;
     uint32_t stride, n_groups;
+    uint32_t token_group; // the group of the row that starts with the token; 0: none
     float scale;
 };
 
@@ -16991,8 +19691,10 @@ GPU_STRUCT(gpu_keep_outputs) {
     uint32_t stride, n_outputs;
 };
 
+// In hash routing, `bias` is the table of each token's experts.
 GPU_STRUCT(gpu_route) {
-    uint64_t scores, dense_scores, choices, bias, expert_scales;
+    uint64_t scores, choices, bias, expert_scales;
+    int32_t dense_column, token_column; // from the scores; 0: absent
     uint32_t stride;
     uint32_t n_rows;
 };
@@ -17039,7 +19741,7 @@ GPU_STRUCT(gpu_gather) {
 };
 
 // With MLA, v is the RoPE part of the queries. For a sparse-attention indexer, q_norm is the bias
-// of the keys' LayerNorm.
+// of the keys' LayerNorm. With a clip, it has the queries' scales.
 GPU_STRUCT(gpu_rope_store) {
     gpu_heads heads;
     uint64_t rows, q, k, v, q_norm, k_norm, queries;
@@ -17052,7 +19754,11 @@ GPU_STRUCT(gpu_rope_store) {
 GPU_STRUCT(gpu_attend) {
     gpu_heads heads;
     uint64_t queries, selections, partials, sinks, y;
+    uint64_t bias, rope_freqs;
     uint32_t selection_stride, y_stride, first_run;
+    uint32_t stride;                              // of the bias, and of the rows' sinks
+    uint32_t compressed_tiles, compressed_offset; // as in gpu_heads
+    float magnitude;
 };
 
 GPU_STRUCT(gpu_index) {
@@ -17061,11 +19767,22 @@ GPU_STRUCT(gpu_index) {
     uint32_t stride, y_stride, first_row, depth;
 };
 
+GPU_CONSTANT(GPU_ROW_OP_INPUTS, 4);
+
+GPU_STRUCT(gpu_row_op) {
+    uint64_t rows, spans;
+    uint64_t slices[6], vectors[4]; // the op's first four inputs, and then its first two outputs
+    uint32_t strides[6];
+    uint32_t history; // where it starts in the session's state
+    float epsilon;
+};
+
 GPU_STRUCT(gpu_peak) {
     uint64_t x, y;
     uint32_t n; // quads to read, or products of tiles, for each workgroup
 };
 
+// In KDA, `taps` has all the taps of q, of k and of v.
 GPU_STRUCT(gpu_delta) {
     uint64_t spans, x, y, taps[4], decay_rate, alpha_bias;
     uint32_t state;      // where this block's recurrent state starts in the session's
@@ -17120,13 +19837,15 @@ typedef struct gpu_layout {
     int page_tokens;
     uint64_t page_bytes;
     int n_batch;
-    // A session's state holds, in order: the KV page table and the sliding windows (fixed_floats),
-    // the recurrent state and its checkpoint (recurrent_floats each), and the replay logs.
+    // A session's state holds, in order: the KV page table, the windows and the histories
+    // (fixed_floats), the recurrent state and its checkpoint (recurrent_floats each), and the
+    // replay logs.
     uint64_t fixed_floats;
     uint64_t recurrent_floats;
     uint64_t replay_log_floats;
-    uint32_t offsets[NETWORK_MAX_BLOCKS]; // of each block's recurrent state, in floats
-    // Where each block's replay log starts among the logs, in floats.
+    uint32_t
+        offsets[NETWORK_MAX_BLOCKS]; // by state slot: of a recurrent state or a history, in floats
+    // Where each slot's replay log starts among the logs, in floats.
     uint32_t replay_log_offsets[NETWORK_MAX_BLOCKS];
     uint32_t cache_offsets[NETWORK_MAX_BLOCKS]; // of each KV cache in a page or the state, in quads
 } gpu_layout;
@@ -17152,25 +19871,25 @@ INFER_INLINE uint32_t gpu_attend_shared_bytes(const attention *a, int n_queries)
 // Returns the KV cache bytes of one position of one KV head.
 INFER_INLINE uint64_t gpu_kv_bytes(const attention *a) {
     return format_bytes(a->key_format, gpu_padded_dim(a->head_dim)) +
-           (attention_is_latent(a)
-                ? 0
-                : format_bytes(a->value_format, gpu_padded_dim(a->value_head_dim)));
+           (a->is_latent ? 0 : format_bytes(a->value_format, gpu_padded_dim(a->value_head_dim)));
 }
 
 INFER_INLINE uint64_t gpu_state_bytes(const gpu_layout *l) {
     return (l->fixed_floats + 2 * l->recurrent_floats + l->replay_log_floats) * sizeof(float);
 }
 
+// A page holds at least one tile of pooled keys, so those may be in an earlier page than their
+// tokens.
 INFER_INLINE int gpu_page_tiles(const gpu_layout *l, const attention *a) {
     return divide_up(a->is_ring ? a->window - 1 + attention_window_slack(l->n_batch)
-                                : l->page_tokens,
+                                : divide_up(l->page_tokens, attention_ratio(a)),
                      GPU_KV_TILE);
 }
 
 // Returns the most keys that one run of queries reads.
 INFER_INLINE int gpu_max_keys(const attention *a, int depth) {
-    if (a->window) return min_int(depth, a->window + 2 * GPU_KV_TILE);
-    return a->n_selected ? min_int(depth, a->n_selected) : depth;
+    if (a->window && !attention_lists_keys(a)) return min_int(depth, a->window + 2 * GPU_KV_TILE);
+    return attention_most_keys(a, depth);
 }
 
 INFER_INLINE int gpu_max_splits(const attention *a, int depth) {
@@ -17242,7 +19961,9 @@ INFER_INLINE uint64_t gpu_chunk_slabs_bytes(const glu *routed) {
 // clang-format off
 #define GPU_PLAIN_SHADERS(X) \
     X(combine) X(conv_history) X(delta_rule) X(embed) X(experts) X(gather) X(keep_outputs) \
-    X(matvec) X(merge) X(prepare) X(rope_store) X(route) X(score) X(sort) X(top_k)
+    X(matvec) X(merge) X(prepare) X(rope_store) X(route) X(score) X(sort) X(top_k) \
+    X(depth_mix) X(gate_message) X(gate_ngrams) X(gate_streams) X(pool) X(relative_bias) \
+    X(remember) X(short_conv) X(update_streams) X(weigh_streams)
 // clang-format on
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm) X(peak)
 
@@ -17267,7 +19988,11 @@ typedef struct gpu_variant {
     uint32_t run, compact;
     uint32_t n_experts, n_used, router_flags;
     uint32_t score_scale, routed_scale; // the bits of floats
-    uint32_t subgroup_size;             // not a constant, but a requirement; 0: the GPU's usual one
+    uint32_t n_listed_tokens;
+    uint32_t selected_run, ratio, first_rotated;
+    uint32_t parameters[3]; // the bits of floats
+    uint32_t widths[6], history_depth, history_length;
+    uint32_t subgroup_size; // not a constant, but a requirement; 0: the GPU's usual one
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the size of push constants that Vulkan guarantees
@@ -17288,6 +20013,7 @@ typedef struct gpu_dispatch {
         gpu_attend attend;
         gpu_index index;
         gpu_delta delta;
+        gpu_row_op row_op;
         gpu_peak peak;
         uint8_t bytes[GPU_PUSH_BYTES];
     } arguments;
@@ -17398,6 +20124,11 @@ INFER_PRIVATE void schedule_rope_store(gpu_scheduler *s);
 INFER_PRIVATE void schedule_attend(gpu_scheduler *s);
 INFER_PRIVATE void schedule_index(gpu_scheduler *s);
 
+// ---- schedule_rows.c
+
+// Any of the ops that work on each row alone, from OP_SHORT_CONV on.
+INFER_PRIVATE void schedule_row_op(gpu_scheduler *s, gpu_shader shader);
+
 // ---- schedule.c
 
 // Declares an access by the next dispatch, and returns its address. This is the only way to get a
@@ -17470,6 +20201,18 @@ INFER_INLINE gpu_variant gpu_variant_of(gpu_shader shader) {
     return (gpu_variant){.shader = shader,
                          .formats = {GPU_NO_FORMAT, GPU_NO_FORMAT, GPU_NO_FORMAT, GPU_NO_FORMAT},
                          .mode = GPU_STORE};
+}
+
+INFER_INLINE void gpu_variant_set_parameters(gpu_variant *v, float first, float second,
+                                             float third) {
+    v->parameters[0] = float_to_bits(first);
+    v->parameters[1] = float_to_bits(second);
+    v->parameters[2] = float_to_bits(third);
+}
+
+INFER_INLINE void gpu_variant_set_activation(gpu_variant *v, const feed_forward *f) {
+    v->activation = f->activation;
+    gpu_variant_set_parameters(v, f->gate_limit, f->up_limit, 0);
 }
 
 // Adds the matrix's format to those that the pipeline reads.
@@ -18246,7 +20989,7 @@ static void gpu_read_outputs(const gpu *g, const step *s, const gpu_pass *pass) 
                    (size_t)net->n_vocab * sizeof(float));
         if (hidden)
             memcpy(hidden, g->readback.mapped + gpu_readback_hidden(g) + row * stride,
-                   (size_t)net->n_embd * sizeof(float));
+                   (size_t)plan_hidden_width(g->config.plan) * sizeof(float));
     }
 }
 
@@ -18688,7 +21431,8 @@ bool expert_caches_new(gpu *g, infer_error *err) {
     all->caches = arena_alloc(&g->arena, (size_t)net->n_blocks, sizeof *all->caches, err);
     if (!all->caches) return false;
     for (int i = 0; i < net->n_blocks; i++) {
-        if (!gpu_has_stored_experts(&g->config, &net->blocks[i])) continue;
+        if (!gpu_has_stored_experts(&g->config, &net->blocks[i]) || net->blocks[i].first_visit)
+            continue;
         const feed_forward *f = &net->blocks[i].feed_forward;
         expert_cache *c = &all->caches[i];
         *c = (expert_cache){.feed_forward = f, .n_slots = gpu_expert_slots(&g->config, f)};
@@ -19040,7 +21784,7 @@ bool gpu_run_stored_experts(gpu *g, const step *s, const op *up, gpu_pass *pass,
         .gpu = g,
         .step = s,
         .up = up,
-        .cache = &g->stored.caches[up->block - g->config.plan->net->blocks],
+        .cache = &g->stored.caches[up->feed_forward->routed.up->block],
         .n_rows = up->outputs_only ? s->n_outputs : s->n_rows,
         .pass = {first_op, first_op, s->n_rows, s->n_spans, .n_outputs = s->n_outputs}};
     if (!expert_step_count(&x, err)) return false;
@@ -19093,7 +21837,8 @@ static uint64_t layout_kv_bytes(const attention *a) {
 bool gpu_can_run(const plan *p, int index) {
     const residual_block *b = &p->net->blocks[index];
     for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++)
-        if (max_int(o->in[0].width, p->net->n_embd) > LAYOUT_MAX_WIDTH) return false;
+        if (max_int(o->in[0].width, p->net->n_embd) > LAYOUT_MAX_WIDTH || o->kind == OP_NGRAMS)
+            return false;
     switch (b->kind) {
     case BLOCK_ATTENTION:
         return layout_kv_bytes(&b->attention) <= LAYOUT_MAX_KV_BYTES &&
@@ -19185,9 +21930,9 @@ static uint64_t layout_recurrent_floats(const delta_net *d) {
 }
 
 static uint64_t layout_replay_log_floats(const delta_net *d) {
-    uint64_t n = (uint64_t)d->head_size;
-    return (uint64_t)delta_net_heads(d) * n +
-           (uint64_t)d->n_value_heads * n / GROUP * (n + GPU_LOG_ENTRY_FLOATS);
+    const uint64_t n = (uint64_t)d->head_size;
+    const uint64_t entry = (delta_net_decays_by_channel(d) ? 2 : 1) * n + GPU_LOG_ENTRY_FLOATS;
+    return (uint64_t)delta_net_heads(d) * n + (uint64_t)d->n_value_heads * n / GROUP * entry;
 }
 
 static bool layout_owns(const gpu_config *config, const op *o) {
@@ -19200,7 +21945,7 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     uint64_t token_bytes = 0;
     for (const op *o = p->ops; o < end; o++)
         if (o->state.kind == OP_STATE_FULL_KV && layout_owns(config, o))
-            token_bytes += layout_kv_bytes(o->attention);
+            token_bytes += layout_kv_bytes(o->attention) / (uint64_t)attention_ratio(o->attention);
     int n_ctx = max_int(config->n_ctx, config->n_ctx_loaded);
     l->page_tokens = GPU_KV_TILE;
     while (l->page_tokens < min_int(n_ctx, LAYOUT_PAGE_TOKENS) &&
@@ -19217,10 +21962,15 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     }
     l->fixed_floats = fixed_bytes / sizeof(float);
     for (const op *o = p->ops; o < end; o++) {
+        if (o->state.kind != OP_STATE_HISTORY || !layout_owns(config, o)) continue;
+        l->offsets[o->state.slot] = (uint32_t)l->fixed_floats;
+        l->fixed_floats += 2 * op_history_floats(p, o);
+    }
+    for (const op *o = p->ops; o < end; o++) {
         if (o->state.kind != OP_STATE_RECURRENT || !layout_owns(config, o)) continue;
-        l->offsets[o->block - p->net->blocks] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
+        l->offsets[o->state.slot] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
         l->recurrent_floats += layout_recurrent_floats(&o->block->delta_net);
-        l->replay_log_offsets[o->block - p->net->blocks] = (uint32_t)l->replay_log_floats;
+        l->replay_log_offsets[o->state.slot] = (uint32_t)l->replay_log_floats;
         l->replay_log_floats +=
             p->net->draft_inputs.n_tentative * layout_replay_log_floats(&o->block->delta_net);
     }
@@ -19987,8 +22737,11 @@ static gpu_variant schedule_head_shape(const gpu_scheduler *s, gpu_shader shader
     v.value_head_dim = a->value_head_dim;
     v.window = a->window;
     v.n_selected = a->n_selected;
-    if (attention_is_latent(a)) v.head_flags |= GPU_LATENT;
+    v.selected_run = a->selected_run;
+    v.ratio = (a->compressed && shader != SHADER_rope_store ? a->compressed : a)->pooling.ratio;
+    if (a->is_latent) v.head_flags |= GPU_LATENT;
     if (a->sinks) v.head_flags |= GPU_HAS_SINKS;
+    if (a->sink_scores) v.head_flags |= GPU_HAS_SINKS | GPU_ROW_SINKS;
     if (a->is_ring) v.head_flags |= GPU_IS_RING;
     if (a->sees_span) v.head_flags |= GPU_SEES_SPAN;
     return v;
@@ -20005,35 +22758,47 @@ static gpu_heads schedule_heads(gpu_scheduler *s, int n_splits, bool writes) {
                        .offset = l->cache_offsets[a->state_slot]};
 }
 
+// Gives a pipeline the shape of the block's RoPE, and returns the address of its frequencies.
+static uint64_t schedule_rope(gpu_scheduler *s, gpu_variant *v) {
+    const attention *a = s->op->attention;
+    const uint64_t n_before = a->rope == s->plan->net->ropes ? 0 : s->plan->net->ropes[0].n_pairs;
+    v->size = a->rope->n_pairs;
+    v->first_rotated = a->first_rotated;
+    if (a->rope->adjacent) v->head_flags |= GPU_ADJACENT;
+    return schedule_reads_all(s, GPU_ROPE_FREQS) + n_before * sizeof(uint64_t);
+}
+
 void schedule_rope_store(gpu_scheduler *s) {
     const attention *a = s->op->attention;
     const slice *in = s->op->in;
     gpu_dispatch d = {.variant = schedule_head_shape(s, SHADER_rope_store),
                       .count = {a->n_heads + a->n_kv_heads * (in[2].width ? 2 : 1), s->n_rows, 1}};
-    d.variant.size = a->rope->n_pairs;
-    if (a->rope->adjacent) d.variant.head_flags |= GPU_ADJACENT;
+    gpu_variant_set_parameters(&d.variant, a->clip, a->log_floor, a->log_gain);
+    if (a->clip > 0) d.variant.head_flags |= GPU_CLIPS;
+    if (a->k_norm_bias) d.variant.head_flags |= GPU_LAYER_NORM;
+    if (a->norms_queries) d.variant.head_flags |= GPU_PLAIN_QUERY_NORM;
     if (a->norms_values) d.variant.head_flags |= GPU_NORMS_VALUES;
     if (a->q_norm && !a->norms_all_heads) d.variant.head_flags |= GPU_NORMS_QUERIES;
     if (a->k_norm && !a->norms_all_heads) d.variant.head_flags |= GPU_NORMS_KEYS;
     d.variant.compact = schedule_compact(s, in[1], in[1]);
     const bool is_traced = s->pass.end_op == s->pass.first_op + 1;
-    uint64_t n_before = a->rope == s->plan->net->ropes ? 0 : s->plan->net->ropes[0].n_pairs;
-    d.arguments.rope_store = (gpu_rope_store){
-        .heads = schedule_heads(s, 1, true),
-        .rows = schedule_reads_all(s, GPU_ROWS),
-        .q = schedule_reads(s, in[0]),
-        .k = schedule_reads(s, in[1]),
-        .v = schedule_reads(s, in[attention_is_latent(a) ? 3 : 2]),
-        .q_norm = schedule_vector(s, a->k_norm_bias ? a->k_norm_bias : a->q_norm),
-        .k_norm = schedule_vector(s, a->k_norm),
-        .y = is_traced ? schedule_writes(s, s->op->out[0]) : 0,
-        .queries = schedule_writes_all(s, GPU_HALVES),
-        .rope_freqs = schedule_reads_all(s, GPU_ROPE_FREQS) + n_before * sizeof(uint64_t),
-        .stride = schedule_stride(s, in[1]),
-        .q_stride = schedule_stride(s, in[0]),
-        .magnitude = (float)a->rope->magnitude,
-        .scale = a->score_scale,
-        .epsilon = s->plan->net->norm_epsilon};
+    const weight *q_vector = a->q_scales ? a->q_scales : a->q_norm;
+    d.arguments.rope_store =
+        (gpu_rope_store){.heads = schedule_heads(s, 1, true),
+                         .rows = schedule_reads_all(s, GPU_ROWS),
+                         .q = schedule_reads(s, in[0]),
+                         .k = schedule_reads(s, in[1]),
+                         .v = schedule_reads(s, in[a->is_latent ? 3 : 2]),
+                         .q_norm = schedule_vector(s, a->k_norm_bias ? a->k_norm_bias : q_vector),
+                         .k_norm = schedule_vector(s, a->k_norm),
+                         .y = is_traced ? schedule_writes(s, s->op->out[0]) : 0,
+                         .queries = schedule_writes_all(s, GPU_HALVES),
+                         .rope_freqs = schedule_rope(s, &d.variant),
+                         .stride = schedule_stride(s, in[1]),
+                         .q_stride = schedule_stride(s, in[0]),
+                         .magnitude = (float)a->rope->magnitude,
+                         .scale = a->score_scale,
+                         .epsilon = s->plan->net->norm_epsilon};
     schedule_dispatch(s, d);
 }
 
@@ -20058,10 +22823,30 @@ static int schedule_value_dimensions(const gpu_scheduler *s, int n_queries) {
 // Gives the op's output to the dispatch that finishes attention.
 static void schedule_attention_output(gpu_scheduler *s, gpu_dispatch *d) {
     const slice out = s->op->out[0];
-    d->variant.compact = schedule_compact(s, (slice){0}, out);
-    d->arguments.attend.sinks = schedule_vector(s, s->op->attention->sinks);
+    const slice sinks = s->op->in[2];
+    d->variant.compact |= schedule_compact(s, sinks, out);
+    d->arguments.attend.sinks =
+        sinks.width ? schedule_reads(s, sinks) : schedule_vector(s, s->op->attention->sinks);
+    if (sinks.width) d->arguments.attend.stride = schedule_stride(s, sinks);
     d->arguments.attend.y = schedule_writes(s, out);
     d->arguments.attend.y_stride = schedule_stride(s, out);
+}
+
+// Gives attend.comp any relative bias and any compressed cache.
+static void schedule_attention_inputs(gpu_scheduler *s, gpu_dispatch *d) {
+    const attention *a = s->op->attention;
+    const gpu_layout *l = &s->places->layout;
+    const slice bias = s->op->in[3];
+    gpu_attend *to = &d->arguments.attend;
+    d->variant.size = bias.width / a->n_heads;
+    d->variant.compact = schedule_compact(s, bias, (slice){0});
+    to->bias = schedule_reads(s, bias);
+    to->stride = schedule_stride(s, bias);
+    if (!a->compressed) return;
+    const int slot = a->compressed->state_slot;
+    schedule_access(s, (gpu_access){GPU_STATE, slot, slot + 1, false});
+    to->compressed_tiles = gpu_page_tiles(l, a->compressed);
+    to->compressed_offset = l->cache_offsets[slot];
 }
 
 // Schedules flash attention for runs [first, first + n) of n_queries each. The fewer the runs, the
@@ -20080,10 +22865,10 @@ static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int
     int n_splits = (int)fmax(divide_up(wanted, n * n_across), ceil(load));
     n_splits = min_int(min_int(n_splits, gpu_max_splits(a, s->pass.depth)), n_partials / n);
 
-    // Only the merge undoes the rotation of quantized values, and pads the heads. A few rows always
+    // Only the merge undoes the rotations of values, and pads the heads. A few rows always
     // have it, which saves them a pipeline.
     const bool merges = n_splits > 1 || schedule_is_few(s) || a->value_format->code_bits ||
-                        a->value_head_dim % GROUP != 0;
+                        attention_rotates_values(a) || a->value_head_dim % GROUP != 0;
     gpu_dispatch d = {.variant = schedule_head_shape(s, SHADER_attend),
                       .count = {n_across, n, n_splits},
                       .load = load};
@@ -20096,6 +22881,7 @@ static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int
                                       .partials = merges ? schedule_writes_all(s, GPU_SCRATCH) : 0,
                                       .selection_stride = schedule_stride(s, selections),
                                       .first_run = first};
+    schedule_attention_inputs(s, &d);
     if (merges) {
         schedule_dispatch(s, d);
         d = (gpu_dispatch){.variant = schedule_head_shape(s, SHADER_merge),
@@ -20103,7 +22889,12 @@ static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int
         d.variant.tokens = n_queries;
         d.arguments.attend = (gpu_attend){.heads = schedule_heads(s, n_splits, false),
                                           .partials = schedule_reads_all(s, GPU_SCRATCH),
-                                          .first_run = first};
+                                          .first_run = first,
+                                          .magnitude = (float)a->rope->magnitude};
+    }
+    if (attention_rotates_values(a)) {
+        d.variant.head_flags |= GPU_UNDOES_ROPE;
+        d.arguments.attend.rope_freqs = schedule_rope(s, &d.variant);
     }
     schedule_attention_output(s, &d);
     schedule_dispatch(s, d);
@@ -20112,7 +22903,7 @@ static void schedule_attend_runs(gpu_scheduler *s, int n_queries, int first, int
 // A workgroup takes as many queries as fit its shared memory, unless each span has only a few.
 static int schedule_run_queries(const gpu_scheduler *s) {
     const attention *a = s->op->attention;
-    const int n_separate = a->n_selected ? s->n_rows : s->pass.n_spans;
+    const int n_separate = attention_lists_keys(a) ? s->n_rows : s->pass.n_spans;
     if (s->n_rows * (a->n_heads / a->n_kv_heads) <= GPU_MIN_QUERIES * n_separate)
         return GPU_MIN_QUERIES;
     int n = s->adapter->tuning.queries;
@@ -20123,8 +22914,8 @@ static int schedule_run_queries(const gpu_scheduler *s) {
 void schedule_attend(gpu_scheduler *s) {
     const attention *a = s->op->attention;
     const int group = a->n_heads / a->n_kv_heads, n_queries = schedule_run_queries(s);
-    int n_runs = a->n_selected ? s->n_rows * divide_up(group, n_queries)
-                               : schedule_runs(s, group, n_queries);
+    int n_runs = attention_lists_keys(a) ? s->n_rows * divide_up(group, n_queries)
+                                         : schedule_runs(s, group, n_queries);
     uint64_t n_partials = s->places->layout.sizes[GPU_SCRATCH] / gpu_partial_bytes(a, n_queries);
     n_partials = min_u64(n_partials, UINT16_MAX); // the workgroups per axis that Vulkan guarantees
     int most = (int)fmax(fmin(1 / schedule_attention_load(s, n_queries), (double)n_partials), 1);
@@ -20138,14 +22929,14 @@ static gpu_index schedule_index_arguments(gpu_scheduler *s, int first_row, int n
                        .stride = schedule_stride(s, s->op->in[1]),
                        .y_stride = schedule_stride(s, s->op->out[0]),
                        .first_row = first_row,
-                       .depth = s->pass.depth};
+                       .depth = divide_up(s->pass.depth, attention_ratio(s->op->attention))};
 }
 
 // The sparse-attention indexer scores every position and then takes the top k, for as many rows at
 // a time as the scratch buffer has room for.
 void schedule_index(gpu_scheduler *s) {
     const attention *a = s->op->attention;
-    int depth = s->pass.depth,
+    int depth = divide_up(s->pass.depth, attention_ratio(a)),
         n_splits = min_int(divide_up(depth, 128), s->adapter->tuning.attention_workgroups);
     int most =
         (int)min_u64(s->places->layout.sizes[GPU_SCRATCH] / sizeof(uint32_t) / (uint64_t)depth,
@@ -20159,6 +22950,7 @@ void schedule_index(gpu_scheduler *s) {
                           .load = schedule_load(s, 8 * n_halves * a->n_heads,
                                                 2 * n_halves)}; // with no matrix units
         d.variant.compact = schedule_compact(s, s->op->in[1], (slice){0});
+        if (a->gate) d.variant.head_flags |= GPU_HAS_GATES;
         d.arguments.index.queries = schedule_reads_all(s, GPU_HALVES);
         d.arguments.index.gates = schedule_reads(s, s->op->in[1]);
         d.arguments.index.ranks = schedule_writes_all(s, GPU_SCRATCH);
@@ -20169,6 +22961,7 @@ void schedule_index(gpu_scheduler *s) {
                            .count = {1, n, 1},
                            .load = schedule_load(s, 0, 24.0 * n * depth)};
         d.variant.size = s->op->out[0].width;
+        d.variant.tokens = attention_ratio(a);
         d.arguments.index.ranks = schedule_reads_all(s, GPU_SCRATCH);
         d.arguments.index.y = schedule_writes(s, s->op->out[0]);
         schedule_dispatch(s, d);
@@ -20214,7 +23007,7 @@ static gpu_dispatch gemm_begin(gpu_scheduler *s, const weight *w, const weight *
                                                      v->formats[1] == GPU_NO_FORMAT;
     v->mode = up ? GPU_FFN_UP : GPU_STORE;
     v->cap = float_to_bits(op_cap(s->plan, s->op));
-    if (up) v->activation = s->op->feed_forward->activation;
+    if (up) gpu_variant_set_activation(v, s->op->feed_forward);
     v->outputs = is_narrow ? 64 : 128;
     v->tokens = min_int(may_be_large && s->n_rows > 192 ? 128 : 64, s->adapter->tuning.gemm_tokens);
     if (is_narrow || s->n_rows <= 32) v->tokens = 32;
@@ -20359,7 +23152,7 @@ static gpu_dispatch matvec_begin(const gpu_scheduler *s, gpu_shader shader,
 // The groups that a thread fetches at once; run_groups in matvec.glsl agrees.
 static int gpu_run_groups(const format *f, uint32_t run) {
     if (!f->code_bits || format_codebook(f->id)) return 1;
-    if (f->block_weights > GROUP) return run == 8 ? 8 : 1;
+    if (f->block_weights == 8 * GROUP) return run == 8 ? 8 : 1;
     return min_int((int)run, 4);
 }
 
@@ -20450,7 +23243,7 @@ void matvec_ffn_up(gpu_scheduler *s, bool routes) {
     gpu_experts *a = &d.arguments.experts;
     gpu_variant *v = &d.variant;
     v->mode = GPU_FFN_UP;
-    v->activation = f->activation;
+    gpu_variant_set_activation(v, f);
     v->outputs = matvec_rows(s, v, most, most->n_in, 2 * out.width, 2 * GPU_PANEL_ROWS) / 2;
     matvec_count_branches(s, &d, plan_expert_column(f, 0), gpu_expert_width(f));
     if (routes)
@@ -20516,6 +23309,7 @@ static void schedule_embed(gpu_scheduler *s) {
                                     .y = schedule_writes_all(s, (gpu_buffer)out.buffer),
                                     .stride = schedule_stride(s, out),
                                     .n_groups = n_groups,
+                                    .token_group = s->op->out[1].first / GROUP,
                                     .scale = s->plan->net->embedding_scale};
     schedule_dispatch(s, d);
 }
@@ -20538,14 +23332,13 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
     const delta_net *d = &s->op->block->delta_net;
     const slice *in = s->op->in;
     const gpu_layout *l = &s->places->layout;
-    ptrdiff_t block = s->op->block - s->plan->net->blocks;
     gpu_delta a = {.spans = schedule_reads_all(s, GPU_SPANS),
                    .decay_rate = schedule_vector(s, d->decay_rate),
                    .alpha_bias = schedule_vector(s, d->alpha_bias),
-                   .state = l->offsets[block],
+                   .state = l->offsets[d->state_slot],
                    .checkpoint = (uint32_t)l->recurrent_floats,
                    .replay_log = (uint32_t)(l->fixed_floats + 2 * l->recurrent_floats +
-                                            l->replay_log_offsets[block]),
+                                            l->replay_log_offsets[d->state_slot]),
                    .log_capacity = s->plan->net->draft_inputs.n_tentative,
                    .x_stride = schedule_stride(s, in[0]),
                    .y_stride = schedule_stride(s, s->op->out[0]),
@@ -20556,6 +23349,8 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
                    .beta = in[3].first - in[0].first,
                    .alpha = in[4].first - in[0].first};
     for (int i = 0; i < CONV_TAPS; i++) a.taps[i] = schedule_vector(s, d->taps[i]);
+    for (int i = 0; i < COUNT_OF(d->own_taps) && d->own_taps[i]; i++)
+        a.taps[i] = schedule_vector(s, d->own_taps[i]);
     for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, in[i]);
     a.x = schedule_reads(s, in[0]);
     schedule_writes_all(s, GPU_STATE);
@@ -20572,6 +23367,8 @@ static void schedule_delta_rule(gpu_scheduler *s) {
                       .load = schedule_load(s, 16 * n_floats * s->n_rows, // with no matrix units
                                             8 * n_floats * s->pass.n_spans)};
     d.variant.size = net->head_size;
+    if (delta_net_decays_by_channel(net)) d.variant.head_flags = GPU_CHANNEL_DECAY;
+    gpu_variant_set_parameters(&d.variant, net->least_log_decay, 0, 0);
     d.variant.tokens = s->n_rows == 1 ? 1 : GPU_FEW_ROWS;
     d.variant.compact = schedule_compact(s, s->op->in[0], out);
     d.arguments.delta.y = schedule_writes(s, out);
@@ -20604,7 +23401,8 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_MATMUL: schedule_matmul(s); break;
         case OP_ROPE_STORE: schedule_rope_store(s); break;
         case OP_ATTEND: schedule_attend(s); break;
-        case OP_CONVOLVE: break;
+        case OP_CONVOLVE:
+        case OP_NGRAMS: break;
         case OP_DELTA_RULE: schedule_delta_rule(s); break;
         case OP_FFN_UP: schedule_ffn_up(s); break;
         case OP_FFN_DOWN: schedule_ffn_down(s); break;
@@ -20613,6 +23411,16 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_SQUARES:
         case OP_NORM: schedule_norm(s); break;
         case OP_INDEX: schedule_index(s); break;
+        case OP_SHORT_CONV: schedule_row_op(s, SHADER_short_conv); break;
+        case OP_POOL: schedule_row_op(s, SHADER_pool); break;
+        case OP_REMEMBER: schedule_row_op(s, SHADER_remember); break;
+        case OP_RELATIVE_BIAS: schedule_row_op(s, SHADER_relative_bias); break;
+        case OP_UPDATE_STREAMS: schedule_row_op(s, SHADER_update_streams); break;
+        case OP_GATE_STREAMS: schedule_row_op(s, SHADER_gate_streams); break;
+        case OP_WEIGH_STREAMS: schedule_row_op(s, SHADER_weigh_streams); break;
+        case OP_GATE_NGRAMS: schedule_row_op(s, SHADER_gate_ngrams); break;
+        case OP_DEPTH_MIX: schedule_row_op(s, SHADER_depth_mix); break;
+        case OP_GATE_MESSAGE: schedule_row_op(s, SHADER_gate_message); break;
         }
     }
 }
@@ -20648,18 +23456,28 @@ double schedule_product_load(const gpu_scheduler *s, const weight *w, int n_toke
 
 // ---- Matmul and feed-forward
 
+// Declares a read of a slice in the buffer of the router's scores. Returns its distance from them.
+static int products_read_beside_scores(gpu_scheduler *s, slice x) {
+    schedule_reads(s, x);
+    return x.width ? x.first - s->op->in[2].first : 0;
+}
+
 gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v) {
     const feed_forward *f = s->op->feed_forward;
     v->n_experts = f->n_experts;
     v->n_used = f->n_used;
-    if (f->has_sigmoid) v->router_flags |= GPU_HAS_SIGMOID;
+    if (f->gating == GATING_SIGMOID) v->router_flags |= GPU_HAS_SIGMOID;
+    if (f->gating == GATING_SQRT_SOFTPLUS) v->router_flags |= GPU_HAS_SQRT_SOFTPLUS;
+    if (f->token_experts) v->n_listed_tokens = f->token_experts->n_out / f->n_used;
     if (f->choice_bias) v->router_flags |= GPU_HAS_CHOICE_BIAS;
     v->score_scale = float_to_bits(f->score_scale);
     v->routed_scale = float_to_bits(f->routed_scale);
     return (gpu_route){.scores = schedule_reads(s, s->op->in[2]),
-                       .dense_scores = schedule_reads(s, s->op->in[3]),
+                       .dense_column = products_read_beside_scores(s, s->op->in[3]),
+                       .token_column = products_read_beside_scores(s, s->op->in[4]),
                        .choices = schedule_writes_all(s, GPU_CHOICES),
-                       .bias = schedule_vector(s, f->choice_bias),
+                       .bias =
+                           schedule_vector(s, f->token_experts ? f->token_experts : f->choice_bias),
                        .expert_scales = schedule_vector(s, f->expert_scales),
                        .stride = schedule_stride(s, s->op->in[2]),
                        .n_rows = s->n_rows};
@@ -20767,6 +23585,83 @@ void schedule_norm(gpu_scheduler *s) {
 
 #endif
 
+// ==== src/vulkan/schedule_rows.c
+// schedule_rows.c: the dispatches of the ops that work on each row alone: those of connections, and
+// those that have a history. Their shaders all take the op's slices and vectors as they are.
+
+#ifdef INFER_VULKAN
+
+enum { ROW_OP_THREADS = 256 }; // of a workgroup
+
+// Returns how many values of a row the op reads and writes.
+static int row_op_add_slices(gpu_scheduler *s, gpu_dispatch *d) {
+    gpu_row_op *a = &d->arguments.row_op;
+    int n_values = 0;
+    for (int i = 0; i < COUNT_OF(a->slices); i++) {
+        const bool is_output = i >= GPU_ROW_OP_INPUTS;
+        const slice x = is_output ? s->op->out[i - GPU_ROW_OP_INPUTS] : s->op->in[i];
+        a->slices[i] = schedule_slice(s, x, is_output);
+        a->strides[i] = schedule_stride(s, x);
+        d->variant.widths[i] = x.width;
+        if (gpu_is_compact(&s->places->layout, x.buffer, s->n_rows)) d->variant.compact |= 1U << i;
+        n_values += x.width;
+    }
+    return n_values;
+}
+
+static void row_op_add_history(gpu_scheduler *s, gpu_dispatch *d) {
+    const op *o = s->op;
+    const int slot = o->history.slot;
+    schedule_access(s, (gpu_access){GPU_STATE, slot, slot + 1, o->kind == OP_REMEMBER});
+    d->arguments.row_op.history = s->places->layout.offsets[slot];
+    d->variant.history_depth = o->history.depth;
+    d->variant.history_length = op_history_length(s->plan, o);
+}
+
+// Sets what only one of the shaders needs. Each says what its constants mean.
+static void row_op_specialize(const gpu_scheduler *s, gpu_dispatch *d) {
+    const op *o = s->op;
+    const attention *a = o->attention;
+    gpu_variant *v = &d->variant;
+    if (o->kind == OP_SHORT_CONV) {
+        v->mode = o->adds ? GPU_ADD : GPU_STORE;
+        v->activation =
+            (o->conv->adds_input ? GPU_ADDS_INPUT : 0) | (o->conv->has_silu ? GPU_HAS_SILU : 0);
+        v->tokens = o->conv->dilation;
+        gpu_variant_set_parameters(v, o->conv->scale, 0, 0);
+        d->count[0] = divide_up(o->in[0].width, 4 * ROW_OP_THREADS);
+    } else if (o->kind == OP_POOL) {
+        v->tokens = a->pooling.ratio;
+    } else if (o->kind == OP_REMEMBER) {
+        d->count[0] = divide_up(o->in[0].width, 4 * ROW_OP_THREADS);
+        d->count[1] = s->pass.n_spans;
+    } else if (o->kind == OP_RELATIVE_BIAS) {
+        v->size = a->relative.table->n_experts;
+        gpu_variant_set_parameters(v, a->relative.clip, a->log_floor, a->log_gain);
+        d->count[0] = a->n_heads;
+    } else if (o->kind == OP_WEIGH_STREAMS) {
+        v->tokens = o->block->connection.n_iterations;
+        gpu_variant_set_parameters(v, o->block->connection.epsilon, 0, 0);
+    }
+}
+
+void schedule_row_op(gpu_scheduler *s, gpu_shader shader) {
+    const op *o = s->op;
+    gpu_dispatch d = {.variant = gpu_variant_of(shader), .count = {1, s->n_rows, 1}};
+    d.variant.size = s->plan->net->n_embd;
+    d.arguments.row_op = (gpu_row_op){.rows = schedule_reads_all(s, GPU_ROWS),
+                                      .spans = schedule_reads_all(s, GPU_SPANS),
+                                      .epsilon = s->plan->net->norm_epsilon};
+    for (int i = 0; i < OP_MAX_VECTORS; i++)
+        d.arguments.row_op.vectors[i] = schedule_vector(s, o->vectors[i]);
+    d.load = schedule_load(s, 0, 16.0 * s->n_rows * row_op_add_slices(s, &d));
+    if (o->history.depth) row_op_add_history(s, &d);
+    row_op_specialize(s, &d);
+    schedule_dispatch(s, d);
+}
+
+#endif
+
 // ==== src/vulkan/state_io.c
 // state_io.c: copies a session's state to and from the layout that all devices share. Pieces of the
 // state are copied to the staging buffer, many at a time, and converted there. When restoring, they
@@ -20776,8 +23671,8 @@ void schedule_norm(gpu_scheduler *s) {
 
 enum { GPU_STATE_MAX_PIECES = 256 };
 
-// A piece is some positions of one KV head's tile, one value head's recurrent matrix, or one head's
-// convolution history.
+// A piece is some positions of one KV head's tile, one value head's recurrent matrix, one head's
+// convolution history, or one row of an op's history.
 typedef struct gpu_state_piece {
     const op *op;
     const region *region;
@@ -20850,7 +23745,7 @@ static void gpu_state_convert_tile(const gpu_state_piece *p, uint8_t *keys, bool
             *row = p->bytes;
     for (size_t at = (size_t)p->first; at < (size_t)p->end; at++, row += attention_row_bytes(a)) {
         gpu_state_convert_head(keys, at, row, a->key_format, a->head_dim, is_inward);
-        if (!attention_is_latent(a))
+        if (!a->is_latent)
             gpu_state_convert_head(values, at, row + format_bytes(a->key_format, a->head_dim),
                                    a->value_format, a->value_head_dim, is_inward);
     }
@@ -20901,6 +23796,8 @@ static void gpu_state_flush(gpu_state_io *s) {
     for (const gpu_state_piece *p = s->pieces; s->ok && p < s->pieces + s->n_pieces; p++) {
         if (op_holds_kv_cache(p->op))
             gpu_state_convert_tile(p, staged, is_inward);
+        else if (p->op->state.kind == OP_STATE_HISTORY)
+            gpu_state_copy(staged, p->bytes, p->size, is_inward);
         else
             gpu_state_convert_state(p, (float *)staged, is_inward);
         staged += p->size;
@@ -20923,17 +23820,18 @@ static void gpu_state_add_cache(gpu_state_io *s, gpu_state_piece p) {
     const attention *a = p.op->attention;
     const gpu_layout *l = &s->gpu->places.layout;
     const bool is_ring = p.op->state.kind == OP_STATE_WINDOW_KV;
-    const int per_page = gpu_page_tiles(l, a), first_tile = s->transfer->first / GPU_KV_TILE;
+    const key_range keys = transfer_keys(s->transfer, a);
+    const int per_page = gpu_page_tiles(l, a), first_tile = keys.first / GPU_KV_TILE;
     p.size = GPU_KV_TILE * gpu_kv_bytes(a);
     for (int head = 0; head < a->n_kv_heads; head++) {
-        for (int at = s->transfer->first; at < s->transfer->end; at += p.end - p.first) {
+        for (int at = keys.first; at < keys.end; at += p.end - p.first) {
             int tile = at / GPU_KV_TILE;
             if (is_ring && tile == first_tile + per_page) gpu_state_flush(s);
             p.region = is_ring ? &s->session->state : &s->session->pages[tile / per_page];
             p.offset = 16 * (uint64_t)l->cache_offsets[p.op->state.slot] +
                        (uint64_t)(head * per_page + tile % per_page) * p.size;
             p.first = at % GPU_KV_TILE;
-            p.end = min_int(s->transfer->end - tile * GPU_KV_TILE, GPU_KV_TILE);
+            p.end = min_int(keys.end - tile * GPU_KV_TILE, GPU_KV_TILE);
             gpu_state_add(s, p);
             p.bytes += (size_t)(p.end - p.first) * attention_row_bytes(a);
         }
@@ -20946,7 +23844,7 @@ static void gpu_state_add_state(gpu_state_io *s, gpu_state_piece p) {
     const size_t head_bytes = (size_t)d->head_size * sizeof(float);
     p.region = &s->session->state;
     p.offset =
-        sizeof(float) * (l->offsets[p.op->block - s->gpu->config.plan->net->blocks] +
+        sizeof(float) * (l->offsets[p.op->state.slot] +
                          (s->transfer->kind == TRANSFER_CHECKPOINT ? l->recurrent_floats : 0));
     p.size = (size_t)d->head_size * head_bytes;
     for (int head = 0; head < d->n_value_heads; head++) {
@@ -20963,6 +23861,20 @@ static void gpu_state_add_state(gpu_state_io *s, gpu_state_piece p) {
     }
 }
 
+static void gpu_state_add_history(gpu_state_io *s, gpu_state_piece p) {
+    const state_transfer *x = s->transfer;
+    const plan *ops = s->gpu->config.plan;
+    const uint64_t ring = s->gpu->places.layout.offsets[p.op->state.slot] +
+                          (x->kind == TRANSFER_CHECKPOINT ? op_history_floats(ops, p.op) : 0);
+    p.region = &s->session->state;
+    p.size = (uint64_t)p.op->in[0].width * sizeof(float);
+    for (int at = x->end - p.op->history.depth; at < x->end; at++, p.bytes += p.size) {
+        if (at < 0) continue;
+        p.offset = ring * sizeof(float) + (uint64_t)(at % op_history_length(ops, p.op)) * p.size;
+        gpu_state_add(s, p);
+    }
+}
+
 bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, block_range blocks,
                         infer_error *err) {
     gpu *g = (gpu *)d;
@@ -20976,8 +23888,11 @@ bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, bloc
         if (size == 0) continue;
         gpu_state_piece whole = {.op = o};
         whole.bytes = bytes;
+        if (!x->is_inward) memset(bytes, 0, size); // pooled keys and histories may not fill them
         if (op_holds_kv_cache(o))
             gpu_state_add_cache(&s, whole);
+        else if (o->state.kind == OP_STATE_HISTORY)
+            gpu_state_add_history(&s, whole);
         else
             gpu_state_add_state(&s, whole);
         bytes += size;
@@ -21113,6 +24028,7 @@ static gpu_slab upload_describe(const gpu *g, const weight *w, int expert, int f
     if (!address) return slab;
     const uint64_t row = (uint64_t)expert * (uint64_t)gpu_padded(w->n_out) + (uint64_t)first;
     if (w->bias) slab.bias = g->places.vectors[w->bias->id] + row * sizeof(float);
+    slab.scale = w->scales ? w->scales[expert] : 1;
     slab.n_groups = divide_up(w->n_in, GROUP);
     slab.panel_bytes = (uint32_t)gpu_panel_bytes(w);
     return slab;
@@ -22004,6 +24920,11 @@ typedef struct gpu_check {
 #define GPU_CHECK_SMALL                                                                            \
     "context_length=256 attention.head_count_kv=2 embedding_length=256 feed_forward_length=512 "
 #define GPU_CHECK_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
+#define GPU_CHECK_SINKHORN                                                                         \
+    "context_length=256 embedding_length=256 feed_forward_length=512 expert_shared_count=1 "       \
+    "hyper_connection.count=4 hyper_connection.sinkhorn_iterations=3 hyper_connection.epsilon=1 "  \
+    "swiglu_clamp_exp=1 attention.q_lora_rank=64 attention.indexer.head_count=8 "                  \
+    "attention.indexer.key_length=64 "
 #define GPU_CHECK_FORMAT(name, ...) FORMAT_##name,
 
 synthetic_shape gpu_check_format_case(format_id id, bool is_routed) {
@@ -22068,6 +24989,38 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
          " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
          "ffn_down_exps.bias ",
          300, .formats = {{"", FORMAT_F16}}, .cache_types = {"q8_0", "q4_0"}},
+        {"qwen4exp",
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
+         "block_count=2 full_attention_interval=2 attention.head_count=6 attention.key_length=64 "
+         "attention.value_length=64 rope.dimension_count=32 ssm.time_step_rank=2 ssm.group_count=1 "
+         "ssm.state_size=64 hyper_connection.count=4 hyper_connection.low_rank=32 "
+         "attention.compress_ratios=4 attention.indexer.top_k=72 attention.indexer.head_count=8 "
+         "attention.indexer.key_length=64 embedding_length_per_layer_input=32 ple.layers=1 "
+         "ple.ngram_size=3 ple.heads_per_ngram=1 ple.eos_token_id=0 ple.layer_multipliers=3,5,7 "
+         "ple.head_offsets=0,11 ple.head_vocab_sizes=11,13",
+         "", 300, .formats = {{"", FORMAT_F16}}},
+        {"deepseek4",
+         GPU_CHECK_EXPERTS GPU_CHECK_SINKHORN
+         "block_count=2 attention.head_count=8 attention.key_length=128 rope.dimension_count=32 "
+         "attention.head_count_kv=1 attention.sliding_window=24 attention.compress_ratios=4,16 "
+         "attention.compress_rope_freq_base=160000 attention.output_group_count=2 "
+         "attention.output_lora_rank=32 attention.indexer.top_k=20 hash_layer_count=1",
+         "", 300, .formats = {{"", FORMAT_F16}}},
+        {"glm5-next",
+         GPU_CHECK_EXPERTS GPU_CHECK_SINKHORN
+         "block_count=2 leading_dense_block_count=1 attention.head_count=2 kda.head_dim=128 "
+         "attention.head_count_kv=0,1 kda.gate_lower_bound=-1 attention.key_length_mla=64 "
+         "attention.value_length_mla=64 attention.kv_lora_rank=128 attention.indexer.top_k=72 "
+         "attention.indexer.kpool=4",
+         " attn_k_b.weight ", 300, .formats = {{"", FORMAT_F16}}},
+        {"inkling2_loop",
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
+         "block_count=2 attention.head_count=4 attention.sliding_window=24 "
+         "attention.sliding_window_pattern=2 attn_res.block_size=1 loop.start=1 loop.end=2 "
+         "loop.count=2 loop.gate_rank=32 activation.situ_beta=1 activation.situ_linear_beta=2 "
+         "attention.qk_clip=3 attention.relative_clip=4 attention.relative_length=16 "
+         "attention.relative_extent=100 attention.log_scale_floor=100 attention.log_scale_alpha=1",
+         "", 300, .formats = {{"", FORMAT_F16}}},
     };
     if (index < COUNT_OF(shapes)) {
         *shape = shapes[index];
@@ -22104,6 +25057,7 @@ static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t 
 
     double worst = 0;
     for (const slice *s = o->out; s < o->out + OP_MAX_SLICES && s->width; s++) {
+        if (s->buffer != o->out[0].buffer) continue; // the ops that read it are its check
         double error = 0, energy = 1e-30;
         bool is_padded = o->kind == OP_FFN_UP && !o->feed_forward->n_used;
         int n = is_padded ? o->feed_forward->dense.up->n_out : s->width;
@@ -22133,7 +25087,8 @@ static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *
     for (int i = 0; i < 2; i++)
         if (!c->devices[i]->trace(c->devices[i], s, (int)(o - c->plan.ops), c->results[i], err))
             return false;
-    if (o->kind == OP_CONVOLVE) return true; // a GPU convolves within OP_DELTA_RULE
+    // A GPU convolves within OP_DELTA_RULE, and never runs OP_NGRAMS. Later steps check a history.
+    if (o->kind == OP_CONVOLVE || o->kind == OP_NGRAMS || o->kind == OP_REMEMBER) return true;
     size_t stride = (size_t)c->plan.widths[o->out[0].buffer];
     gpu_check_find_ties(c, o, n_rows, stride);
     gpu_check_judge(c, o, n_rows, stride);
@@ -22177,9 +25132,13 @@ static bool gpu_check_block(gpu_check *c, const step *s, int block, infer_error 
         for (size_t row = 0; row < (size_t)s->n_outputs; row++)
             memcpy(c->inputs + row * (size_t)p->carried,
                    c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
-                   (size_t)p->net->n_embd * sizeof(float));
+                   (size_t)p->ops[i].out[0].width * sizeof(float));
     }
     return true;
+}
+
+static bool gpu_check_is_within(slice s, int column) {
+    return column >= s.first && column < s.first + s.width;
 }
 
 static bool gpu_check_step(gpu_check *c, const step_span *spans, infer_error *err) {
@@ -22197,11 +25156,11 @@ static bool gpu_check_step(gpu_check *c, const step_span *spans, infer_error *er
     for (int i = 0; i < s.n_rows; i++)
         tokens[i] = (infer_token)(gpu_check_random(c) % (uint64_t)p->net->n_vocab);
     for (int block = 0; block < p->net->n_blocks; block++) {
-        // A row is the residual, and then any positions that a sparse attention indexer selected.
         for (int i = 0; i < s.n_rows * p->carried; i++) {
             float random = (float)(gpu_check_random(c) >> 40) * 0x1p-24F;
-            c->inputs[i] = i % p->carried < p->net->n_embd ? 2 * random - 1
-                                                           : floorf(GPU_CHECK_CONTEXT * random);
+            const bool is_index = gpu_check_is_within(p->selection, i % p->carried) ||
+                                  gpu_check_is_within(p->token, i % p->carried);
+            c->inputs[i] = is_index ? floorf(GPU_CHECK_CONTEXT * random) : 2 * random - 1;
         }
         memset(c->is_tie, 0, sizeof c->is_tie);
         bool is_lm_head = block == p->net->n_blocks - 1;
@@ -22331,6 +25290,7 @@ bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, inf
 #undef GPU_CHECK_QUANTIZED_ERROR
 #undef GPU_CHECK_SMALL
 #undef GPU_CHECK_EXPERTS
+#undef GPU_CHECK_SINKHORN
 #undef GPU_CHECK_FORMAT
 
 // ==== src/node/gpu_trial.c
@@ -22368,6 +25328,9 @@ typedef struct trial {
 // ---- The model
 
 static const char *trial_architecture(const architecture *arch) {
+    if (arch->channel_decay) return "glm5-next";
+    if (arch->residual != RESIDUAL_PLAIN) return arch->name;
+    if (arch->optional_qk_norm) return "minimax-m2";
     if (arch->latent) return "glm-dsa";
     return arch->delta_nets ? "qwen35moe" : arch->name;
 }
@@ -22377,7 +25340,7 @@ static void trial_read_tensors(trial *t, const gguf *g) {
     uint64_t bytes[FORMAT_ID_LIMIT] = {0}, total = 0;
     uint16_t most = FORMAT_Q8_0;
     for (const gguf_tensor *w = g->tensors; w < g->tensors + g->n_tensors; w++) {
-        if (w->dims[1] == 1) continue;
+        if (w->dims[1] == 1 || w->format->id == FORMAT_I32) continue;
         const format_id id = w->format->id;
         t->formats |= UINT64_C(1) << id;
         t->is_routed |= w->dims[2] > 1;
@@ -23129,6 +26092,7 @@ static void offload_mark_cpu_moe(const node_config *config, offload_marks *m) {
 }
 
 static bool offload_is_in_round(const network *net, const residual_block *b, eviction_round round) {
+    if (b->first_visit) return false; // it goes where its weights go
     switch (round) {
     case EVICT_EMBEDDING: return b->kind == BLOCK_EMBEDDING;
     case EVICT_EXPERTS: return block_is_routed(b);
@@ -23192,9 +26156,14 @@ void offload_mark(const node_config *config, offload_marks *marks) {
     const offload_marks wanted = *marks;
     offload_evict(config, marks, config->fit.n_evicted, EVICT_THE_REST);
     for (int i = 0; i < net->n_blocks; i++) {
+        const int first_visit = net->blocks[i].first_visit;
+        if (first_visit) {
+            marks->on_gpu[i] = marks->on_gpu[first_visit];
+            marks->has_stored_experts[i] = marks->has_stored_experts[first_visit];
+        }
         marks->on_cpu[i] =
             config->cpu.blocks[i] && (!marks->on_gpu[i] || marks->has_stored_experts[i]);
-        if (marks->has_stored_experts[i]) marks->n_with_stored_experts++;
+        if (marks->has_stored_experts[i] && !first_visit) marks->n_with_stored_experts++;
     }
     if (config->fit.n_evicted == 0) return;
 
@@ -23305,8 +26274,9 @@ static const gguf_tensor *synthetic_invent(void *user, const char *name, const u
     if (at == SYNTHETIC_TENSORS) return NULL;
     while (!strstr(name, s->shape.formats[rule].part)) rule++;
     bool is_exact =
-        dims[1] == 1 || strstr(name, "conv1d") || strstr(name, "gate_inp") || strstr(name, ".bias");
-    const format *f = format_find(is_exact ? FORMAT_F32 : s->shape.formats[rule].id);
+        dims[1] == 1 || dims[0] < GROUP || strstr(name, "gate_inp") || strstr(name, ".bias");
+    const format_id usual = is_exact ? FORMAT_F32 : s->shape.formats[rule].id;
+    const format *f = format_find(strstr(name, "tid2eid") ? FORMAT_I32 : usual);
     snprintf(s->names[at], SYNTHETIC_NAME, "%s", name);
     s->tensors[at] = (gguf_tensor){
         .name = text_of(s->names[at]),
@@ -23351,7 +26321,14 @@ static bool synthetic_fetch(void *user, const gguf_tensor *t, infer_error *err) 
     uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
     bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1;
     bool is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
-                   strstr(t->name.data, "sinks") || strstr(t->name.data, "rope_freqs");
+                   strstr(t->name.data, "sinks") || strstr(t->name.data, "clip") ||
+                   strstr(t->name.data, "rope_freqs");
+    if (t->format->id == FORMAT_I32) { // the experts of hash routing, some of them twice
+        for (size_t at = 0; at < t->size; at += sizeof(uint32_t))
+            memcpy(bytes + at, &(uint32_t){(uint32_t)(synthetic_random(&seed) % 8)},
+                   sizeof(uint32_t));
+        return true;
+    }
     if (s->drawn != t->format) synthetic_draw_blocks(s, t->format);
     for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
         uint64_t random = synthetic_random(&seed);
@@ -23362,8 +26339,8 @@ static bool synthetic_fetch(void *user, const gguf_tensor *t, infer_error *err) 
     return true;
 }
 
-static void synthetic_add_key(synthetic_model *s, const char *prefix, text key, uint32_t type,
-                              const void *item, size_t size) {
+static gguf_value *synthetic_add_key(synthetic_model *s, const char *prefix, text key,
+                                     uint32_t type, const void *item, size_t size) {
     int at = s->gguf.n_values++;
     snprintf(s->keys[at], SYNTHETIC_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
     memcpy(s->items[at], item, size);
@@ -23373,6 +26350,7 @@ static void synthetic_add_key(synthetic_model *s, const char *prefix, text key, 
         .count = 1,
         .items = {.data = s->items[at], .size = size},
     };
+    return &s->values[at];
 }
 
 network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err) {
@@ -23399,8 +26377,13 @@ network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err)
     char *at = (char *)shape->keys;
     for (at += strspn(at, " "); *at; at += strspn(at, " ")) {
         text key = {at, strcspn(at, "=")};
-        uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
-        synthetic_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
+        int32_t items[SYNTHETIC_NAME / sizeof(int32_t)];
+        size_t n = 0;
+        for (at += key.size; n == 0 || *at == ','; n++) items[n] = (int32_t)strtol(at + 1, &at, 10);
+        gguf_value *v =
+            synthetic_add_key(s, shape->architecture, key, GGUF_TYPE_I32, items, n * sizeof *items);
+        v->count = n;
+        v->is_array = n > 1;
     }
     if (!gguf_sort_values(&s->gguf, err) || !network_load(&s->net, &s->gguf, a, err)) return NULL;
     if (!network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)) return NULL;
@@ -24248,8 +27231,8 @@ static double prediction_slowest_rank(const placement_request *r, int block, int
     return slowest;
 }
 
-// Each block of a layer ends in an all-reduce, and a QK norm over all heads needs a small one more.
-// In prefill, one microbatch's all-reduce travels while the other is computed.
+// Each block but a connection ends in an all-reduce, and a QK norm over all heads needs a small one
+// more. In prefill, one microbatch's all-reduce travels while the other is computed.
 static double prediction_tensor_step(const placement_request *r, int n_rows) {
     const network *net = r->plan->net;
     const double n_values = (double)n_rows * net->n_embd;
@@ -24259,8 +27242,9 @@ static double prediction_tensor_step(const placement_request *r, int n_rows) {
         const residual_block *b = &net->blocks[i];
         bool has_two_parts = block_norms_all_heads(b);
         double compute = prediction_slowest_rank(r, i, has_two_parts ? 2 : 1, n_rows);
-        double all_reduce =
-            b->layer < 0 ? 0 : prediction_broadcast(r, n_values * PREDICTION_SUM_BYTES);
+        double all_reduce = b->layer < 0 || b->kind == BLOCK_CONNECTION
+                                ? 0
+                                : prediction_broadcast(r, n_values * PREDICTION_SUM_BYTES);
         seconds += n_rows > 1 ? fmax(compute, all_reduce) : compute + all_reduce;
         if (has_two_parts) seconds += small_message;
     }
@@ -24633,7 +27617,7 @@ typedef struct sum_group {
     int16_t values[GROUP];
 } sum_group;
 
-// Quantizes what a block added to the residual: groups = after - before.
+// Quantizes what a block added to the residual: groups = after - before, which may be NULL.
 INFER_PRIVATE void all_reduce_pack(sum_group *groups, const float *after, const float *before,
                                    size_t n_groups);
 
@@ -24678,8 +27662,9 @@ static void all_reduce_pack_group(sum_group *g, const float *after, const float 
 }
 
 void all_reduce_pack(sum_group *groups, const float *after, const float *before, size_t n_groups) {
+    static const float zeros[GROUP];
     for (size_t i = 0; i < n_groups; i++)
-        all_reduce_pack_group(&groups[i], after + i * GROUP, before + i * GROUP);
+        all_reduce_pack_group(&groups[i], after + i * GROUP, before ? before + i * GROUP : zeros);
 }
 
 void all_reduce_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups) {
@@ -27031,6 +30016,29 @@ static bool tp_group_submit(device *d, const step *s, block_range blocks, infer_
 
 // ---- State transfers
 
+// Copies one block's state between group->state, as a rank has it, and `whole`. The state of an
+// indexer or of a connection is not cut.
+static void tp_group_move_state(const tp_group *group, const plan *shard, int block,
+                                const state_transfer *x, uint8_t *whole) {
+    const plan *all = group->tp_rank.whole;
+    const op *o = shard->ops + shard->first_op[block],
+             *end = shard->ops + shard->first_op[block + 1];
+    const op *uncut = all->ops + all->first_op[block];
+    for (uint8_t *own = group->state; o < end; o++) {
+        const size_t size = transfer_op_bytes(x, o);
+        if (size == 0) continue;
+        while (!op_holds_state(uncut) || uncut->state.slot != o->state.slot) uncut++;
+        if (o->state.kind == OP_STATE_RECURRENT)
+            shard_move_delta_state(&o->block->delta_net, own, whole, x->is_inward);
+        else if (o->attention == &o->block->attention)
+            shard_move_kv_cache(o->attention, own, size, whole, x->is_inward);
+        else
+            memcpy(x->is_inward ? own : whole, x->is_inward ? whole : own, size);
+        own += size;
+        whole += transfer_op_bytes(x, uncut);
+    }
+}
+
 // Moves one rank's attention heads of one block to or from `whole`, which is laid out as on a
 // single machine.
 static bool tp_group_transfer_part(tp_group *group, const state_transfer *x, int index,
@@ -27038,10 +30046,9 @@ static bool tp_group_transfer_part(tp_group *group, const state_transfer *x, int
     const node_shard *part = &group->cluster->shards[index];
     const size_t size = part->owned[one.first] ? transfer_bytes(x, &part->plan, one) : 0;
     if (size == 0) return true;
-    const residual_block *b = &part->net.blocks[one.first];
     device *own = group->tp_rank.device;
     channel *c = group->tp_rank.mesh.links[index];
-    if (x->is_inward) shard_move_state(b, group->state, size, whole, true);
+    if (x->is_inward) tp_group_move_state(group, &part->plan, one.first, x, whole);
     bool ok;
     if (index == 0)
         ok = own->transfer_state(own, x, group->state, one, err);
@@ -27050,7 +30057,7 @@ static bool tp_group_transfer_part(tp_group *group, const state_transfer *x, int
     else
         ok = channel_expect(c, FRAME_STATE, group->state, size, err);
     if (!ok) return mesh_fail(&group->tp_rank.mesh, index);
-    if (!x->is_inward) shard_move_state(b, group->state, size, whole, false);
+    if (!x->is_inward) tp_group_move_state(group, &part->plan, one.first, x, whole);
     return true;
 }
 
@@ -27182,8 +30189,17 @@ static size_t tp_rank_floats(const plan *p, int n_rows) {
     return (size_t)n_rows * (size_t)p->carried;
 }
 
+// Between connections, a block replaces the start of each row with its result. Each rank keeps the
+// streams for itself, so its device works on the rows in place.
+static bool tp_rank_has_streams(const plan *p) { return p->net->residual != RESIDUAL_PLAIN; }
+
+// The groups of a row that an all-reduce sums.
+static size_t tp_rank_groups(const plan *p) {
+    return (size_t)(tp_rank_has_streams(p) ? p->net->n_embd : p->carried) / GROUP;
+}
+
 static size_t tp_rank_message_bytes(const plan *p, int n_rows) {
-    return sizeof(wire_sum) + tp_rank_floats(p, n_rows) / GROUP * sizeof(sum_group);
+    return sizeof(wire_sum) + (size_t)n_rows * tp_rank_groups(p) * sizeof(sum_group);
 }
 
 // ---- All-reduce
@@ -27225,22 +30241,27 @@ static void tp_rank_select(const tp_rank *r, const step *s, float *to, const flo
     }
 }
 
-static void tp_rank_copy_feature(const tp_rank *r, const microbatch *batch, int column) {
+// Copies some columns of the rows to column `to` of the features.
+static void tp_rank_copy_feature(const tp_rank *r, const microbatch *batch, slice from, int to) {
     for (int row = 0; row < batch->step.n_rows; row++)
-        memcpy(batch->features + tp_rank_floats(r->whole, row) + column,
-               batch->rows + tp_rank_floats(r->plan, row),
-               (size_t)r->plan->net->n_embd * sizeof(float));
+        memcpy(batch->features + tp_rank_floats(r->whole, row) + to,
+               batch->rows + tp_rank_floats(r->plan, row) + from.first,
+               (size_t)from.width * sizeof(float));
 }
 
 // Copies the residual to the device's rows for the next block, and saves any that a drafter needs.
 static void tp_rank_prepare_next_block(const tp_rank *r, const microbatch *batch, int n_rows) {
-    memcpy(batch->step.residual, batch->rows, tp_rank_floats(r->plan, n_rows) * sizeof(float));
+    if (!tp_rank_has_streams(r->plan))
+        memcpy(batch->step.residual, batch->rows, tp_rank_floats(r->plan, n_rows) * sizeof(float));
     if (!batch->features) return;
     const network *net = r->whole->net;
-    for (int i = 0; i < net->draft_inputs.n_taps; i++)
+    const slice residual = {BUFFER_RESIDUAL, 0, net->n_embd}, features = r->whole->features;
+    for (int i = 0; i < net->draft_inputs.n_taps && !tp_rank_has_streams(r->plan); i++)
         if (network_layer_start(net, net->draft_inputs.taps[i]) == batch->block + 1)
-            tp_rank_copy_feature(r, batch, r->whole->features.first + i * net->n_embd);
-    if (batch->block + 2 == net->n_blocks) tp_rank_copy_feature(r, batch, 0);
+            tp_rank_copy_feature(r, batch, residual, features.first + i * net->n_embd);
+    if (batch->block + 2 < net->n_blocks) return;
+    tp_rank_copy_feature(r, batch, residual, 0);
+    if (tp_rank_has_streams(r->plan)) tp_rank_copy_feature(r, batch, features, features.first);
 }
 
 static bool tp_rank_selects(const plan *p, int index) {
@@ -27248,25 +30269,34 @@ static bool tp_rank_selects(const plan *p, int index) {
 }
 
 static int tp_rank_rows_after(const tp_rank *r, const microbatch *batch) {
-    return tp_rank_selects(r->plan, batch->block) ? batch->step.n_outputs : batch->step.n_rows;
+    const op *last = &r->plan->ops[r->plan->first_op[batch->block + 1] - 1];
+    return last->outputs_only ? batch->step.n_outputs : batch->step.n_rows;
 }
 
 // A rank adds its own partial sum in quantized form too, so that all ranks get the same bits.
 static bool tp_rank_all_reduce(tp_rank *r, const microbatch *batch, bool spins, infer_error *err) {
     const int n_rows = tp_rank_rows_after(r, batch);
-    const size_t n_groups = tp_rank_floats(r->plan, n_rows) / GROUP;
-    const size_t size = tp_rank_message_bytes(r->plan, n_rows);
+    const bool replaces = tp_rank_has_streams(r->plan);
+    const size_t n_groups = tp_rank_groups(r->plan), size = tp_rank_message_bytes(r->plan, n_rows);
     if (tp_rank_selects(r->plan, batch->block))
         tp_rank_select(r, &batch->step, batch->rows, batch->rows);
-    if (r->owned[batch->block])
-        all_reduce_pack((sum_group *)(r->messages[r->mesh.own].sum + 1), batch->step.residual,
-                        batch->rows, n_groups);
+    sum_group *own = (sum_group *)(r->messages[r->mesh.own].sum + 1);
+    for (int row = 0; row < n_rows && r->owned[batch->block]; row++, own += n_groups) {
+        const size_t at = tp_rank_floats(r->plan, row);
+        all_reduce_pack(own, batch->step.residual + at, replaces ? NULL : batch->rows + at,
+                        n_groups);
+    }
     if (!tp_rank_all_gather(r, batch, n_rows, size, spins, err)) return false;
-    const sum_group *parts[SHARD_MAX_RANKS];
-    int n_parts = 0;
-    for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
-        if (m->size == size) parts[n_parts++] = (const sum_group *)(m->sum + 1);
-    all_reduce_add(batch->rows, parts, n_parts, n_groups);
+    for (int row = 0; row < n_rows; row++) {
+        float *x = batch->rows + tp_rank_floats(r->plan, row);
+        const sum_group *parts[SHARD_MAX_RANKS];
+        int n_parts = 0;
+        for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
+            if (m->size == size)
+                parts[n_parts++] = (const sum_group *)(m->sum + 1) + (size_t)row * n_groups;
+        if (replaces) memset(x, 0, n_groups * GROUP * sizeof *x);
+        all_reduce_add(x, parts, n_parts, n_groups);
+    }
     tp_rank_prepare_next_block(r, batch, n_rows);
     return true;
 }
@@ -27384,7 +30414,8 @@ static int tp_rank_make_microbatches(tp_rank *r, const step *s, microbatch batch
     for (int i = 0; i < 2; i++) {
         const int first = i == 0 ? 0 : batches[0].step.n_rows;
         batches[i].rows = r->rows + tp_rank_floats(r->plan, first);
-        batches[i].step.residual = r->copy + tp_rank_floats(r->plan, first);
+        batches[i].step.residual =
+            (tp_rank_has_streams(r->plan) ? r->rows : r->copy) + tp_rank_floats(r->plan, first);
         batches[i].step.routing = &batches[i].routing;
         if (r->whole && r->whole->net->draft_inputs.keeps_rows)
             batches[i].features = s->residual + tp_rank_floats(r->whole, first);
@@ -27393,11 +30424,17 @@ static int tp_rank_make_microbatches(tp_rank *r, const step *s, microbatch batch
     return batches[1].step.n_rows > 0 ? 2 : 1;
 }
 
+static bool tp_rank_is_connection(const tp_rank *r, int block) {
+    return r->plan->net->blocks[block].kind == BLOCK_CONNECTION;
+}
+
+// A connection needs no all-reduce, so it runs together with the block after it.
 static bool tp_rank_submit(const tp_rank *r, microbatch *batch, step_part part, infer_error *err) {
+    const int block = batch->block;
+    const block_range range = {block - tp_rank_is_connection(r, block - 1),
+                               block + r->owned[block]};
     batch->step.part = part;
-    return !r->owned[batch->block] ||
-           r->device->submit(r->device, &batch->step, (block_range){batch->block, batch->block + 1},
-                             err);
+    return range.first == range.end || r->device->submit(r->device, &batch->step, range, err);
 }
 
 // Runs one block of a microbatch. The comm thread may be reducing the other microbatch meanwhile,
@@ -27416,6 +30453,10 @@ static bool tp_rank_compute(tp_rank *r, microbatch *batch, infer_error *err) {
 static bool tp_rank_run_block(tp_rank *r, microbatch *batch, bool overlaps, infer_error *err) {
     if (tp_rank_rows_after(r, batch) == 0) return tp_rank_await_comm_thread(r, err);
     if (!tp_rank_compute(r, batch, err)) return false;
+    if (tp_rank_is_connection(r, batch->block)) {
+        tp_rank_prepare_next_block(r, batch, tp_rank_rows_after(r, batch));
+        return true;
+    }
     if (!overlaps) return tp_rank_all_reduce(r, batch, true, err);
     tp_rank_post(r, batch);
     return true;
@@ -27428,6 +30469,7 @@ bool tp_rank_run_layers(tp_rank *r, const step *s, infer_error *err) {
     bool ok = true;
     r->mesh.failed_rank = -1;
     for (int block = 1; ok && block < lm_head; block++) { // block 0 is the embedding
+        if (tp_rank_is_connection(r, block) && block + 1 < lm_head) continue;
         for (int i = 0; ok && i < n_batches; i++) {
             batches[i].block = block;
             ok = tp_rank_run_block(r, &batches[i], n_batches > 1, err);
@@ -27483,7 +30525,7 @@ static bool tp_rank_allocate(tp_rank *r, int n_batch, arena *a, infer_error *err
     }
     r->rows = arena_reserve(a, n_floats, sizeof(float), err);
     if (!r->rows) return false;
-    r->copy = arena_reserve(a, n_floats, sizeof(float), err);
+    r->copy = arena_reserve(a, tp_rank_has_streams(r->plan) ? 0 : n_floats, sizeof(float), err);
     if (!r->copy) return false;
     r->logits = arena_reserve(a, tp_rank_logit_floats(r->plan, n_batch), sizeof(float), err);
     if (!r->logits) return false;
@@ -30220,9 +33262,9 @@ bool draft_network_load(draft_network *d, const plan *target_plan, const node_co
     d->target_device = target_device;
     d->target_batch = target->cpu.n_batch;
     const network *net = target_plan->net;
+    const weight *norm = net->blocks[net->n_blocks - 1].norm;
     if (!draft_network_allocate(d, a, err) ||
-        !weight_read_vector(net->blocks[net->n_blocks - 1].norm, d->target_norm, (uint8_t *)d->rows,
-                            err))
+        (norm && !weight_read_vector(norm, d->target_norm, (uint8_t *)d->rows, err)))
         return false;
     const node_drafter description = draft_network_describe(d);
     const node_config config = node_config_for_drafter(target, &description);
@@ -30366,11 +33408,12 @@ void drafting_forget(draft_session *ds) {
     ds->restore = false;
 }
 
-// An MTP module reads the target's hidden state as the LM head does, after the last RMSNorm.
+// An MTP module reads the target's hidden state as the LM head does, after the last RMSNorm, or
+// else it reads the streams as they are.
 static void drafting_take_features(const draft_network *d, float *to, const float *row) {
     const size_t n = (size_t)d->net.draft.n_features;
     memcpy(to, row + d->target->features.first, n * sizeof *to);
-    if (d->net.draft.kind != DRAFT_MTP) return;
+    if (d->net.draft.kind != DRAFT_MTP || d->net.n_streams) return;
     float sums[8] = {0}, sum = 0;
     for (size_t i = 0; i < n; i += 8)
         for (size_t j = 0; j < 8; j++) sums[j] += to[i + j] * to[i + j];
@@ -31540,7 +34583,7 @@ void cursor_rewind(session_cursor *c, int n) {
     c->n_verified = 0;
     if (n >= c->n_evaluated) return;
     if (!cursor_can_rewind(c, n)) n = 0;
-    if (c->checkpoint > n) c->checkpoint = 0;
+    if (c->checkpoint > n || !cursor_can_rewind(c, c->checkpoint)) c->checkpoint = 0;
 
     // Accepted tokens that recurrent state has yet to take in can be dropped for free.
     const int n_still_replayed = c->n_replayed - (c->n_evaluated - n);
@@ -31640,6 +34683,7 @@ typedef struct pending_step {
     step_span *spans;
     draft_session **drafts; // of each span's session
     infer_token *tokens;
+    step_context *contexts;
     float **logits, **hidden;
 
     state_transfer transfer;
@@ -32403,9 +35447,9 @@ static size_t pipeline_residual_bytes(const plan *p, int n_workers) {
 
 memory_overhead pipeline_overhead(const plan *p, int n_workers) {
     const uint64_t n_slots = (uint64_t)pipeline_count_slots(n_workers);
-    const uint64_t row_bytes = sizeof(step_span) + sizeof(infer_token) + 3 * sizeof(void *) +
+    const uint64_t row_bytes = sizeof(step_span) + sizeof(step_context) + sizeof(infer_token) + 3 * sizeof(void *) +
                                pipeline_residual_bytes(p, n_workers);
-    return (memory_overhead){.fixed = n_slots * 10 * CACHE_LINE, .per_row = n_slots * row_bytes};
+    return (memory_overhead){.fixed = n_slots * 12 * CACHE_LINE, .per_row = n_slots * row_bytes};
 }
 
 static bool pipeline_allocate(pending_step *slot, size_t n_rows, size_t residual_bytes, arena *a,
@@ -32414,14 +35458,16 @@ static bool pipeline_allocate(pending_step *slot, size_t n_rows, size_t residual
     slot->spans = arena_reserve(a, n_rows, sizeof *slot->spans, err);
     slot->drafts = arena_reserve(a, n_rows, sizeof(draft_session *), err);
     slot->tokens = arena_reserve(a, n_rows, sizeof *slot->tokens, err);
+    slot->contexts = arena_reserve(a, n_rows, sizeof *slot->contexts, err);
     slot->logits = arena_reserve(a, n_rows, sizeof *slot->logits, err);
     slot->hidden = arena_reserve(a, n_rows, sizeof *slot->hidden, err);
     slot->step = (step){.spans = slot->spans,
                         .tokens = slot->tokens,
+.contexts = slot->contexts,
                         .logits = slot->logits,
                         .hidden = slot->hidden,
                         .residual = residual};
-    return residual && slot->spans && slot->drafts && slot->tokens && slot->logits && slot->hidden;
+    return residual && slot->spans && slot->drafts && slot->tokens && slot->contexts && slot->logits && slot->hidden;
 }
 
 // The LM head is a stage of its own if workers run the last layers, or if a drafter reads the rows
@@ -32628,8 +35674,7 @@ static bool reuse_is_marked(const infer_session *s, int position) {
 static bool reuse_wants_snapshot(const infer_session *s, int position) {
     const session_cursor *c = &s->cursor;
     if (reuse_is_marked(s, position)) return true;
-    if (!c->limits.is_recurrent && position == c->n_prompt - CURSOR_CHECKPOINT_DISTANCE)
-        return true;
+    if (c->limits.window && position == c->n_prompt - CURSOR_CHECKPOINT_DISTANCE) return true;
     if (position + REUSE_NEAR_TOKENS > c->n_tokens) return position % REUSE_NEAR_INTERVAL == 0;
     const int interval = s->model->options.snapshot_interval;
     return position % (interval ? interval : REUSE_DEFAULT_INTERVAL) == 0;
@@ -32696,7 +35741,7 @@ bool reuse_take_snapshots(infer_session *s, infer_error *err) {
 static bool reuse_keep_snapshots(infer_session *s, infer_error *err) {
     const session_cursor *c = &s->cursor;
     bool ok = true;
-    if (c->limits.is_recurrent && c->checkpoint > 0)
+    if (c->limits.is_recurrent && c->checkpoint > 0 && cursor_can_rewind(c, c->checkpoint))
         ok = reuse_begin_snapshot(s, c->checkpoint, TRANSFER_CHECKPOINT, true, err);
     if (ok && !c->restore)
         ok = reuse_begin_snapshot(s, c->n_evaluated - c->n_replayed, TRANSFER_LIVE, true, err);
@@ -33690,6 +36735,8 @@ static void step_add_span(pending_step *slot, infer_session *s, int n_rows, int 
         step_set_outputs(s, &span, slot->logits + st->n_outputs, slot->hidden + st->n_outputs);
     memcpy(slot->tokens + st->n_rows, s->tokens + span.position,
            (size_t)span.n_rows * sizeof *slot->tokens);
+    for (int i = 0, at = span.position - (NGRAM_MAX_SIZE - 1); at < span.position; i++, at++)
+        slot->contexts[st->n_spans].tokens[i] = at < 0 ? -1 : s->tokens[at];
     s->n_candidates = s->model->tp_group ? s->request.n_candidates : 0;
     if (span.n_outputs > 0) step_add_candidates(st, s->n_candidates);
     s->request.n_draft = 0;

@@ -1,6 +1,7 @@
 // attend.comp: flash attention, for prefill and for decode. A workgroup has TOKENS queries that
 // share a KV head (GQA), one split of their keys, and OUTPUTS dimensions of the values. It reads
 // each of those keys once for all the queries. In GPU_PARTIALS it leaves its results for merge.comp.
+// SIZE is the number of distances that have a relative bias.
 //
 // The queries stay in shared memory. For each tile of 64 keys, each of four warps scores 16 of the
 // keys, and then sums a quarter of the values' dimensions. A warp stages what it needs in a strip
@@ -63,21 +64,38 @@ void warp_barrier() {
 uvec4 fetched[4];
 
 void find_tile(uint key) {
-    if (N_SELECTED == 0) kv_tile = find_kv_tile(run.span, kv_head, min(key, run.end_key - 1) / GPU_KV_TILE);
+    if (!LISTS_KEYS) kv_tile = find_kv_tile(run.span, kv_head, min(key, run.end_key - 1) / GPU_KV_TILE);
+}
+
+// Item `item` of the row's selection, out of `n` keys or runs. A selection may have come from another
+// machine, so it is clamped.
+uint find_selected(uint item, uint n) {
+    const uint64_t selection = row_address(args.selections, run.span.first_row + run.first / ROW_QUERIES, args.selection_stride);
+    return min(uint(Floats(selection).at[min(item, N_SELECTED - 1)]), n - 1);
+}
+
+// Returns the place of an item of the row's list in its cache, and sets kv_tile.
+uint find_listed(uint at) {
+    const uint n = run.span.position + run.first / ROW_QUERIES + 1, n_recent = min(n, WINDOW);
+    uint position = n - n_recent + at;
+    if (WINDOW == 0) {
+        const uint n_runs = n / SELECTED_RUN, item = at / SELECTED_RUN;
+        position = (item < min(n_runs, N_SELECTED) ? find_selected(item, n_runs) : n_runs) * SELECTED_RUN + at % SELECTED_RUN;
+    } else if (RATIO > 0 && at >= n_recent) {
+        position = N_SELECTED > 0 ? find_selected(at - n_recent, n / MAX(RATIO, 1)) : at - n_recent;
+        kv_tile = find_cache_tile(run.span, 0, position / GPU_KV_TILE, args.compressed_tiles, args.compressed_offset, false);
+        return position;
+    }
+    kv_tile = find_kv_tile(run.span, kv_head, position / GPU_KV_TILE);
+    return position;
 }
 
 // Positions before the window or after the last key may never have been written, and a weight of 0
-// times a NaN is a NaN, so the nearest visible key is read in their place. A sparse selection may
-// have come from another machine, so its positions are clamped too.
+// times a NaN is a NaN, so the nearest visible key is read in their place.
 void fetch_positions(uint format, uint first_key, uint square, uint octet) {
     [[unroll]] for (uint i = 0; i < 4; i++) {
         uint position = clamp(first_key + i, find_keys(run, 0).x, run.end_key - 1);
-        if (N_SELECTED > 0) {
-            uint within = run.first / ROW_QUERIES;
-            uint64_t selection = row_address(args.selections, run.span.first_row + within, args.selection_stride);
-            position = min(uint(Floats(selection).at[position]), run.span.position + within);
-            kv_tile = find_kv_tile(run.span, kv_head, position / GPU_KV_TILE);
-        }
+        if (LISTS_KEYS) position = find_listed(position);
         fetched[i] = fetch_octet(format, kv_tile + square, position, octet);
     }
 }
@@ -162,6 +180,19 @@ void score(uint key) {
             store_fragment(i, SCORES, warp_strip + (warp_row + 16 * i) * SCORE_STRIDE, SCORE_STRIDE);
 }
 
+// The relative bias of the thread's query for four keys, if the query is the last of `n` tokens.
+vec4 find_bias(uint key, uint n) {
+    if (key + 3 + SIZE < n) return vec4(0);
+    const uvec2 place = find_query(run, kv_head, query);
+    vec4 bias;
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        const uint at = key + i + SIZE - n;
+        const float value = load_value(input_row(args.bias, place.x, args.stride), place.y * SIZE + min(at, SIZE - 1));
+        bias[i] = at < SIZE ? value : 0;
+    }
+    return bias;
+}
+
 // Turns the scores into softmax weights, and stores the factor for each query's earlier sums.
 void online_softmax(uint key) {
     const uvec2 seen = find_keys(run, query);
@@ -170,7 +201,7 @@ void online_softmax(uint key) {
         uint quad = part * PART_QUADS + i;
         bvec4 is_seen = lessThan(key + 4 * quad + uvec4(0, 1, 2, 3) - seen.x, uvec4(seen.y - seen.x));
         uvec4 bits = tile[STRIPS + (part * (PART_QUADS / 4) + i / 4) * STRIP + query * SCORE_STRIDE + i % 4];
-        scores[i] = mix(vec4(LOWEST), uintBitsToFloat(bits), is_seen);
+        scores[i] = mix(vec4(LOWEST), SIZE > 0 ? uintBitsToFloat(bits) + find_bias(key + 4 * quad, seen.y) : uintBitsToFloat(bits), is_seen);
         tops = max(tops, scores[i]);
     }
     float largest = max(max(tops.x, tops.y), max(tops.z, tops.w)), shrink = 1;
@@ -227,7 +258,7 @@ void write_queries(uint first) {
             continue;
         }
         const uvec2 place = find_query(run, kv_head, index);
-        float sink = (HEAD_FLAGS & GPU_HAS_SINKS) != 0 ? exp(min(Floats(args.sinks).at[place.y] - softmax.x, 80)) : 0;
+        float sink = has(GPU_HAS_SINKS) ? exp(min(find_sink(place) - softmax.x, 80)) : 0;
         store_vector(output_row(args.y, place.x, args.y_stride), (place.y * V_HEAD_DIM + dimension) / 4,
                      sum / (softmax.y + sink));
     }

@@ -48,6 +48,9 @@ layout(constant_id = GPU_ID_WARPS) const uint N_WARPS = 4;
 layout(constant_id = GPU_ID_ACTIVATION) const uint ACTIVATION = 0;
 layout(constant_id = GPU_ID_CAP) const float CAP = 0;
 layout(constant_id = GPU_ID_COMPACT) const uint COMPACT = 0;
+layout(constant_id = GPU_ID_PARAMETERS) const float PARAMETER0 = 0;
+layout(constant_id = GPU_ID_PARAMETERS + 1) const float PARAMETER1 = 0;
+layout(constant_id = GPU_ID_PARAMETERS + 2) const float PARAMETER2 = 0;
 
 const bool COMPACT_INPUT = (COMPACT & GPU_COMPACT_INPUT) != 0;
 const bool COMPACT_OUTPUT = (COMPACT & GPU_COMPACT_OUTPUT) != 0;
@@ -75,15 +78,32 @@ uint64_t row_address(uint64_t floats, uint row, uint stride) {
 vec4 sigmoid(vec4 x) { return 1 / (1 + exp(min(-x, 80))); }
 float sigmoid(float x) { return 1 / (1 + exp(min(-x, 80))); }
 
-// The cases are those of `activation` in src/model/network.h.
+vec4 softcap(vec4 x, float cap) { return cap * (2 * sigmoid(2 / cap * x) - 1); }
+
+float softplus(float x) {
+    const float e = exp(min(x, 20));
+    return x > 20 ? x : e < 1e-2 ? e * (1 - e * (0.5 - e / 3)) : log(1 + e);
+}
+
+// The cases are those of `activation` in src/model/block.h. The parameters are its limits.
 vec4 activate(vec4 gate, vec4 up) {
     if (ACTIVATION == 0) return gate * sigmoid(gate) * up;
     if (ACTIVATION == 1) return gate * sigmoid(gate * (1.59576912 + 0.0713548163 * gate * gate)) * up;
-    gate = min(gate, 7);
-    return gate * sigmoid(1.702 * gate) * (clamp(up, -7, 7) + 1);
+    if (ACTIVATION == 4) return softcap(gate, PARAMETER0) * sigmoid(gate) * softcap(up, PARAMETER1);
+    gate = min(gate, ACTIVATION == 2 ? 7 : PARAMETER0);
+    if (ACTIVATION == 2) return gate * sigmoid(1.702 * gate) * (clamp(up, -7, 7) + 1);
+    return gate * sigmoid(gate) * clamp(up, -PARAMETER1, PARAMETER1);
 }
 
-vec4 apply_cap(vec4 x) { return CAP == 0 ? x : CAP * (2 * sigmoid(2 / CAP * x) - 1); }
+vec4 apply_cap(vec4 x) { return CAP == 0 ? x : softcap(x, CAP); }
+
+// What multiplies a head that may be no longer than PARAMETER0, given the sum of its squares.
+float clip_factor(float squares) { return min(PARAMETER0 / (sqrt(squares) + 1e-6), 1); }
+
+// What multiplies such a query far into the context. The other parameters are log_floor and log_gain.
+float query_gain(uint position) {
+    return PARAMETER2 == 0 ? 1 : 1 + PARAMETER2 * log(max((position + 1) / PARAMETER1, 1));
+}
 
 // Maps a float to an integer that sorts in the same order, and gives NaNs a place in that order
 // too.

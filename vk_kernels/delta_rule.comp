@@ -2,6 +2,7 @@
 // SIZE. It goes token by token with the state in registers, and fetches TOKENS of them at once. Four
 // neighbouring threads share a value, and have a quarter of the keys each. Before a span's own rows,
 // the accepted draft rows of the previous span are replayed from this workgroup's part of the log.
+// In KDA, PARAMETER0 is the least log of a decay.
 #version 460
 #include "common.glsl"
 
@@ -9,6 +10,9 @@ layout(local_size_x = 128) in;
 ARGUMENTS(gpu_delta);
 
 #include "delta_net.glsl"
+
+layout(constant_id = GPU_ID_HEADS + 6) const uint HEAD_FLAGS = 0;
+const bool BY_CHANNEL = (HEAD_FLAGS & GPU_CHANNEL_DECAY) != 0;
 
 const uint OWN = SIZE / 16, HEAD = SIZE / 4; // vec4s of state per thread, and vec4s per head
 
@@ -18,6 +22,7 @@ const uint N_VECTORS = 2 * HEAD + 8, OWN_VECTORS = (N_VECTORS + 127) / 128;
 
 shared vec4 tokens[TOKENS][N_VECTORS];
 shared vec2 rates[TOKENS];   // beta and the decay
+shared vec4 decays[TOKENS][BY_CHANNEL ? HEAD : 1];
 shared vec2 lengths[TOKENS]; // the inverses of the query's and the key's
 shared vec4 results[TOKENS][8];
 
@@ -44,13 +49,24 @@ uint find_vector(uint index) {
     return (index / HEAD * n + key_head) * HEAD + index % HEAD;
 }
 
+vec4 find_tap(uint tap, uint vector) {
+    if (!BY_CHANNEL) return Vectors(args.taps[tap]).at[vector];
+    const uint n = args.n_value_heads * HEAD;
+    return Vectors(vector < n ? args.taps[0] : vector < 2 * n ? args.taps[1] : args.taps[2]).at[tap * n + vector % n];
+}
+
 vec2 find_rates(uint at) {
     const uint64_t row = input_row(args.x, span.first_row + at, args.x_stride);
     const float beta = load_value(row, args.beta + own_head), decay_rate = Floats(args.decay_rate).at[own_head];
+    if (BY_CHANNEL) return vec2(sigmoid(beta), 1);
     const float alpha = load_value(row, args.alpha + own_head) + Floats(args.alpha_bias).at[own_head];
-    const float e = exp(min(alpha, 20));
-    const float softplus = alpha > 20 ? alpha : e < 1e-2 ? e * (1 - e * (0.5 - e / 3)) : log(1 + e);
-    return vec2(sigmoid(beta), exp(decay_rate * softplus));
+    return vec2(sigmoid(beta), exp(decay_rate * softplus(alpha)));
+}
+
+vec4 find_decays(uint at, uint i) {
+    const uint vector = own_head * HEAD + i;
+    const vec4 alpha = raw_input(at, args.alpha / 4 + vector) + Vectors(args.alpha_bias).at[vector];
+    return exp(PARAMETER0 * sigmoid(-Floats(args.decay_rate).at[own_head] * alpha));
 }
 
 // Fills `tokens` and `rates` from row `first` on. Rows past the span's end repeat its last.
@@ -59,7 +75,7 @@ void convolve(uint first) {
         const uint index = i * THREADS + thread, vector = find_vector(index);
         if (index >= N_VECTORS) continue;
         vec4 taps[4], inputs[TOKENS];
-        [[unroll]] for (uint tap = 0; tap < 4; tap++) taps[tap] = Vectors(args.taps[tap]).at[vector];
+        [[unroll]] for (uint tap = 0; tap < 4; tap++) taps[tap] = find_tap(tap, vector);
         [[unroll]] for (uint t = 0; t < TOKENS; t++) inputs[t] = raw_input(min(first + t, span.n_rows - 1), vector);
         History history = first == 0 ? find_history(vector) : histories[i];
         [[unroll]] for (uint t = 0; t < TOKENS; t++) {
@@ -69,27 +85,31 @@ void convolve(uint first) {
         }
         histories[i] = history;
     }
+    for (uint i = thread; BY_CHANNEL && i < TOKENS * HEAD; i += THREADS)
+        decays[i / HEAD][i % HEAD] = find_decays(min(first + i / HEAD, span.n_rows - 1), i % HEAD);
     const uint t = THREADS - 1 - thread; // the last threads have the fewest channels
     if (t < TOKENS) rates[t] = find_rates(min(first + t, span.n_rows - 1));
 }
 
-// ---- The replay log. An entry is a convolved key, 32 values and the rates.
+// ---- The replay log. An entry is a convolved key, 32 values, the rates and any decays.
 
 uint64_t find_log_entry(uint index) {
     return span.state + 4ul * (args.replay_log + args.log_capacity * n_channels +
-                               (gl_WorkGroupID.x * args.log_capacity + index) * (SIZE + GPU_LOG_ENTRY_FLOATS));
+                               (gl_WorkGroupID.x * args.log_capacity + index) * ((BY_CHANNEL ? 2 : 1) * SIZE + GPU_LOG_ENTRY_FLOATS));
 }
 
 void write_log_entry(uint index, uint t) {
     Vectors entry = Vectors(find_log_entry(index));
     if (thread < HEAD + 8) entry.at[thread] = tokens[t][KEY + thread];
     if (thread == HEAD + 8) entry.at[thread] = vec4(rates[t], 0, 0);
+    if (BY_CHANNEL && thread < HEAD) entry.at[HEAD + 9 + thread] = decays[t][thread];
 }
 
 // A replayed token's result is not used, so its key stands in for its query.
 void read_log_entries(uint first, uint n) {
     for (uint t = 0; t < n && thread <= HEAD + 8; t++) {
         const vec4 x = Vectors(find_log_entry(first + t)).at[thread];
+        if (BY_CHANNEL && thread < HEAD) decays[t][thread] = Vectors(find_log_entry(first + t)).at[HEAD + 9 + thread];
         if (thread < HEAD) tokens[t][QUERY + thread] = x;
         if (thread < HEAD + 8) tokens[t][KEY + thread] = x;
         else rates[t] = x.xy;
@@ -114,6 +134,8 @@ void find_lengths(uint n) {
 float advance(uint t) {
     const float beta = rates[t].x, decay = rates[t].y, value = tokens[t][VALUES + thread / 16][thread / 4 % 4];
     vec4 sum = vec4(0);
+    [[unroll]] for (uint i = 0; i < OWN; i++)
+        if (BY_CHANNEL) state[i] *= decays[t][4 * i + thread % 4];
     [[unroll]] for (uint i = 0; i < OWN; i++) sum += state[i] * tokens[t][KEY + 4 * i + thread % 4];
     const float delta = lengths[t].y * beta * (value - decay * lengths[t].y * sum_of_four(dot(sum, vec4(1))));
     sum = vec4(0);

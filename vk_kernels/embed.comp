@@ -1,5 +1,5 @@
 // embed.comp: dequantizes each token's row of the embedding, and zeroes the residual's columns
-// after it. A thread handles one group of 32.
+// after it, but for any that takes the token. A thread handles one group of 32.
 #version 460
 #include "common.glsl"
 
@@ -14,6 +14,7 @@ void main() {
     Vectors y = Vectors(row_address(args.y, row, args.stride));
     if (group >= args.n_groups) {
         for (uint i = 0; i < 8 && group * GROUP < args.stride; i++) y.at[8 * group + i] = vec4(0);
+        if (group == args.token_group) y.at[8 * group].x = Rows(args.rows).at[row].token;
         return;
     }
     uint token = Rows(args.rows).at[row].token;

@@ -1,6 +1,21 @@
-// head.glsl: one attention head in shared memory, and the Hadamard rotation that is applied before
-// the KV cache is quantized.
+// head.glsl: one attention head in shared memory, its RoPE, and the Hadamard rotation that is applied
+// before the KV cache is quantized.
 shared float head[64 * (KEY_SQUARES > VALUE_SQUARES ? KEY_SQUARES : VALUE_SQUARES)];
+
+// Frequencies are 64-bit fractions of a turn. Whole turns overflow out of the product with the
+// position, so the angle is equally exact at any depth. SIZE is the number of pairs.
+void apply_rope(uint position, float direction) {
+    for (uint pair = thread; pair < SIZE; pair += THREADS) {
+        float angle = radians(360) / 4294967296.0 * int(position * Longs(args.rope_freqs).at[pair] >> 32);
+        vec2 turn = args.magnitude * vec2(cos(angle), direction * sin(angle));
+        uint i = FIRST_ROTATED + (has(GPU_ADJACENT) ? 2 * pair : pair);
+        uint j = i + (has(GPU_ADJACENT) ? 1 : SIZE);
+        vec2 x = vec2(head[i], head[j]);
+        head[i] = x.x * turn.x - x.y * turn.y;
+        head[j] = x.x * turn.y + x.y * turn.x;
+    }
+    barrier();
+}
 
 // Rotates `head` as attention_rotation and kv_rotate do on the CPU.
 void rotate_hadamard(bool of_values) {

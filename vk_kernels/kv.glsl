@@ -10,9 +10,15 @@ layout(constant_id = GPU_ID_HEADS + 3) const uint V_HEAD_DIM = 64;
 layout(constant_id = GPU_ID_HEADS + 4) const uint WINDOW = 0;
 layout(constant_id = GPU_ID_HEADS + 5) const uint N_SELECTED = 0;
 layout(constant_id = GPU_ID_HEADS + 6) const uint HEAD_FLAGS = 0;
+layout(constant_id = GPU_ID_POOLING) const uint SELECTED_RUN = 1;
+layout(constant_id = GPU_ID_POOLING + 1) const uint RATIO = 0; // of the cache of pooled keys, if any
+layout(constant_id = GPU_ID_POOLING + 2) const uint FIRST_ROTATED = 0;
+
+bool has(uint flag) { return (HEAD_FLAGS & flag) != 0; }
 
 const uint F16 = 1, Q4_0 = 2, Q8_0 = 8;
 const bool IS_LATENT = (HEAD_FLAGS & GPU_LATENT) != 0;
+const bool LISTS_KEYS = N_SELECTED + (IS_LATENT ? WINDOW : 0) > 0; // as in attention_lists_keys
 const uint KEY_SQUARES = (HEAD_DIM + 63) / 64, VALUE_SQUARES = (V_HEAD_DIM + 63) / 64;
 const uint HEAD_GROUP = N_HEADS / N_KV_HEADS, PARTIAL = 4 + 64 * VALUE_SQUARES;
 
@@ -22,12 +28,16 @@ const uint HEAD_GROUP = N_HEADS / N_KV_HEADS, PARTIAL = 4 + 64 * VALUE_SQUARES;
 uint octet_bytes(uint format) { return format == F16 ? 16 : format == Q8_0 ? 8 : 4; }
 uint square_bytes(uint format) { return 512 * octet_bytes(format) + (format == F16 ? 0 : 256); }
 
-uint64_t find_kv_tile(gpu_span span, uint kv_head, uint index) {
-    uint per_page = args.heads.page_tiles, within = kv_head * per_page + index % per_page;
+uint64_t find_cache_tile(gpu_span span, uint kv_head, uint index, uint per_page, uint offset, bool is_ring) {
+    uint within = kv_head * per_page + index % per_page;
     uint size = KEY_SQUARES * square_bytes(KEY_FORMAT) +
                 (IS_LATENT ? 0 : VALUE_SQUARES * square_bytes(VALUE_FORMAT));
-    uint64_t page = (HEAD_FLAGS & GPU_IS_RING) != 0 ? span.state : Pages(span.state).at[index / per_page];
-    return page + 16ul * args.heads.offset + uint64_t(within) * size;
+    uint64_t page = is_ring ? span.state : Pages(span.state).at[index / per_page];
+    return page + 16ul * offset + uint64_t(within) * size;
+}
+
+uint64_t find_kv_tile(gpu_span span, uint kv_head, uint index) {
+    return find_cache_tile(span, kv_head, index, args.heads.page_tiles, args.heads.offset, has(GPU_IS_RING));
 }
 
 uint key_square(uint i) { return i * square_bytes(KEY_FORMAT); }
@@ -61,9 +71,9 @@ uvec4 decode_octet(uint format, uvec4 raw) {
 // ---- Queries
 
 // The queries of one KV head (GQA) are numbered row by row, and cut into runs of TOKENS within each
-// span, or within each row under sparse attention, where each row selects its own keys. A run's
-// keys are split among workgroups in whole tiles, at least two to a split.
-const uint ROW_QUERIES = N_SELECTED > 0 ? (HEAD_GROUP + TOKENS - 1) / TOKENS * TOKENS : HEAD_GROUP;
+// span, or within each row if each has its own list of keys. A run's keys
+// are split among workgroups in whole tiles, at least two to a split.
+const uint ROW_QUERIES = LISTS_KEYS ? (HEAD_GROUP + TOKENS - 1) / TOKENS * TOKENS : HEAD_GROUP;
 
 struct Run {
     gpu_span span;
@@ -71,11 +81,18 @@ struct Run {
     uint first_key, end_key, split_keys;
 };
 
-// Returns the range of keys that a query sees: positions, or indices into its row's selection.
+// The length of the list of the last of `n` tokens, as in attention_count_keys.
+uint count_listed(uint n) {
+    if (WINDOW == 0) return min(n / SELECTED_RUN, N_SELECTED) * SELECTED_RUN + n % SELECTED_RUN;
+    const uint n_pooled = RATIO > 0 ? n / MAX(RATIO, 1) : 0;
+    return min(n, WINDOW) + (N_SELECTED > 0 ? min(n_pooled, N_SELECTED) : n_pooled);
+}
+
+// Returns the range of keys that a query sees: positions, or items of its row's list.
 uvec2 find_keys(Run run, uint query) {
     uint own = run.span.position + (run.first + min(query, run.n - 1)) / ROW_QUERIES + 1;
     uint end = (HEAD_FLAGS & GPU_SEES_SPAN) != 0 ? run.span.position + run.span.n_rows : own;
-    return uvec2(WINDOW > 0 ? own - min(own, WINDOW) : 0, N_SELECTED > 0 ? min(end, N_SELECTED) : end);
+    return LISTS_KEYS ? uvec2(0, count_listed(end)) : uvec2(WINDOW > 0 ? own - min(own, WINDOW) : 0, end);
 }
 
 // Finds run number `index`, if the spans have that many.
@@ -89,8 +106,8 @@ bool find_queries(uint index, out Run run) {
     }
     if (i == args.heads.n_spans) return false;
     run.first = index * TOKENS;
-    run.n = min(TOKENS, N_SELECTED > 0 ? HEAD_GROUP - run.first % ROW_QUERIES
-                                       : run.span.n_rows * HEAD_GROUP - run.first);
+    run.n = min(TOKENS, LISTS_KEYS ? HEAD_GROUP - run.first % ROW_QUERIES
+                                   : run.span.n_rows * HEAD_GROUP - run.first);
     run.first_key = find_keys(run, 0).x / GPU_KV_TILE * GPU_KV_TILE;
     run.end_key = find_keys(run, TOKENS).y;
     uint n_tiles = divide_up(run.end_key - run.first_key, GPU_KV_TILE);
@@ -103,6 +120,10 @@ uvec2 find_query(Run run, uint kv_head, uint query) {
     query = run.first + min(query, run.n - 1);
     return uvec2(run.span.first_row + query / ROW_QUERIES, kv_head * HEAD_GROUP + query % ROW_QUERIES);
 }
+
+// The sink of such a row and head, in a shader that has gpu_attend.
+#define find_sink(place) \
+    (has(GPU_ROW_SINKS) ? load_value(input_row(args.sinks, place.x, args.stride), place.y) : Floats(args.sinks).at[place.y])
 
 // A partial result is one quad with the largest score and the sum of the softmax weights, followed
 // by the weighted values.

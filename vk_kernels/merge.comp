@@ -22,7 +22,7 @@ void main() {
     if (thread < n_splits)
         totals[thread] = vec2(partials.at[thread * PARTIAL], partials.at[thread * PARTIAL + 1]);
     barrier();
-    float sink = (HEAD_FLAGS & GPU_HAS_SINKS) != 0 ? Floats(args.sinks).at[place.y] : LOWEST, top = sink;
+    float sink = has(GPU_HAS_SINKS) ? find_sink(place) : LOWEST, top = sink;
     for (uint split = 0; split < n_splits; split++) top = max(top, totals[split].x);
 
     for (uint i = thread; i < V_HEAD_DIM; i += THREADS) {
@@ -38,6 +38,7 @@ void main() {
     }
     barrier();
     rotate_hadamard(true);
+    if (has(GPU_UNDOES_ROPE)) apply_rope(run.span.position + place.x - run.span.first_row, -1);
     const uint64_t y = output_row(args.y, place.x, args.y_stride);
     store_head(y, place.y, V_HEAD_DIM, 1);
     const uint width = N_HEADS * V_HEAD_DIM, padding = width + (COMPACT_OUTPUT ? 4 : 1) * thread;

@@ -1,6 +1,6 @@
 // rope_store.comp: applies the QK norm and RoPE to one head of one row. Keys and values go to the
-// KV cache. Queries go, as f16, to where attend.comp reads them. SIZE is the number of
-// pairs that RoPE rotates.
+// KV cache. Queries go, as f16, to where attend.comp reads them. A pooled key comes from
+// the row that ends its run, and is rotated to the run's start.
 #version 460
 #include "common.glsl"
 
@@ -12,17 +12,25 @@ ARGUMENTS(gpu_rope_store);
 #include "head.glsl"
 #include "reduce.glsl"
 
-bool has(uint flag) { return (HEAD_FLAGS & flag) != 0; }
-
 float read_head(uint64_t from, uint stride, uint index, uint size, uint i) {
     return load_value(input_row(from, gl_WorkGroupID.y, stride), index * size + i);
 }
 
-void divide_by_rms(uint size, float epsilon) {
+float sum_squares(uint size) {
     float squares = 0;
     for (uint i = thread; i < size; i += THREADS) squares += head[i] * head[i];
-    float factor = inversesqrt(workgroup_sum(squares) / size + epsilon);
+    return workgroup_sum(squares);
+}
+
+void scale_head(uint size, float factor) {
     for (uint i = thread; i < size; i += THREADS) head[i] *= factor;
+}
+
+void divide_by_rms(uint size, float epsilon) { scale_head(size, inversesqrt(sum_squares(size) / size + epsilon)); }
+
+void apply_clip(bool is_query, uint index, uint position) {
+    for (uint i = thread; i < HEAD_DIM && is_query; i += THREADS) head[i] *= Floats(args.q_norm).at[index * HEAD_DIM + i];
+    scale_head(HEAD_DIM, clip_factor(sum_squares(HEAD_DIM)) * (is_query ? query_gain(position) : 1));
 }
 
 void apply_norm(uint64_t norm, uint size) {
@@ -38,21 +46,6 @@ void apply_layer_norm(uint64_t norm, uint64_t bias) {
     divide_by_rms(HEAD_DIM, 1e-6);
     for (uint i = thread; i < HEAD_DIM; i += THREADS)
         head[i] = head[i] * Floats(norm).at[i] + Floats(bias).at[i];
-}
-
-// Frequencies are 64-bit fractions of a turn. Whole turns overflow out of the product with the
-// position, so the angle is equally exact at any depth.
-void apply_rope(uint position) {
-    barrier();
-    for (uint pair = thread; pair < SIZE; pair += THREADS) {
-        float angle = radians(360) / 4294967296.0 * int(position * Longs(args.rope_freqs).at[pair] >> 32);
-        vec2 turn = args.magnitude * vec2(cos(angle), sin(angle));
-        uint i = (IS_LATENT ? V_HEAD_DIM : 0) + (has(GPU_ADJACENT) ? 2 * pair : pair);
-        uint j = i + (has(GPU_ADJACENT) ? 1 : SIZE);
-        vec2 x = vec2(head[i], head[j]);
-        head[i] = x.x * turn.x - x.y * turn.y;
-        head[j] = x.x * turn.y + x.y * turn.x;
-    }
 }
 
 uvec4 head_halves(uint i, float scale) {
@@ -90,6 +83,8 @@ void main() {
     const bool is_query = x < N_HEADS, is_value = x >= N_HEADS + N_KV_HEADS;
     const uint index = is_query ? x : (x - N_HEADS) % N_KV_HEADS, size = is_value ? V_HEAD_DIM : HEAD_DIM;
     const gpu_row place = Rows(args.rows).at[row];
+    const uint run = is_query ? 1 : MAX(RATIO, 1), at = place.position / run;
+    if ((place.position + 1) % run != 0) return;
     for (uint i = thread; i < head.length(); i += THREADS) {
         if (i >= size) head[i] = 0;
         else if (!is_query) head[i] = read_head(is_value ? args.v : args.k, args.stride, index, size, i);
@@ -99,11 +94,13 @@ void main() {
     if (is_value && has(GPU_NORMS_VALUES)) divide_by_rms(V_HEAD_DIM, args.epsilon);
     if (is_query && has(GPU_NORMS_QUERIES)) apply_norm(args.q_norm, HEAD_DIM);
     if (!is_query && !is_value && has(GPU_NORMS_KEYS)) {
-        if (V_HEAD_DIM == 0) apply_layer_norm(args.k_norm, args.q_norm);
+        if (has(GPU_LAYER_NORM)) apply_layer_norm(args.k_norm, args.q_norm);
         else apply_norm(args.k_norm, n_plain);
     }
-    if (!is_value) apply_rope(place.position);
+    if (is_query && has(GPU_PLAIN_QUERY_NORM)) divide_by_rms(HEAD_DIM, args.epsilon);
+    if (!is_value && has(GPU_CLIPS)) apply_clip(is_query, index, place.position);
     barrier();
+    if (!is_value) apply_rope(at * run, 1);
     rotate_hadamard(is_value);
 
     if (is_query) {
@@ -112,8 +109,8 @@ void main() {
             Quads(args.queries).at[(row * N_HEADS + index) * 8 * KEY_SQUARES + i] = head_halves(8 * i, args.scale);
         return;
     }
-    uint64_t kv = find_kv_tile(Spans(args.heads.spans).at[place.span], index, place.position / GPU_KV_TILE);
+    uint64_t kv = find_kv_tile(Spans(args.heads.spans).at[place.span], index, at / GPU_KV_TILE);
     for (uint i = thread; i < 8 * (is_value ? VALUE_SQUARES : KEY_SQUARES); i += THREADS)
         store_octet(is_value ? VALUE_FORMAT : KEY_FORMAT,
-                    kv + (is_value ? value_square(i / 8) : key_square(i / 8)), place.position, i);
+                    kv + (is_value ? value_square(i / 8) : key_square(i / 8)), at, i);
 }

@@ -6,8 +6,10 @@ layout(constant_id = GPU_ID_ROUTER + 1) const uint N_USED = 1;
 layout(constant_id = GPU_ID_ROUTER + 2) const uint ROUTER_FLAGS = 0;
 layout(constant_id = GPU_ID_ROUTER + 3) const float SCORE_SCALE = 1;
 layout(constant_id = GPU_ID_ROUTER + 4) const float ROUTED_SCALE = 1;
+layout(constant_id = GPU_ID_ROUTER + 5) const uint N_LISTED_TOKENS = 0; // in hash routing
 
 const bool HAS_SIGMOID = (ROUTER_FLAGS & GPU_HAS_SIGMOID) != 0;
+const bool HAS_SQRT_SOFTPLUS = (ROUTER_FLAGS & GPU_HAS_SQRT_SOFTPLUS) != 0;
 const bool HAS_CHOICE_BIAS = (ROUTER_FLAGS & GPU_HAS_CHOICE_BIAS) != 0;
 
 // Each lane has every gl_SubgroupSize-th expert. One that has been chosen has a rank of 0.
@@ -16,9 +18,23 @@ shared uint chosen[MAX(N_USED, 1)]; // the best first
 
 gpu_choice find_choice(uint row, uint slot) { return Choices(router.choices).at[row * (N_USED + 1) + slot]; }
 
+float beside_scores(uint row, int column) {
+    return Floats(row_address(router.scores, row, router.stride) + uint64_t(4l * column)).at[0];
+}
+
+// The times that the row's token lists an expert. The token may have come from another machine.
+float times_listed(uint row, uint expert) {
+    const uint token = min(uint(beside_scores(row, router.token_column)), N_LISTED_TOKENS - 1);
+    float n = 0;
+    [[unroll]] for (uint i = 0; i < N_USED; i++) n += float(Floats(router.bias).at[token * N_USED + i] == expert);
+    return n;
+}
+
 float find_score(uint row, uint expert) {
     float score = SCORE_SCALE * Floats(row_address(router.scores, row, router.stride)).at[expert];
-    return HAS_SIGMOID ? sigmoid(score) : score;
+    if (HAS_SIGMOID) score = sigmoid(score);
+    if (HAS_SQRT_SOFTPLUS) score = sqrt(softplus(score));
+    return N_LISTED_TOKENS > 0 ? score * times_listed(row, expert) : score;
 }
 
 // Returns the lane's ith expert. The last lanes may have one fewer than the first.
@@ -55,7 +71,7 @@ void choose_experts(uint row, uint n) {
 
 float unscaled_weight(uint row, uint slot) {
     float score = find_score(row, chosen[slot]);
-    return HAS_SIGMOID ? score : exp(score - find_score(row, chosen[0]));
+    return HAS_SIGMOID || HAS_SQRT_SOFTPLUS ? score : exp(score - find_score(row, chosen[0]));
 }
 
 // Writes out all of a row's chosen experts with their weights, and the dense branch's weight.
@@ -72,6 +88,6 @@ void write_choices(uint row) {
     }
     if (gl_SubgroupInvocationID > 0) return;
     float weight = 1;
-    if (router.dense_scores != 0) weight = sigmoid(Floats(row_address(router.dense_scores, row, router.stride)).at[0]);
+    if (router.dense_column != 0) weight = sigmoid(beside_scores(row, router.dense_column));
     to.at[N_USED] = gpu_choice(0, weight);
 }

@@ -1,4 +1,4 @@
-// score.comp: the sparse-attention indexer's score of each position for one row, stored as integers
+// score.comp: the sparse-attention indexer's score of each key for one row, stored as integers
 // that sort like the scores. A thread has one key, and every thread reads the same query.
 #version 460
 #include "common.glsl"
@@ -13,7 +13,7 @@ void main() {
     const gpu_row place = Rows(args.rows).at[row];
     const gpu_span span = Spans(args.heads.spans).at[place.span];
     const uint64_t gates = input_row(args.gates, row, args.stride);
-    for (uint at = gl_GlobalInvocationID.x; at <= place.position; at += args.heads.n_splits * THREADS) {
+    for (uint at = gl_GlobalInvocationID.x; at < (place.position + 1) / MAX(RATIO, 1); at += args.heads.n_splits * THREADS) {
         uint64_t kv = find_kv_tile(span, 0, at / GPU_KV_TILE);
         uvec4 key[8 * KEY_SQUARES];
         [[unroll]] for (uint i = 0; i < key.length(); i++)
@@ -27,7 +27,7 @@ void main() {
                 sum += unpack_halves(q.xy) * unpack_halves(key[i].xy);
                 sum += unpack_halves(q.zw) * unpack_halves(key[i].zw);
             }
-            score += load_value(gates, min(h, N_HEADS - 1)) * max(dot(sum, vec4(1)), 0);
+            score += (has(GPU_HAS_GATES) ? load_value(gates, min(h, N_HEADS - 1)) : 1) * max(dot(sum, vec4(1)), 0);
         }
         Words(row_address(args.ranks, gl_WorkGroupID.y, args.depth)).at[at] = rank_of(score);
     }

@@ -1,6 +1,6 @@
-// top_k.comp: lists, in ascending order, the SIZE positions that score.comp scored highest for one
+// top_k.comp: lists, in ascending order, the SIZE keys that score.comp scored highest for one
 // row. A radix select finds the threshold score, one byte at a time. Ties go to the earliest
-// positions.
+// keys. Each key stands for TOKENS positions.
 #version 460
 #include "common.glsl"
 
@@ -11,7 +11,7 @@ shared uint counts[256];
 shared uvec2 found[THREADS]; // each thread's count of scores above the threshold, and equal to it
 
 void main() {
-    const uint row = args.first_row + gl_WorkGroupID.y, n = Rows(args.rows).at[row].position + 1;
+    const uint row = args.first_row + gl_WorkGroupID.y, n = (Rows(args.rows).at[row].position + 1) / TOKENS;
     Words ranks = Words(row_address(args.ranks, gl_WorkGroupID.y, args.depth));
     Floats y = Floats(row_address(args.y, row, args.y_stride));
     if (n <= SIZE) {

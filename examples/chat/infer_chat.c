@@ -1296,7 +1296,7 @@ CHAT_PRIVATE bool markdown_has_spare_backtick(const char *text, size_t size);
 //     $      any newlines            [a;b]  a; b is a mistake that only the parser accepts
 //     *      a name                  ^      what follows must be there, but is left unread
 //     #      digits                  !      the end of the reply
-//     @      a semicolon
+//     @      a semicolon             &      the name again
 #ifndef MARKERS_H
 #define MARKERS_H
 
@@ -1316,7 +1316,7 @@ CHAT_PRIVATE const chat_dialect *dialect_detect(const char *template_source);
 // The dialect that a model is asked to call tools in, if its template has none. It is Qwen3's.
 CHAT_PRIVATE const chat_dialect *dialect_for_any_model(void);
 
-// "qwen3", "qwen-xml", "minimax", "glm", "kimi", "gemma4", "gpt-oss", "llama3" or "plain".
+// Such as "qwen3" or "plain". docs/replies.md lists them.
 CHAT_PRIVATE const char *dialect_name(const chat_dialect *dialect);
 
 // A copy, for the caller to free to `heap`, in which a marker that the vocabulary has a control or
@@ -1339,11 +1339,14 @@ CHAT_PRIVATE bool dialect_skips_reasoning(const chat_dialect *dialect, const cha
 
 #endif
 
-#define MARKER_OPERATORS "~$*#@()[];^!"
+#define MARKER_OPERATORS "~$*&#@()[];^!"
 
-// A byte that UTF-8 never has. It replaces the < of a marker's token, both in the text of a reply
-// and in the patterns of a dialect_with_tokens.
+// A byte that UTF-8 never has. It replaces the first byte of a marker's token, both in the text of
+// a reply and in the patterns of a dialect_with_tokens.
 #define MARKER_TOKEN "\xff"
+
+// DeepSeek's tags have no tokens, but hold this one. Every other marker's token begins with <.
+#define MARKER_DSML "｜DSML｜"
 
 enum { MARKER_MAX_TOKENS = 32 }; // more than any dialect has markers
 enum { MARKER_MAX_RUN = 128 };   // bytes that each of ~ $ * # takes, which keeps matching linear
@@ -1369,19 +1372,25 @@ struct chat_dialect {
     const char *sign; // text that its templates have, and those of later rows lack
     const char *think_open, *think_close;
     const char *content_open, *markup;    // before the content; dropped from it
+    const char *content_close;            // may end the reply after it
     const char *calls_open, *calls_close; // around all the calls
     const char *call_open, *call_close;
     // A call that has lost its first marker is loose: it may be quoted text, unless it is closed by
     // `last_close`. It begins with `loose_open`, or else with a call_open and no calls_open.
     const char *loose_open, *last_close;
+    // Plain text with which the model begins each part of its reply, even the first. Such parts are
+    // never quoted, so Markdown and sentences decide nothing.
+    const char *header;
     bool thinks_anywhere;  // and not only before the content
     bool needs_known_tool; // a call has no marker, so one of an unknown tool is just text
     bool numbers_calls;    // its templates need the id of a past call to be functions.NAME:N
     value_style arguments;
     const char *quote;                  // of STYLE_BARE
     const char *key_open, *value_close; // of STYLE_TAGS
-    const char *json_close;             // of STYLE_TAGS: after the arguments of a call that is JSON
-    const char *before_key;             // what a model writes between a value and the next key
+    // The two forms of a key_open that says whether its value is a string.
+    const char *string_key_open, *json_key_open;
+    const char *json_close; // of STYLE_TAGS: after the arguments of a call that is JSON
+    const char *before_key; // what a model writes between a value and the next key
     // Plain text, by which the grammar knows that free text is over.
     const char *think_end, *value_end, *call_signs[4], *markup_signs[2];
 
@@ -1394,7 +1403,8 @@ struct chat_dialect {
     const char *preamble[2];       // before and after text that stands beside a call
     const call_notation *notation; // NULL: a call can be written only by the template
     const char *efforts;           // the levels that the family is trained on; NULL: any
-    const char *own_numbers_sign;  // text of the templates that number each message's calls from 0
+    const char *least_effort; // stands in for turning thinking off, which its templates cannot do
+    const char *own_numbers_sign; // text of the templates that number each message's calls from 0
 
     // These are set by dialect_with_tokens.
     const chat_dialect *spelled; // the row of the table, whose patterns match ordinary text
@@ -1626,8 +1636,9 @@ __attribute__((unused)) static inline const char *reply_text_at(const reply_pars
 }
 
 // A byte of the input as the client gets it.
-__attribute__((unused)) static inline char reply_plain(char c) {
-    return (char)(c == MARKER_TOKEN[0] ? '<' : c);
+__attribute__((unused)) static inline char reply_plain(const char *at) {
+    if (*at != MARKER_TOKEN[0]) return *at;
+    return (char)(at[1] == MARKER_DSML[1] ? MARKER_DSML[0] : '<');
 }
 
 // ---- parser.c
@@ -1702,7 +1713,7 @@ static void write_json(reply_parser *p, const char *text) { write_bytes(p, text,
 static void write_escaped(reply_parser *p, const char *text, size_t size) {
     static const char specials[] = "\"\\\n\r\t", names[] = "\"\\nrt";
     for (const char *c = text; c < text + size; c++) {
-        char written[8] = {reply_plain(*c)};
+        char written[8] = {reply_plain(c)};
         if (is_one_of(*c, specials))
             snprintf(written, sizeof written, "\\%c", names[strchr(specials, *c) - specials]);
         else if ((unsigned char)*c < ' ')
@@ -1937,6 +1948,18 @@ static void step_json(reply_parser *p) {
 
 // ---- Tags, whose values have neither types nor escapes
 
+// The types of the member that opens at p->at. A tag that says whether it is a string picks among
+// those of the schema. If it says JSON, then null and a quoted string are JSON in any case.
+static unsigned read_member_types(reply_parser *p, const char *key) {
+    unsigned types = schema_member_types(p->schema, key);
+    const char *at = p->at;
+    if (reply_see(p, &at, p->dialect->string_key_open))
+        return types & TYPE_STRING ? TYPE_STRING : types;
+    bool is_json = reply_see(p, &at, p->dialect->json_key_open) &&
+                   (types != TYPE_STRING || reply_see(p, &at, "(\";null)"));
+    return is_json ? TYPE_ANY & ~(unsigned)TYPE_STRING : types;
+}
+
 static void step_before_key(reply_parser *p) {
     const char *at = p->at;
     if (is_one_of(*at, WHITESPACE)) {
@@ -1945,12 +1968,13 @@ static void step_before_key(reply_parser *p) {
         char *key = p->member_key;
         memcpy(key, p->scan.name, p->scan.name_size);
         key[p->scan.name_size] = '\0';
+        p->types = read_member_types(p, key);
+        if (p->is_waiting) return;
         take_key(p, p->tagged_object, key, strlen(key));
         if (p->n_members) write_json(p, ",");
         write_typed(p, key, strlen(key), 0);
         write_json(p, ":");
         p->n_members++;
-        p->types = schema_member_types(p->schema, key);
         p->value.size = 0;
         p->tags = (value_tags){.start = reply_offset(p, at)};
         p->place = IN_UNTYPED_VALUE;
@@ -1997,10 +2021,11 @@ static void step_untyped_value(reply_parser *p) {
     bool is_container = begun & (TYPE_ARRAY | TYPE_OBJECT);
     bool is_open =
         begun || (others && is_one_of(first, WHITESPACE)) || (!may_be_string && first == '"');
+    size_t max_size = is_container || first == '"' ? MAX_UNTYPED_BYTES : MARKER_MAX_RUN;
     if (is_container && !may_be_string) {
         begin_json(p);
-    } else if (is_open && p->value.size < (is_container ? MAX_UNTYPED_BYTES : MARKER_MAX_RUN)) {
-        buffer_add(&p->value, &(char){reply_plain(*p->at++)}, 1);
+    } else if (is_open && p->value.size < max_size) {
+        buffer_add(&p->value, &(char){reply_plain(p->at++)}, 1);
     } else {
         write_json(p, "\"");
         write_escaped(p, p->value.data, p->value.size);
@@ -2116,7 +2141,7 @@ static bool may_be_quoted(markdown_place where) {
     return must_be_last(where) || where.after_sentence || where.in_span || where.may_be_fenced;
 }
 
-// Whether the vocabulary has tokens for the markers that a loose call lacks.
+// Whether a loose call lacks tokens. DeepSeek's does not, since each of its tags holds one.
 static bool has_marker_tokens(const chat_dialect *d) {
     return d->last_close && d->last_close[0] == MARKER_TOKEN[0];
 }
@@ -2242,6 +2267,7 @@ void tentative_step(reply_parser *p) {
 // ---- In text
 
 static markdown_place locate(const reply_parser *p, const char *at) {
+    if (p->dialect->header) return (markdown_place){0};
     markdown m = p->markdown;
     markdown_add(&m, p->at, (size_t)(at - p->at));
     markdown_place where = markdown_locate(m);
@@ -2311,6 +2337,12 @@ bool calls_begin(reply_parser *p, const char *at) {
 #define HARMONY_CHANNEL "<|channel|>[commentary;analysis]"
 #define XML_BODY "^~(<parameter=;</function>)"
 #define JSON_NAME "{~\"name\"~:~\"*\"~"
+#define DSML_OPEN "<" MARKER_DSML
+#define DSML_CLOSE "</" MARKER_DSML
+#define DSML_KEY DSML_OPEN "parameter name=\"*\""
+#define INKLING_HEADER "<|message_model|>"
+#define INKLING_END "<|end_message|>"
+#define INKLING_CALL "<|content_invoke_tool_json|>~{~\"name\"~:~\""
 
 static const call_notation qwen3_notation = {"<tool_call>\n{\"name\": \"",
                                              "\", \"arguments\": ", .close = "}\n</tool_call>"};
@@ -2356,6 +2388,27 @@ static const chat_dialect dialects[] = {
         .efforts = "low medium high",
     },
     {
+        .name = "inkling",
+        .sign = "<|content_invoke_tool_json|>",
+        .header = INKLING_HEADER,
+        .think_open = "[" INKLING_HEADER "[;*];]<|content_thinking|>",
+        .think_close = INKLING_END,
+        .think_end = INKLING_END,
+        .thinks_anywhere = true,
+        .content_open = INKLING_HEADER "<|content_text|>",
+        .content_close = INKLING_END,
+        .markup = "((" INKLING_HEADER "(;*);)<|content_text|>;" INKLING_HEADER "!)",
+        .call_open = INKLING_HEADER "[*" INKLING_CALL "&;" INKLING_CALL "*]\"~"
+                                    "[,~\"[args;arguments]\"~:~^{;^}]",
+        .call_close = "[}~;][" INKLING_END ";]",
+        .call_signs = {INKLING_HEADER, "<|content_invoke_tool_json|>"},
+        .markup_signs = {INKLING_HEADER, "<|content_text|>"},
+        .think_closing = INKLING_END,
+        .think_token = "<|content_thinking|>",
+        .answer_opening = INKLING_HEADER "<|content_text|>",
+        .least_effort = "none",
+    },
+    {
         .name = "gemma4",
         .sign = "<|tool_call>",
         .think_open = "[;<|channel>]<|channel>thought$",
@@ -2383,6 +2436,30 @@ static const chat_dialect dialects[] = {
         .numbers_calls = true, // it is trained on such ids, and soon goes astray on any others
         .own_numbers_sign = "':' + loop.index0",
         .notation = &kimi_notation,
+    },
+    {
+        .name = "deepseek",
+        .sign = MARKER_DSML,
+        .think_open = "<think>$",
+        .think_close = "</think>$",
+        .think_end = "</think>",
+        .calls_open = DSML_OPEN "tool_calls>",
+        .calls_close = DSML_CLOSE "tool_calls>",
+        .call_open =
+            DSML_OPEN "invoke name=\"*\">^~(" DSML_OPEN "parameter ;" DSML_CLOSE "invoke>)",
+        .last_close = DSML_CLOSE "tool_calls>",
+        .call_close = "[" DSML_CLOSE "invoke>;^" DSML_CLOSE "tool_calls>]",
+        .arguments = STYLE_TAGS,
+        .key_open = DSML_KEY "[ string=\"(true;false)\";]>",
+        .string_key_open = DSML_KEY " string=\"true\">",
+        .json_key_open = DSML_KEY " string=\"false\">",
+        .value_close = DSML_CLOSE "parameter>",
+        .before_key = "\n",
+        .value_end = DSML_CLOSE "parameter>",
+        .call_signs = {DSML_OPEN},
+        .think_closing = "</think>",
+        .think_token = "<think>",
+        .efforts = "low high max",
     },
     {
         .name = "minimax",
@@ -2414,6 +2491,8 @@ static const chat_dialect dialects[] = {
         .value_end = "</arg_value>",
         .call_signs = {"<tool_call>"},
         .notation = &glm_notation,
+        .efforts = "low high max", // GLM-5.3's template takes any other word for the last
+        .least_effort = "low",
     },
     {
         .name = "qwen-xml",
@@ -2482,7 +2561,7 @@ bool dialect_starts_in_reasoning(const chat_dialect *dialect, const char *prompt
 
 bool dialect_skips_reasoning(const chat_dialect *dialect, const char *template_source,
                              const char *prompt, size_t size) {
-    if (dialect_starts_in_reasoning(dialect, prompt, size)) return false;
+    if (dialect->header || dialect_starts_in_reasoning(dialect, prompt, size)) return false;
     return !template_source || !strstr(template_source, dialect->think_end) ||
            ends_in(prompt, size, dialect->think_end);
 }
@@ -2490,6 +2569,12 @@ bool dialect_skips_reasoning(const chat_dialect *dialect, const char *template_s
 #undef HARMONY_CHANNEL
 #undef XML_BODY
 #undef JSON_NAME
+#undef DSML_OPEN
+#undef DSML_CLOSE
+#undef DSML_KEY
+#undef INKLING_HEADER
+#undef INKLING_END
+#undef INKLING_CALL
 
 // ==== examples/chat/reply/dialect_tokens.c
 // dialect_tokens.c: fits a dialect to a vocabulary, so that its patterns match a marker's token and
@@ -2501,10 +2586,11 @@ enum { MAX_PATTERNS = 32 };
 
 // Lists the fields that hold patterns or signs, and returns their number.
 static size_t list_patterns(chat_dialect *d, const char **fields[MAX_PATTERNS]) {
-    const char **single[] = {&d->think_open, &d->think_close, &d->content_open, &d->markup,
-                             &d->calls_open, &d->calls_close, &d->call_open,    &d->loose_open,
-                             &d->last_close, &d->call_close,  &d->key_open,     &d->value_close,
-                             &d->quote,      &d->think_end,   &d->value_end};
+    const char **single[] = {
+        &d->think_open,    &d->think_close,     &d->content_open, &d->markup,     &d->calls_open,
+        &d->calls_close,   &d->call_open,       &d->loose_open,   &d->last_close, &d->call_close,
+        &d->key_open,      &d->value_close,     &d->quote,        &d->think_end,  &d->value_end,
+        &d->content_close, &d->string_key_open, &d->json_key_open};
     size_t n = 0;
     for (size_t i = 0; i < LENGTH_OF(single); i++) fields[n++] = single[i];
     for (size_t i = 0; i < LENGTH_OF(d->call_signs); i++) fields[n++] = &d->call_signs[i];
@@ -2527,24 +2613,32 @@ static bool find_special(const infer_model *model, const char *text, size_t size
     return true;
 }
 
+static bool mark_token(chat_dialect *d, char *marker, size_t size, const infer_model *model,
+                       infer_error *error) {
+    infer_token token;
+    if (!find_special(model, marker, size, &token, error)) return false;
+    if (token < 0) return true;
+    *marker = MARKER_TOKEN[0];
+    if (!dialect_has_token(d, token)) d->tokens[d->n_tokens++] = token;
+    return true;
+}
+
 // A marker goes from a < to its >, or as far as the pattern is plain text.
 static bool mark_tokens(chat_dialect *d, char *pattern, const infer_model *model,
                         infer_error *error) {
     for (char *marker = pattern; (marker = strchr(marker, '<')); marker++) {
         size_t size = strcspn(marker, ">" MARKER_OPERATORS);
-        infer_token token;
-        if (!find_special(model, marker, size + (marker[size] == '>'), &token, error)) return false;
-        if (token < 0) continue;
-        *marker = MARKER_TOKEN[0];
-        if (!dialect_has_token(d, token)) d->tokens[d->n_tokens++] = token;
+        if (!mark_token(d, marker, size + (marker[size] == '>'), model, error)) return false;
     }
+    for (char *marker = pattern; (marker = strstr(marker, MARKER_DSML)); marker++)
+        if (!mark_token(d, marker, strlen(MARKER_DSML), model, error)) return false;
     return true;
 }
 
 // gpt-oss is left out, since its replies consist of several messages.
 static bool find_turn_opener(const infer_model *model, infer_token *token, infer_error *error) {
     static const char openers[][20] = {"<|im_start|>", "<|start_header_id|>", "<start_of_turn>",
-                                       "<|turn>"};
+                                       "<|turn>",      "<｜User｜>",          "<|message_user|>"};
     for (size_t i = 0; i < LENGTH_OF(openers); i++) {
         if (!find_special(model, openers[i], strlen(openers[i]), token, error)) return false;
         if (*token >= 0) return true;
@@ -2867,13 +2961,23 @@ static marker_verdict match_name(marker_scan *scan, const char *rest, const char
     for (const char *at = name; at < name + MARKER_MAX_RUN;) {
         if (at == scan->end) return ran_out(scan);
         if (!is_name_byte(*at)) break;
-        marker_verdict verdict = marker_match(scan, rest, ++at);
+        marker_scan named = *scan;
+        named.name = name;
+        named.name_size = (size_t)(++at - name);
+        marker_verdict verdict = marker_match(&named, rest, at);
         if (verdict == MARKER_ABSENT) continue;
-        scan->name = name;
-        scan->name_size = (size_t)(at - name);
+        *scan = named;
         return verdict;
     }
     return MARKER_ABSENT;
+}
+
+static marker_verdict match_same_name(marker_scan *scan, const char *rest, const char *at) {
+    for (size_t i = 0; i < scan->name_size; i++) {
+        if (at == scan->end) return ran_out(scan);
+        if (*at++ != scan->name[i]) return MARKER_ABSENT;
+    }
+    return marker_match(scan, rest, at);
 }
 
 marker_verdict marker_match(marker_scan *scan, const char *pattern, const char *at) {
@@ -2887,6 +2991,7 @@ marker_verdict marker_match(marker_scan *scan, const char *pattern, const char *
         case ')':
         case ']': break;
         case '*': return match_name(scan, pattern + 1, at);
+        case '&': return match_same_name(scan, pattern + 1, at);
         case '^': {
             marker_verdict verdict = marker_match(scan, pattern + 1, at);
             scan->after = at;
@@ -3012,6 +3117,14 @@ static bool read_divider(reply_parser *p, const char *at) {
     return true;
 }
 
+// Within JSON content, the only marker is one that ends the reply.
+static bool read_content_close(reply_parser *p) {
+    const char *at = p->at;
+    if (!reply_see(p, &at, p->dialect->content_close) || !reply_see(p, &at, "!")) return false;
+    p->at = at;
+    return true;
+}
+
 // Whitespace before a marker goes with it.
 static void step_text(reply_parser *p) {
     bool is_thinking = p->place == IN_REASONING;
@@ -3019,8 +3132,10 @@ static void step_text(reply_parser *p) {
         const char *at = p->at;
         reply_see(p, &at, "~");
         if (calls_begin(p, at) || read_divider(p, at) || p->is_waiting) return;
+    } else if (read_content_close(p) || p->is_waiting) {
+        return;
     }
-    char c = reply_plain(*p->at++);
+    char c = reply_plain(p->at++);
     reply_emit(p, is_thinking ? REPLY_REASONING : REPLY_CONTENT, &c, 1);
     markdown_add(&p->markdown, &c, 1);
     p->has_text = true;
@@ -4005,7 +4120,7 @@ typedef struct nfa {
     int starts[NFA_MAX_STARTS], n_starts, n_required;
 } nfa;
 
-// Matches the texts in which the UTF-8 `pattern` is found, and the ASCII text `forbidden` is not.
+// Matches the texts in which the UTF-8 `pattern` is found, and the UTF-8 text `forbidden` is not.
 // That may be NULL. Syntax outside the subset is INFER_ERROR_ARGUMENT, and is named. Call nfa_free
 // afterwards either way.
 CHAT_PRIVATE bool regex_compile(nfa *out, const char *pattern, size_t size, const char *forbidden,
@@ -4855,7 +4970,8 @@ goal_id begin_pattern(reply_rules *r, const goal *g) {
     case '~': return rule_run(r, WHITESPACE, 0, max_blanks, rest);
     case '$': return rule_run(r, "\n", 0, max_blanks, rest);
     case '#': return rule_run(r, DIGITS, 1, is_lenient ? MARKER_MAX_RUN : MAX_CALL_DIGITS, rest);
-    case '*': {
+    case '*':
+    case '&': {
         goal name = *automaton_get(r->automaton, g->other);
         name.next = rest;
         return rule_goal(r, name);
@@ -5323,8 +5439,9 @@ static void read_pattern(regex_parser *p, const char *forbidden) {
     emit_search(p, whole, has_lookaheads, NFA_REQUIRED);
     if (!forbidden) return;
     int text = regex_add(p, (regex_term){.kind = TERM_EMPTY});
-    for (const char *c = forbidden; *c; c++)
-        text = add_sequence(p, text, add_single(p, (uint8_t)*c));
+    p->end = forbidden + strlen(forbidden);
+    for (p->at = forbidden; p->at < p->end;)
+        text = add_sequence(p, text, add_single(p, regex_take_code(p)));
     emit_search(p, text, false, NFA_FORBIDDEN);
 }
 
@@ -5472,10 +5589,16 @@ static goal_id whole_reply(reply_rules *r, const grammar_options *o, const shape
             r, rule_pattern(r, d->calls_open, 0, rule_marker_blanks(r, any_call(r))));
     if (o->choice != TOOL_CHOICE_REQUIRED && !content) {
         answer = rule_free(r, r->text_signs, rule_either(r, rule_end(r), calls));
-        if (!calls) return answer; // tool_choice is "none"
+        // A header names its tool before any marker of a call, so it cannot be left free.
+        if (d->header && !o->skips_reasoning)
+            answer = rule_pattern(r, d->content_open, 0, answer);
+        else if (!calls)
+            return answer; // tool_choice is "none"
     } else if (o->choice != TOOL_CHOICE_REQUIRED) {
         unsigned types = o->schema ? TYPE_ANY : TYPE_OBJECT;
-        answer = rule_value(r, content, STYLE_JSON, types, SHAPE_MAX_DEPTH, rule_end(r));
+        goal_id end =
+            rule_either(r, rule_end(r), rule_pattern(r, d->content_close, 0, rule_end(r)));
+        answer = rule_value(r, content, STYLE_JSON, types, SHAPE_MAX_DEPTH, end);
         answer = rule_pattern(r, d->content_open, 0, rule_marker_blanks(r, answer));
     }
     answer = rule_either(r, answer, calls);
@@ -5749,7 +5872,7 @@ static void read_text_rules(shape_compiler *c, shape *s) {
         return;
     if (!has_pattern) source = "";
     size_t size = json_is(pattern, JSON_STRING) ? pattern->size : strlen(source);
-    bool is_spelled = c->string_end && *c->string_end != MARKER_TOKEN[0];
+    bool is_spelled = c->string_end && !strchr(c->string_end, MARKER_TOKEN[0]);
     infer_error fault = {0};
     nfa matcher;
     if (regex_compile(&matcher, source, size, is_spelled ? c->string_end : NULL, c->store->heap,
@@ -6146,6 +6269,14 @@ static goal_id tagged_value_end(reply_rules *r, goal object, const shape *value)
                        rule_pattern(r, r->dialect->before_key, 0, rule_goal(r, object)));
 }
 
+// A key in tags, and a value of these types.
+static void offer_tagged(reply_rules *r, const char *key_open, goal_id name, const shape *value,
+                         unsigned types, int room, goal_id next) {
+    if (!(shape_types(value, room) & types)) return;
+    next = rule_value(r, value, STYLE_RAW, types, room, next);
+    rule_offer(r, rule_pattern(r, key_open, name, next));
+}
+
 // `member` is NULL for a key that the schema does not name.
 static void offer_member(reply_rules *r, goal object, const shape_part *member) {
     const shape *s = object.subject, *value = member ? member->shape : s->other_members;
@@ -6156,9 +6287,12 @@ static void offer_member(reply_rules *r, goal object, const shape_part *member) 
     goal_id next = rule_goal(r, object);
     if (object.style == STYLE_TAGS) {
         next = tagged_value_end(r, object, value);
-        next = rule_value(r, value, STYLE_RAW, TYPE_ANY, object.room, next);
         goal_id name = member ? rule_text(r, member->key, 0) : rule_goal(r, key);
-        rule_offer(r, rule_pattern(r, r->dialect->key_open, name, next));
+        const chat_dialect *d = r->dialect;
+        const char *for_others = d->json_key_open ? d->json_key_open : d->key_open;
+        unsigned apart = d->string_key_open ? TYPE_STRING : 0;
+        offer_tagged(r, d->string_key_open, name, value, apart, object.room, next);
+        offer_tagged(r, for_others, name, value, TYPE_ANY & ~apart, object.room, next);
         return;
     }
     next = rule_value(r, value, object.style, TYPE_ANY, object.room, next);
@@ -7030,11 +7164,21 @@ static bool insert_call_texts(chat_prompt *rendered, const json *texts, const ch
     return at != SIZE_MAX || BAD_REQUEST(error, "the chat template leaves out a past tool call");
 }
 
+// A model that writes its own headers has to write the first one too, since that says what follows.
+static void open_reply_turn(chat_prompt *rendered, const chat_format *f) {
+    const char *header = f->dialect->header;
+    if (!header) add_own(rendered, f->gaps.reply_opening);
+    if (!header || !rendered->text.size || !string_ends(rendered->text.data, header)) return;
+    rendered->origins.size = rendered->text.size -= strlen(header);
+    rendered->text.data[rendered->text.size] = rendered->origins.data[rendered->text.size] = '\0';
+}
+
 bool amend_prompt(chat_prompt *rendered, const json *amended, const chat_format *f,
                   infer_error *error) {
     const json *texts = json_get(amended, "call_texts");
     if (texts->size && !insert_call_texts(rendered, texts, f, error)) return false;
-    add_own(rendered, f->gaps.reply_opening);
+    if (!chat_prompt_check(rendered, error)) return false;
+    open_reply_turn(rendered, f);
     return chat_prompt_check(rendered, error);
 }
 
@@ -7721,7 +7865,9 @@ static void put_joined(rewriter *w, const chat_message *head) {
     if (head->n_calls) put_past_calls(w, head);
     if (head->role == ROLE_TOOL) match_result(w, head);
     if (head->role == ROLE_USER) buffer_format(&w->out, ",\"own_size\":%zu", own_size);
-    if (name.size && head->role != ROLE_TOOL) put_span(w, "name", name);
+    // In a reply's header, a name would be taken for a tool's.
+    bool has_name = head->role == ROLE_ASSISTANT ? !w->dialect->header : head->role != ROLE_TOOL;
+    if (name.size && has_name) put_span(w, "name", name);
     put_text(w, "content", w->text.data, w->text.size);
     buffer_add_string(&w->out, "}");
 }
@@ -7750,12 +7896,22 @@ static void put_shown_tools(buffer *out, const chat_request *r) {
     for (uint32_t i = 0; tool && i < r->tools->size - r->n_deferred; i++, tool = json_next(tool)) {
         if (!tool_name(tool)) continue;
         json_write_comma(out);
-        json_write(out, tool);
+        // DeepSeek's template passes over a tool that has no type.
+        buffer_add_string(out, json_get(tool, "type") ? "{" : "{\"type\":\"function\",");
+        json_write_items(out, tool);
+        buffer_add_string(out, "}");
     }
+}
+
+static bool is_thinking_off(const chat_request *r, const chat_format *f) {
+    bool is_on = json_bool(json_get(f->kwargs, "enable_thinking"), true);
+    if (r->thinking != THINKING_AUTO) is_on = r->thinking == THINKING_ON;
+    return !json_bool(json_get(r->kwargs, "enable_thinking"), is_on);
 }
 
 static void put_kwargs(buffer *out, const chat_request *r, const chat_format *f) {
     const char *effort = effort_choose(f->efforts, f->source, r->effort);
+    if (f->dialect->least_effort && is_thinking_off(r, f)) effort = f->dialect->least_effort;
     if (effort) {
         buffer_add_string(out, "\"reasoning_effort\":");
         json_write_string(out, effort, strlen(effort));

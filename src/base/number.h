@@ -75,6 +75,9 @@ INFER_INLINE float exponential(float x) {
     return sum * float_from_bits((float_to_bits(rounded) + 127) << 23);
 }
 
+// Returns ln(1 + e^x).
+INFER_INLINE float softplus(float x) { return x > 20 ? x : (float)log1p((double)exponential(x)); }
+
 // Returns x * sigmoid(gate). With x = gate this is SiLU.
 INFER_INLINE float times_sigmoid(float x, float gate) { return x / (1 + exponential(-gate)); }
 

@@ -30,8 +30,9 @@ static void all_reduce_pack_group(sum_group *g, const float *after, const float 
 }
 
 void all_reduce_pack(sum_group *groups, const float *after, const float *before, size_t n_groups) {
+    static const float zeros[GROUP];
     for (size_t i = 0; i < n_groups; i++)
-        all_reduce_pack_group(&groups[i], after + i * GROUP, before + i * GROUP);
+        all_reduce_pack_group(&groups[i], after + i * GROUP, before ? before + i * GROUP : zeros);
 }
 
 void all_reduce_add(float *x, const sum_group *const *parts, int n_parts, size_t n_groups) {

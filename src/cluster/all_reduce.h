@@ -13,7 +13,7 @@ typedef struct sum_group {
     int16_t values[GROUP];
 } sum_group;
 
-// Quantizes what a block added to the residual: groups = after - before.
+// Quantizes what a block added to the residual: groups = after - before, which may be NULL.
 INFER_PRIVATE void all_reduce_pack(sum_group *groups, const float *after, const float *before,
                                    size_t n_groups);
 

@@ -108,6 +108,29 @@ static bool tp_group_submit(device *d, const step *s, block_range blocks, infer_
 
 // ---- State transfers
 
+// Copies one block's state between group->state, as a rank has it, and `whole`. The state of an
+// indexer or of a connection is not cut.
+static void tp_group_move_state(const tp_group *group, const plan *shard, int block,
+                                const state_transfer *x, uint8_t *whole) {
+    const plan *all = group->tp_rank.whole;
+    const op *o = shard->ops + shard->first_op[block],
+             *end = shard->ops + shard->first_op[block + 1];
+    const op *uncut = all->ops + all->first_op[block];
+    for (uint8_t *own = group->state; o < end; o++) {
+        const size_t size = transfer_op_bytes(x, o);
+        if (size == 0) continue;
+        while (!op_holds_state(uncut) || uncut->state.slot != o->state.slot) uncut++;
+        if (o->state.kind == OP_STATE_RECURRENT)
+            shard_move_delta_state(&o->block->delta_net, own, whole, x->is_inward);
+        else if (o->attention == &o->block->attention)
+            shard_move_kv_cache(o->attention, own, size, whole, x->is_inward);
+        else
+            memcpy(x->is_inward ? own : whole, x->is_inward ? whole : own, size);
+        own += size;
+        whole += transfer_op_bytes(x, uncut);
+    }
+}
+
 // Moves one rank's attention heads of one block to or from `whole`, which is laid out as on a
 // single machine.
 static bool tp_group_transfer_part(tp_group *group, const state_transfer *x, int index,
@@ -115,10 +138,9 @@ static bool tp_group_transfer_part(tp_group *group, const state_transfer *x, int
     const node_shard *part = &group->cluster->shards[index];
     const size_t size = part->owned[one.first] ? transfer_bytes(x, &part->plan, one) : 0;
     if (size == 0) return true;
-    const residual_block *b = &part->net.blocks[one.first];
     device *own = group->tp_rank.device;
     channel *c = group->tp_rank.mesh.links[index];
-    if (x->is_inward) shard_move_state(b, group->state, size, whole, true);
+    if (x->is_inward) tp_group_move_state(group, &part->plan, one.first, x, whole);
     bool ok;
     if (index == 0)
         ok = own->transfer_state(own, x, group->state, one, err);
@@ -127,7 +149,7 @@ static bool tp_group_transfer_part(tp_group *group, const state_transfer *x, int
     else
         ok = channel_expect(c, FRAME_STATE, group->state, size, err);
     if (!ok) return mesh_fail(&group->tp_rank.mesh, index);
-    if (!x->is_inward) shard_move_state(b, group->state, size, whole, false);
+    if (!x->is_inward) tp_group_move_state(group, &part->plan, one.first, x, whole);
     return true;
 }
 

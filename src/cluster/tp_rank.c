@@ -7,8 +7,17 @@ static size_t tp_rank_floats(const plan *p, int n_rows) {
     return (size_t)n_rows * (size_t)p->carried;
 }
 
+// Between connections, a block replaces the start of each row with its result. Each rank keeps the
+// streams for itself, so its device works on the rows in place.
+static bool tp_rank_has_streams(const plan *p) { return p->net->residual != RESIDUAL_PLAIN; }
+
+// The groups of a row that an all-reduce sums.
+static size_t tp_rank_groups(const plan *p) {
+    return (size_t)(tp_rank_has_streams(p) ? p->net->n_embd : p->carried) / GROUP;
+}
+
 static size_t tp_rank_message_bytes(const plan *p, int n_rows) {
-    return sizeof(wire_sum) + tp_rank_floats(p, n_rows) / GROUP * sizeof(sum_group);
+    return sizeof(wire_sum) + (size_t)n_rows * tp_rank_groups(p) * sizeof(sum_group);
 }
 
 // ---- All-reduce
@@ -50,22 +59,27 @@ static void tp_rank_select(const tp_rank *r, const step *s, float *to, const flo
     }
 }
 
-static void tp_rank_copy_feature(const tp_rank *r, const microbatch *batch, int column) {
+// Copies some columns of the rows to column `to` of the features.
+static void tp_rank_copy_feature(const tp_rank *r, const microbatch *batch, slice from, int to) {
     for (int row = 0; row < batch->step.n_rows; row++)
-        memcpy(batch->features + tp_rank_floats(r->whole, row) + column,
-               batch->rows + tp_rank_floats(r->plan, row),
-               (size_t)r->plan->net->n_embd * sizeof(float));
+        memcpy(batch->features + tp_rank_floats(r->whole, row) + to,
+               batch->rows + tp_rank_floats(r->plan, row) + from.first,
+               (size_t)from.width * sizeof(float));
 }
 
 // Copies the residual to the device's rows for the next block, and saves any that a drafter needs.
 static void tp_rank_prepare_next_block(const tp_rank *r, const microbatch *batch, int n_rows) {
-    memcpy(batch->step.residual, batch->rows, tp_rank_floats(r->plan, n_rows) * sizeof(float));
+    if (!tp_rank_has_streams(r->plan))
+        memcpy(batch->step.residual, batch->rows, tp_rank_floats(r->plan, n_rows) * sizeof(float));
     if (!batch->features) return;
     const network *net = r->whole->net;
-    for (int i = 0; i < net->draft_inputs.n_taps; i++)
+    const slice residual = {BUFFER_RESIDUAL, 0, net->n_embd}, features = r->whole->features;
+    for (int i = 0; i < net->draft_inputs.n_taps && !tp_rank_has_streams(r->plan); i++)
         if (network_layer_start(net, net->draft_inputs.taps[i]) == batch->block + 1)
-            tp_rank_copy_feature(r, batch, r->whole->features.first + i * net->n_embd);
-    if (batch->block + 2 == net->n_blocks) tp_rank_copy_feature(r, batch, 0);
+            tp_rank_copy_feature(r, batch, residual, features.first + i * net->n_embd);
+    if (batch->block + 2 < net->n_blocks) return;
+    tp_rank_copy_feature(r, batch, residual, 0);
+    if (tp_rank_has_streams(r->plan)) tp_rank_copy_feature(r, batch, features, features.first);
 }
 
 static bool tp_rank_selects(const plan *p, int index) {
@@ -73,25 +87,34 @@ static bool tp_rank_selects(const plan *p, int index) {
 }
 
 static int tp_rank_rows_after(const tp_rank *r, const microbatch *batch) {
-    return tp_rank_selects(r->plan, batch->block) ? batch->step.n_outputs : batch->step.n_rows;
+    const op *last = &r->plan->ops[r->plan->first_op[batch->block + 1] - 1];
+    return last->outputs_only ? batch->step.n_outputs : batch->step.n_rows;
 }
 
 // A rank adds its own partial sum in quantized form too, so that all ranks get the same bits.
 static bool tp_rank_all_reduce(tp_rank *r, const microbatch *batch, bool spins, infer_error *err) {
     const int n_rows = tp_rank_rows_after(r, batch);
-    const size_t n_groups = tp_rank_floats(r->plan, n_rows) / GROUP;
-    const size_t size = tp_rank_message_bytes(r->plan, n_rows);
+    const bool replaces = tp_rank_has_streams(r->plan);
+    const size_t n_groups = tp_rank_groups(r->plan), size = tp_rank_message_bytes(r->plan, n_rows);
     if (tp_rank_selects(r->plan, batch->block))
         tp_rank_select(r, &batch->step, batch->rows, batch->rows);
-    if (r->owned[batch->block])
-        all_reduce_pack((sum_group *)(r->messages[r->mesh.own].sum + 1), batch->step.residual,
-                        batch->rows, n_groups);
+    sum_group *own = (sum_group *)(r->messages[r->mesh.own].sum + 1);
+    for (int row = 0; row < n_rows && r->owned[batch->block]; row++, own += n_groups) {
+        const size_t at = tp_rank_floats(r->plan, row);
+        all_reduce_pack(own, batch->step.residual + at, replaces ? NULL : batch->rows + at,
+                        n_groups);
+    }
     if (!tp_rank_all_gather(r, batch, n_rows, size, spins, err)) return false;
-    const sum_group *parts[SHARD_MAX_RANKS];
-    int n_parts = 0;
-    for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
-        if (m->size == size) parts[n_parts++] = (const sum_group *)(m->sum + 1);
-    all_reduce_add(batch->rows, parts, n_parts, n_groups);
+    for (int row = 0; row < n_rows; row++) {
+        float *x = batch->rows + tp_rank_floats(r->plan, row);
+        const sum_group *parts[SHARD_MAX_RANKS];
+        int n_parts = 0;
+        for (const mesh_message *m = r->messages; m < r->messages + r->mesh.n_ranks; m++)
+            if (m->size == size)
+                parts[n_parts++] = (const sum_group *)(m->sum + 1) + (size_t)row * n_groups;
+        if (replaces) memset(x, 0, n_groups * GROUP * sizeof *x);
+        all_reduce_add(x, parts, n_parts, n_groups);
+    }
     tp_rank_prepare_next_block(r, batch, n_rows);
     return true;
 }
@@ -209,7 +232,8 @@ static int tp_rank_make_microbatches(tp_rank *r, const step *s, microbatch batch
     for (int i = 0; i < 2; i++) {
         const int first = i == 0 ? 0 : batches[0].step.n_rows;
         batches[i].rows = r->rows + tp_rank_floats(r->plan, first);
-        batches[i].step.residual = r->copy + tp_rank_floats(r->plan, first);
+        batches[i].step.residual =
+            (tp_rank_has_streams(r->plan) ? r->rows : r->copy) + tp_rank_floats(r->plan, first);
         batches[i].step.routing = &batches[i].routing;
         if (r->whole && r->whole->net->draft_inputs.keeps_rows)
             batches[i].features = s->residual + tp_rank_floats(r->whole, first);
@@ -218,11 +242,17 @@ static int tp_rank_make_microbatches(tp_rank *r, const step *s, microbatch batch
     return batches[1].step.n_rows > 0 ? 2 : 1;
 }
 
+static bool tp_rank_is_connection(const tp_rank *r, int block) {
+    return r->plan->net->blocks[block].kind == BLOCK_CONNECTION;
+}
+
+// A connection needs no all-reduce, so it runs together with the block after it.
 static bool tp_rank_submit(const tp_rank *r, microbatch *batch, step_part part, infer_error *err) {
+    const int block = batch->block;
+    const block_range range = {block - tp_rank_is_connection(r, block - 1),
+                               block + r->owned[block]};
     batch->step.part = part;
-    return !r->owned[batch->block] ||
-           r->device->submit(r->device, &batch->step, (block_range){batch->block, batch->block + 1},
-                             err);
+    return range.first == range.end || r->device->submit(r->device, &batch->step, range, err);
 }
 
 // Runs one block of a microbatch. The comm thread may be reducing the other microbatch meanwhile,
@@ -241,6 +271,10 @@ static bool tp_rank_compute(tp_rank *r, microbatch *batch, infer_error *err) {
 static bool tp_rank_run_block(tp_rank *r, microbatch *batch, bool overlaps, infer_error *err) {
     if (tp_rank_rows_after(r, batch) == 0) return tp_rank_await_comm_thread(r, err);
     if (!tp_rank_compute(r, batch, err)) return false;
+    if (tp_rank_is_connection(r, batch->block)) {
+        tp_rank_prepare_next_block(r, batch, tp_rank_rows_after(r, batch));
+        return true;
+    }
     if (!overlaps) return tp_rank_all_reduce(r, batch, true, err);
     tp_rank_post(r, batch);
     return true;
@@ -253,6 +287,7 @@ bool tp_rank_run_layers(tp_rank *r, const step *s, infer_error *err) {
     bool ok = true;
     r->mesh.failed_rank = -1;
     for (int block = 1; ok && block < lm_head; block++) { // block 0 is the embedding
+        if (tp_rank_is_connection(r, block) && block + 1 < lm_head) continue;
         for (int i = 0; ok && i < n_batches; i++) {
             batches[i].block = block;
             ok = tp_rank_run_block(r, &batches[i], n_batches > 1, err);
@@ -308,7 +343,7 @@ static bool tp_rank_allocate(tp_rank *r, int n_batch, arena *a, infer_error *err
     }
     r->rows = arena_reserve(a, n_floats, sizeof(float), err);
     if (!r->rows) return false;
-    r->copy = arena_reserve(a, n_floats, sizeof(float), err);
+    r->copy = arena_reserve(a, tp_rank_has_streams(r->plan) ? 0 : n_floats, sizeof(float), err);
     if (!r->copy) return false;
     r->logits = arena_reserve(a, tp_rank_logit_floats(r->plan, n_batch), sizeof(float), err);
     if (!r->logits) return false;

@@ -15,15 +15,11 @@ typedef struct query_block {
     int kv_head, first, n;
 } query_block;
 
-// The keys that a query attends to: positions or, in sparse attention, indices into its selection.
-typedef struct key_range {
-    int first, end;
-} key_range;
-
 int cpu_partial_floats(const attention *a) { return kv_values(a) + 16; }
 
 int cpu_attended_chunks(const attention *a, int n_ctx) {
-    int most = attention_reach(a);
+    int most = attention_most_keys(a, n_ctx);
+    if (attention_lists_keys(a)) return divide_up(most, KV_CHUNK);
     if (a->window) most += KV_CHUNK - 1; // a window can start anywhere in a chunk
     return divide_up(min_int(most, n_ctx), KV_CHUNK);
 }
@@ -33,13 +29,14 @@ static int attention_group(const cpu_job *j) {
     return j->op->attention->n_heads / j->op->attention->n_kv_heads;
 }
 
+// The keys that a query attends to: positions, or items of its list.
 static key_range attention_keys(const cpu_job *j, int query) {
     const attention *a = j->op->attention;
     struct row_place place = j->cpu->rows[query / attention_group(j)];
     const step_span *span = &j->cpu->step->spans[place.span];
     int end = a->sees_span ? span->position + span->n_rows : place.position + 1;
-    return (key_range){a->window ? max_int(place.position + 1 - a->window, 0) : 0,
-                       a->n_selected ? min_int(end, a->n_selected) : end};
+    if (attention_lists_keys(a)) return (key_range){0, attention_count_keys(a, end)};
+    return (key_range){a->window ? max_int(place.position + 1 - a->window, 0) : 0, end};
 }
 
 // The range of chunks that queries [first, first + n) attend to.
@@ -56,20 +53,6 @@ static float *attention_head(const cpu_job *j, slice s, int kv_head, int query) 
 }
 
 // ---- One chunk
-
-// For MLA: finds the cached rows of `n` keys from `start` on, and repeats the last to fill a panel.
-// A selection may have come from another machine, so its positions are clamped.
-static void attention_find_rows(const cpu_job *j, int row, int start, int n, const uint8_t **rows) {
-    const attention *a = j->op->attention;
-    struct row_place place = j->cpu->rows[row];
-    for (int i = 0; i < round_up(n, PANEL_ROWS); i++) {
-        int at = start + min_int(i, n - 1);
-        if (a->n_selected)
-            at = (int)fminf(fmaxf(job_row(j, j->op->in[1], row)[at], 0), (float)place.position);
-        rows[i] =
-            kv_chunk(j, place.span, at / KV_CHUNK, 0) + (size_t)(at % KV_CHUNK) * kv_key_bytes(a);
-    }
-}
 
 // Makes a block's queries the current tile, for cpu_score_keys. Keys of integers need them as
 // integers.
@@ -110,6 +93,17 @@ static int attention_chunk_keys(const cpu_job *j, query_block b, int chunk) {
     return min_int(attention_keys(j, b.first + b.n - 1).end - chunk * KV_CHUNK, KV_CHUNK);
 }
 
+// Adds a query's relative bias to its scores of a chunk's first `n` keys.
+static void attention_add_bias(const cpu_job *j, query_block b, int t, int chunk, int n, float *scores) {
+    const int position = j->cpu->rows[(b.first + t) / attention_group(j)].position;
+    const int start = position + 1 - j->op->attention->relative.table->n_out - chunk * KV_CHUNK;
+    const int first = max_int(start, 0);
+    if (first >= n) return;
+    const float *bias = attention_head(j, j->op->in[3], b.kv_head, b.first + t) + (first - start);
+    j->kernels->combine(scores + first, (const float *[]){scores + first, bias},
+                        (const float[]){1, 1}, 2, n - first);
+}
+
 // Masks the scores of a block's query t to the keys that it sees, and turns them into
 // exp(score - largest), which it returns. It writes the largest score and the sum to `partial`.
 static float *attention_weigh(const cpu_job *j, query_block b, int t, int chunk, int n_keys,
@@ -120,6 +114,7 @@ static float *attention_weigh(const cpu_job *j, query_block b, int t, int chunk,
     float *scores = j->ws->scores + (size_t)t * SCORE_STRIDE;
     float *totals = partial + kv_values(j->op->attention);
     if (end <= 0 || first >= n_keys) return memset(scores, 0, (size_t)n_padded * sizeof *scores);
+    if (j->op->in[3].width) attention_add_bias(j, b, t, chunk, min_int(end, n_keys), scores);
     for (int at = 0; at < first; at++) scores[at] = -INFINITY;
     for (int at = end; at < n_padded; at++) scores[at] = -INFINITY;
     totals[PARTIAL_SUM] = j->kernels->softmax(scores, n_padded, &totals[PARTIAL_MAX]);
@@ -131,9 +126,19 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
     const attention *a = j->op->attention;
     const workspace *ws = j->ws;
     const int n_keys = attention_chunk_keys(j, b, chunk);
-    uint8_t *cached =
-        kv_chunk(j, j->cpu->rows[b.first / attention_group(j)].span, chunk, b.kv_head);
-    const int16_t *keys = (const int16_t *)cached, *values = keys + KV_CHUNK * (size_t)a->head_dim;
+    const int row = b.first / attention_group(j);
+    const bool has_rows = kv_has_rows(a);
+    kv_rows found;
+    const int16_t *keys = NULL;
+    const uint16_t *key_scales = found.scales[KV_KEY], *value_scales = found.scales[KV_VALUE];
+    if (has_rows) {
+        kv_find_rows(j, row, b.kv_head, chunk * KV_CHUNK, n_keys, &found);
+    } else {
+        uint8_t *cached = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
+        keys = (const int16_t *)cached;
+        key_scales = kv_scales(a, cached, KV_KEY);
+        value_scales = kv_scales(a, cached, KV_VALUE);
+    }
 
     int16_product p = {.tokens = ws->queries,
                        .token_scales = ws->query_scales,
@@ -142,8 +147,8 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
                        .token_stride = cpu_query_stride(a->head_dim),
                        .out_stride = SCORE_STRIDE};
     for (int at = 0; at < n_keys; at += PANEL_ROWS) {
-        p.panel = keys + (size_t)at * (size_t)a->head_dim;
-        p.row_scales = kv_scales(a, cached, KV_KEY) + at;
+        p.panel = has_rows ? kv_pack_keys(j, &found, at) : keys + (size_t)at * (size_t)a->head_dim;
+        p.row_scales = key_scales + at;
         p.out = ws->scores + at;
         j->kernels->multiply_int16(&p);
     }
@@ -154,7 +159,7 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
     for (size_t t = 0; t < (size_t)b.n; t++)
         units[t] =
             j->kernels->round_weights(ws->weights + t * KV_CHUNK, ws->scores + t * SCORE_STRIDE,
-                                      kv_scales(a, cached, KV_VALUE), round_up(n_keys, SUM_LANES));
+                                      value_scales, round_up(n_keys, SUM_LANES));
 
     p = (int16_product){.tokens = ws->weights,
                         .token_scales = units,
@@ -163,7 +168,7 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
                         .token_stride = KV_CHUNK,
                         .out_stride = stride};
     for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
-        p.panel = values + (size_t)at * KV_CHUNK;
+        p.panel = has_rows ? kv_pack_values(j, &found, at, n_keys) : keys + (size_t)(a->head_dim + at) * KV_CHUNK;
         p.out = partials + at;
         j->kernels->multiply_int16(&p);
     }
@@ -172,18 +177,19 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
 static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, float *partials,
                                    size_t stride) {
     const attention *a = j->op->attention;
-    int row = (b.first + b.n - 1) / attention_group(j), start = chunk * KV_CHUNK;
-    const int n_keys = attention_chunk_keys(j, b, chunk);
-    const bool is_latent = attention_is_latent(a);
-    const bool is_plain = !is_latent && !a->value_format->code_bits; // the values are F16 panels
-    const uint8_t *keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
-    const uint8_t *values = keys + KV_CHUNK * kv_key_bytes(a);
-    const uint8_t *rows[KV_CHUNK]; // of the values, if those must be dequantized
-    if (is_latent)
-        attention_find_rows(j, row, start, n_keys, rows);
-    else if (!is_plain)
-        for (int i = 0; i < n_keys; i++) rows[i] = values + (size_t)i * kv_column_bytes(a);
-    cpu_score_keys(j, keys, is_latent ? rows : NULL, n_keys, b.n);
+    const int row = b.first / attention_group(j), n_keys = attention_chunk_keys(j, b, chunk);
+    const bool has_rows = kv_has_rows(a);
+    const bool is_plain = !has_rows && !a->value_format->code_bits; // the values are F16 panels
+    const uint8_t *keys = NULL, *values = NULL;
+    kv_rows found; // or the columns of the values, if those must be dequantized
+    if (has_rows) {
+        kv_find_rows(j, row, b.kv_head, chunk * KV_CHUNK, n_keys, &found);
+    } else {
+        keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
+        values = keys + KV_CHUNK * kv_key_bytes(a);
+        for (int i = 0; i < n_keys && !is_plain; i++) found.rows[i] = values + (size_t)i * kv_column_bytes(a);
+    }
+    cpu_score_keys(j, keys, has_rows ? found.rows : NULL, n_keys, b.n);
 
     const float *weights[QUERY_BLOCK];
     for (int t = 0; t < b.n; t++)
@@ -194,9 +200,10 @@ static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, f
                  .floats = weights,
                  .out_stride = stride};
     for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
-        size_t offset = (size_t)at / PANEL_ROWS * kv_column_bytes(a) * (is_latent ? 1 : KV_CHUNK);
+        const size_t column = (size_t)at / PANEL_ROWS * kv_column_bytes(a);
+const size_t offset = has_rows ? kv_value_offset(a) + column : column * KV_CHUNK;
         if (!is_plain)
-            j->kernels->widen((float *)j->ws->kv_panel, a->value_format, rows, offset, n_keys);
+            j->kernels->widen((float *)j->ws->kv_panel, a->value_format, found.rows, offset, n_keys);
         p.panel = is_plain ? values + offset : j->ws->kv_panel;
         p.out = partials + at;
         j->kernels->multiply(&p);
@@ -235,20 +242,23 @@ static void attention_merge(const cpu_job *j, float *total, const float *next) {
 static void attention_finish(const cpu_job *j, float *total, int kv_head, int query) {
     const attention *a = j->op->attention;
     int n = kv_values(a), head = kv_head * attention_group(j) + query % attention_group(j);
-    float sink = a->sinks ? exponential(job_vector(j, a->sinks)[head] - total[n + PARTIAL_MAX]) : 0;
+    const int row = query / attention_group(j);
+    const float *sinks = a->sink_scores ? job_row(j, j->op->in[2], row) : job_vector(j, a->sinks);
+    float sink = sinks ? exponential(sinks[head] - total[n + PARTIAL_MAX]) : 0;
     j->kernels->scale(total, total, 1 / (total[n + PARTIAL_SUM] + sink), NULL, n);
     kv_rotate(total, a->value_head_dim, attention_rotation(a, true));
+    if (attention_rotates_values(a)) kv_undo_rope(j, total, row);
     memcpy(attention_head(j, j->op->out[0], kv_head, query), total,
            (size_t)a->value_head_dim * sizeof *total);
 }
 
 // ---- Sharing out the work
 
-// The number of a span's consecutive queries that may share blocks. In sparse attention each row
-// has its own selection, so only the queries of one row may.
+// The number of a span's consecutive queries that may share blocks. Where each row has its own
+// list of keys, only the queries of one row may.
 static int attention_run_queries(const cpu_job *j, int span) {
     return attention_group(j) *
-           (j->op->attention->n_selected ? 1 : j->cpu->step->spans[span].n_rows);
+           (attention_lists_keys(j->op->attention) ? 1 : j->cpu->step->spans[span].n_rows);
 }
 
 static int attention_span_blocks(const cpu_job *j, int span) {

@@ -124,6 +124,7 @@ typedef struct workspace {
     float query_scales[QUERY_BLOCK];
 
     float *tentative; // a copy of a part of the recurrent state, which tentative rows advance
+    infer_error fault; // of a read from the model's file during the step
 } workspace;
 
 typedef struct cpu_session {
@@ -217,6 +218,16 @@ INFER_INLINE row_range job_rows_to_prepare(const cpu_job *j) {
     if (j->n_rows <= FEW_ROWS) return (row_range){0, j->n_rows};
     if (j->thread->stage > 0) return (row_range){0, 0};
     return (row_range){job_first_row(j, 0), job_first_row(j, 1)};
+}
+
+// The integer below `end` that a float of a row holds. The row may have come from another machine.
+INFER_INLINE int job_index(float value, int end) {
+    return value > 0 ? (int)(value < (float)(end - 1) ? value : (float)(end - 1)) : 0;
+}
+
+// What an RMSNorm multiplies by.
+INFER_INLINE float job_norm_factor(const cpu_job *j, const float *x, int n, float epsilon) {
+    return 1 / sqrtf(j->kernels->sum_squares(x, n) / (float)n + epsilon);
 }
 
 // RMSNorm with a given mean square. It also writes the padding up to a multiple of SUM_LANES.
@@ -350,6 +361,39 @@ INFER_PRIVATE uint64_t cpu_routing(const cpu *c);
 INFER_PRIVATE void cpu_keep_outputs(const cpu_job *j);
 INFER_PRIVATE void cpu_norm(const cpu_job *j); // and OP_HIDDEN
 INFER_PRIVATE void cpu_squares(const cpu_job *j);
+
+// In place, for a multiple of SUM_LANES: x = top * sigmoid(x), and x = cap * tanh(x / cap).
+INFER_PRIVATE void cpu_sigmoid(const cpu_job *j, float *x, float top, int n);
+INFER_PRIVATE void cpu_softcap(const cpu_job *j, float *x, float cap, int n);
+
+// LayerNorm, in place.
+INFER_PRIVATE void cpu_layer_norm(const cpu_job *j, float *x, const weight *w, const weight *bias);
+
+// Runs an op that works on each row alone, for this thread's share of the rows.
+INFER_PRIVATE void cpu_each_row(const cpu_job *j, void run(const cpu_job *j, int row));
+
+// ---- streams.c, history.c and kv.c: ops for cpu_each_row
+
+INFER_PRIVATE void cpu_update_streams(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_gate_streams(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_weigh_streams(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_gate_ngrams(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_depth_mix(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_gate_message(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_short_conv(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_pool(const cpu_job *j, int row);
+INFER_PRIVATE void cpu_relative_bias(const cpu_job *j, int row);
+
+// ---- history.c
+
+INFER_PRIVATE void cpu_remember(const cpu_job *j);
+
+// ---- ngrams.c
+
+INFER_PRIVATE void cpu_ngrams(const cpu_job *j);
+
+// Fails if the step could not read the table, or may have read another model's.
+INFER_PRIVATE bool cpu_check_ngrams(const cpu *c, infer_error *err);
 
 // ---- kv.c
 

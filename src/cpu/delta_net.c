@@ -10,7 +10,7 @@ enum {
     DELTA_AHEAD = 4, // rows to prefetch
 };
 
-// The offsets, in floats, of the fields of an entry in the replay log.
+// The offsets, in floats, of the fields of an entry in the replay log. Any decays follow the key.
 enum {
     REPLAY_VALUES,
     REPLAY_BETA = STATE_SLICE,
@@ -22,7 +22,7 @@ static size_t delta_input_floats(const delta_net *d) {
     return (size_t)delta_net_heads(d) * (size_t)d->head_size;
 }
 static size_t replay_log_entry_floats(const delta_net *d) {
-    return REPLAY_KEY + (size_t)d->head_size;
+    return REPLAY_KEY + (delta_net_decays_by_channel(d) ? 2 : 1) * (size_t)d->head_size;
 }
 
 uint64_t cpu_replay_log_bytes(const op *o, int n_tentative) {
@@ -65,14 +65,32 @@ static int delta_first_row(const cpu_job *j, int span) {
     return row;
 }
 
-// In place: beta = sigmoid(beta), and alpha = the decay, exp(decay_rate * softplus(alpha + bias)).
+// Turns a head's alphas into the decays of its key channels, in place.
+static void delta_set_decays(const cpu_job *j, const delta_net *d, float *alphas, int head) {
+    const int n = d->head_size;
+    const float *bias = job_vector(j, d->alpha_bias) + (size_t)head * (size_t)n;
+    j->kernels->blend(alphas, 1, bias, 1, n);
+    j->kernels->scale(alphas, alphas, -job_vector(j, d->decay_rate)[head], NULL, n);
+    cpu_sigmoid(j, alphas, d->least_log_decay, n);
+    j->kernels->exponentiate(alphas, n);
+}
+
+// In place: beta = sigmoid(beta), and alpha = the decay.
 static void delta_set_rates(const cpu_job *j, const delta_net *d, int row, int head) {
-    float *beta = job_row(j, j->op->in[3], row) + head;
-    float *alpha = job_row(j, j->op->in[4], row) + head;
-    float x = *alpha + job_vector(j, d->alpha_bias)[head];
-    float softplus = x > 20 ? x : (float)log1p((double)exponential(x));
+    float *beta = job_row(j, j->op->in[3], row) + head, *alphas = job_row(j, j->op->in[4], row);
     *beta = times_sigmoid(1, *beta);
-    *alpha = exponential(job_vector(j, d->decay_rate)[head] * softplus);
+    if (delta_net_decays_by_channel(d))
+        delta_set_decays(j, d, alphas + (size_t)head * (size_t)d->head_size, head);
+    else
+        alphas[head] = exponential(job_vector(j, d->decay_rate)[head] *
+                                   softplus(alphas[head] + job_vector(j, d->alpha_bias)[head]));
+}
+
+// One tap of the convolution, from channel `column` on.
+static const float *delta_find_tap(const cpu_job *j, const delta_net *d, int tap, size_t column) {
+    if (d->taps[tap]) return job_vector(j, d->taps[tap]) + column;
+    const size_t n = (size_t)d->own_taps[0]->n_out;
+    return job_vector(j, d->own_taps[column / n]) + (size_t)tap * n + column % n;
 }
 
 // Each thread sets the rates of whole cache lines, so that no two threads write to one line.
@@ -93,7 +111,7 @@ static void delta_convolve_head(const cpu_job *j, const delta_net *d, int span_i
     float *history = (float *)job_state(j, span_index, d->state_slot) + delta_net_matrix_floats(d) +
                      (size_t)head * history_floats;
     const float *taps[CONV_TAPS];
-    for (int i = 0; i < CONV_TAPS; i++) taps[i] = job_vector(j, d->taps[i]) + column;
+    for (int i = 0; i < CONV_TAPS; i++) taps[i] = delta_find_tap(j, d, i, column);
     float length =
         head < d->n_key_heads ? 1 / sqrtf((float)n) : 1; // of a q or k head, once normalised
     for (int at = 0; at < span->n_replayed; at++)
@@ -118,9 +136,18 @@ void cpu_convolve(const cpu_job *j) {
         delta_convolve_head(j, d, task / delta_net_heads(d), task % delta_net_heads(d));
 }
 
+// The key by which the state is recalled before it decays: k, or k * decays in `scratch`.
+static const float *delta_recalled_key(const cpu_job *j, const float *k, const float *decays,
+                                       float *scratch) {
+    if (!decays) return k;
+    j->kernels->scale(scratch, k, 1, decays, j->op->block->delta_net.head_size);
+    return scratch;
+}
+
 static void replay_log_write(float *entry, const delta_rule *r) {
     memcpy(entry + REPLAY_VALUES, r->v, STATE_SLICE * sizeof *entry);
     memcpy(entry + REPLAY_KEY, r->k, (size_t)r->size * sizeof *entry);
+    if (r->decays) memcpy(entry + REPLAY_KEY + r->size, r->decays, (size_t)r->size * sizeof *entry);
     entry[REPLAY_BETA] = r->beta;
     entry[REPLAY_DECAY] = r->decay;
 }
@@ -128,15 +155,25 @@ static void replay_log_write(float *entry, const delta_rule *r) {
 // Advances the state with the usual kernel, so the bits are those of a row that was never
 // tentative. The output is not wanted, so the key stands in for the query.
 static void replay_log_apply(const cpu_job *j, float *state, const float *entry, int size) {
+    const bool has_decays = delta_net_decays_by_channel(&j->op->block->delta_net);
+    const float *decays = has_decays ? entry + REPLAY_KEY + size : NULL;
     j->kernels->recur(&(delta_rule){.state = state,
                                     .q = entry + REPLAY_KEY,
                                     .k = entry + REPLAY_KEY,
                                     .v = entry + REPLAY_VALUES,
                                     .beta = entry[REPLAY_BETA],
                                     .decay = entry[REPLAY_DECAY],
+                                    .decays = decays,
                                     .size = size,
+                                    .recalled_k = delta_recalled_key(j, entry + REPLAY_KEY, decays, j->ws->sums[2]),
                                     .out = j->ws->sums[0],
                                     .recalled = j->ws->sums[1]});
+}
+
+// The decays of a head's key channels, or NULL if it has one decay.
+static const float *delta_find_decays(const cpu_job *j, int row, size_t column) {
+    const bool has_decays = delta_net_decays_by_channel(&j->op->block->delta_net);
+    return has_decays ? job_row(j, j->op->in[4], row) + column : NULL;
 }
 
 // Advances slice `index` of the state, numbered across all heads, over rows [from, to) of a span.
@@ -155,26 +192,31 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
     for (int at = from; at < to; at++) {
         const int row = first + at, ahead = row + DELTA_AHEAD;
         const int logged = at - (span->n_rows - span->n_tentative); // negative unless tentative
+        const float *decays = delta_find_decays(j, row, keys);
         if (at + DELTA_AHEAD < span->n_rows) {
             prefetch_floats(job_row(j, in[0], ahead) + keys, n);
             prefetch_floats(job_row(j, in[1], ahead) + keys, n);
             prefetch_floats(job_row(j, in[2], ahead) + values, STATE_SLICE);
             prefetch_floats(job_row(j, in[3], ahead) + head, 1);
-            prefetch_floats(job_row(j, in[4], ahead) + head, 1);
+            prefetch_floats(job_row(j, in[4], ahead) + (decays ? keys : (size_t)head), decays ? n : 1);
         }
-        const delta_rule rule = {
+        delta_rule rule = {
             .state = delta_before_row(j, span, at, state, (size_t)n * STATE_SLICE),
             .q = job_row(j, in[0], row) + keys,
             .k = job_row(j, in[1], row) + keys,
             .v = job_row(j, in[2], row) + values,
             .beta = job_row(j, in[3], row)[head],
-            .decay = job_row(j, in[4], row)[head],
+            .decay = decays ? 1 : job_row(j, in[4], row)[head],
+.decays = decays,
             .size = n,
             .out = job_row(j, j->op->out[0], row) + values,
-            .next_k = at + 1 < to ? job_row(j, in[1], row + 1) + keys : NULL,
             .recalled = recalled,
             .has_recalled = at > from,
         };
+        if (at == from) rule.recalled_k = delta_recalled_key(j, rule.k, decays, j->ws->sums[0]);
+        if (at + 1 < to)
+            rule.next_k = delta_recalled_key(j, job_row(j, in[1], row + 1) + keys,
+                                             delta_find_decays(j, row + 1, keys), j->ws->sums[1]);
         if (logged >= 0) replay_log_write(replay_log_entry(j, d, span_index, index, logged), &rule);
         j->kernels->recur(&rule);
     }

@@ -20,6 +20,17 @@ static void cpu_run_op(const cpu_job *j) {
     case OP_NORM: cpu_norm(j); break;
     case OP_SQUARES: cpu_squares(j); break;
     case OP_INDEX: cpu_index(j); break;
+    case OP_NGRAMS: cpu_ngrams(j); break;
+    case OP_SHORT_CONV: cpu_each_row(j, cpu_short_conv); break;
+    case OP_POOL: cpu_each_row(j, cpu_pool); break;
+    case OP_REMEMBER: cpu_remember(j); break;
+    case OP_RELATIVE_BIAS: cpu_each_row(j, cpu_relative_bias); break;
+    case OP_UPDATE_STREAMS: cpu_each_row(j, cpu_update_streams); break;
+    case OP_GATE_STREAMS: cpu_each_row(j, cpu_gate_streams); break;
+    case OP_WEIGH_STREAMS: cpu_each_row(j, cpu_weigh_streams); break;
+    case OP_GATE_NGRAMS: cpu_each_row(j, cpu_gate_ngrams); break;
+    case OP_DEPTH_MIX: cpu_each_row(j, cpu_depth_mix); break;
+    case OP_GATE_MESSAGE: cpu_each_row(j, cpu_gate_message); break;
     }
 }
 
@@ -130,7 +141,7 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     if (cpu_uses_rope(c)) cpu_run_by_rows(c, s->n_rows, cpu_run_rotations, c);
     cpu_run_ops(c);
     if (c->times) cpu_report_times(c);
-    return true;
+    return first > 0 || !c->net->ngrams || cpu_check_ngrams(c, err);
 }
 
 static bool cpu_submit(device *d, const step *s, block_range blocks, infer_error *err) {

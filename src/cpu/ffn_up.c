@@ -21,8 +21,9 @@ typedef struct ffn_up_task {
 
 // Rewrites a panel's products so that the activation is values * sigmoid(gates), which the gate
 // kernel computes. SwiGLU needs nothing here, since that kernel has it built in.
-static void ffn_activate(activation kind, float *restrict gates, float *restrict values,
+static void ffn_activate(const feed_forward *f, float *restrict gates, float *restrict values,
                          int n_tokens) {
+    const activation kind = f->activation;
     if (kind == ACTIVATION_GELU) {
         for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
             float g = gates[i];
@@ -36,7 +37,24 @@ static void ffn_activate(activation kind, float *restrict gates, float *restrict
             values[i] = g * ((u < -7 ? -7 : u) + 1);
             gates[i] = 1.702F * g;
         }
+    } else if (kind == ACTIVATION_LIMITED) {
+        const float most_gate = f->gate_limit, most = f->up_limit;
+        for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
+            float g = gates[i] > most_gate ? most_gate : gates[i];
+            float u = values[i] > most ? most : values[i];
+            values[i] = g * (u < -most ? -most : u);
+            gates[i] = g;
+        }
     }
+}
+
+// The same for ACTIVATION_CAPPED.
+static void ffn_apply_caps(const cpu_job *j, const float *gates, float *values, int n) {
+    const feed_forward *f = j->op->feed_forward;
+    float *capped = memcpy(j->ws->sums[2], gates, (size_t)n * sizeof *gates);
+    cpu_softcap(j, capped, f->gate_limit, n);
+    cpu_softcap(j, values, f->up_limit, n);
+    j->kernels->scale(values, values, 1, capped, n);
 }
 
 // Turns the products in ws->sums into activations, and stores them as the down matrix wants them.
@@ -46,7 +64,8 @@ static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
     const input_rounding rounding = job_rounding(j, &down, 1);
     const int n = tile->tokens.n;
     float *gates = j->ws->sums[0], *values = j->ws->sums[1];
-    ffn_activate(kind, gates, values, n);
+    ffn_activate(j->op->feed_forward, gates, values, n);
+    if (kind == ACTIVATION_CAPPED) ffn_apply_caps(j, gates, values, n * PANEL_ROWS);
     j->kernels->gate(values, values, gates, kind == ACTIVATION_SILU, n * PANEL_ROWS);
     const bool is_moe = j->op->feed_forward->n_used > 0; // if not, an OP_MATMUL follows
     if (is_moe && down->format->code_bits) {

@@ -9,12 +9,17 @@ static uint32_t indexer_rank(float score) {
     return bits >> 31 ? ~bits : bits | UINT32_C(1) << 31;
 }
 
+// The keys that a row can choose from.
+static int indexer_count(const cpu_job *j, int row) {
+    return attention_count_keys(j->op->attention, j->cpu->rows[row].position + 1);
+}
+
 static void indexer_score(const cpu_job *j, int row, int chunk, uint32_t *ranks) {
     const attention *a = j->op->attention;
     struct row_place place = j->cpu->rows[row];
-    int n = min_int(place.position + 1 - chunk * KV_CHUNK, KV_CHUNK);
+    int n = min_int(indexer_count(j, row) - chunk * KV_CHUNK, KV_CHUNK);
     int n_padded = round_up(n, SUM_LANES);
-    if (n <= 0 || place.position < j->op->out[0].width) return;
+    if (n <= 0 || indexer_count(j, row) <= j->op->out[0].width) return;
     for (int head = 0; head < a->n_heads; head++)
         j->ws->tile_floats[head] =
             job_row(j, j->op->in[0], row) + (size_t)head * (size_t)a->head_dim;
@@ -23,7 +28,8 @@ static void indexer_score(const cpu_job *j, int row, int chunk, uint32_t *ranks)
     for (int head = 0; head < a->n_heads; head++) {
         float *scores = j->ws->scores + (size_t)head * SCORE_STRIDE;
         for (int i = 0; i < KV_CHUNK; i++) scores[i] = scores[i] > 0 ? scores[i] : 0;
-        j->kernels->blend(total, 1, scores, job_row(j, j->op->in[1], row)[head], n_padded);
+        const float gate = a->gate ? job_row(j, j->op->in[1], row)[head] : 1;
+        j->kernels->blend(total, 1, scores, gate, n_padded);
     }
     for (int i = 0; i < n; i++) ranks[chunk * KV_CHUNK + i] = indexer_rank(total[i]);
 }
@@ -62,14 +68,14 @@ void cpu_index(const cpu_job *j) {
     if (is_scoring) {
         int n_chunks = 0;
         for (int i = 0; i < n_rows; i++)
-            n_chunks = max_int(n_chunks, j->cpu->rows[first + i].position / KV_CHUNK + 1);
+            n_chunks = max_int(n_chunks, divide_up(indexer_count(j, first + i), KV_CHUNK));
         for_each_task (task, j->thread, n_rows * n_chunks)
             indexer_score(j, first + task % n_rows, task / n_rows,
                           j->cpu->ranks + (size_t)(task % n_rows) * stride);
     } else {
         for_each_task (task, j->thread, n_rows)
             indexer_choose(j->cpu->ranks + (size_t)task * stride,
-                           j->cpu->rows[first + task].position + 1,
+                           indexer_count(j, first + task),
                            job_row(j, j->op->out[0], first + task), j->op->out[0].width);
     }
 }

@@ -77,14 +77,15 @@ typedef struct delta_rule {
     float *state; // [size][STATE_SLICE]
     const float *q, *k, *v;
     float beta, decay;
+    const float *decays; // or NULL; one for each key channel, with a `decay` of 1
     int size;
     float *out;
 
     // One sweep over the state can also take S k for the next token, which then needs no sweep of
-    // its own for that.
-    const float *next_k; // or NULL
+    // its own for that. With `decays`, these two keys have been multiplied by their token's.
+    const float *recalled_k, *next_k; // the latter may be NULL
     float *recalled;     // [STATE_SLICE]: left as S next_k, or without that as garbage
-    bool has_recalled;   // `recalled` already holds S k
+    bool has_recalled;   // `recalled` already holds S recalled_k
 } delta_rule;
 
 // A tier's kernels. Lengths are multiples of SUM_LANES unless a comment says otherwise.
@@ -100,6 +101,16 @@ typedef struct kernels {
 
     // y = a y + b x
     void (*blend)(float *y, float a, const float *x, float b, int n);
+
+    // out = the sum of weights[i] * rows[i], in order, for any n; `out` may be one of the rows.
+    void (*combine)(float *out, const float *const *rows, const float *weights, int n_rows, int n);
+
+    // y += a * b
+    void (*multiply_add)(float *y, const float *a, const float *b, int n);
+    float (*dot)(const float *a, const float *b, int n);
+
+    // x = e^x
+    void (*exponentiate)(float *x, int n);
 
     // rows[t][column + r] += weights[t] * sums[t][r], for the PANEL_ROWS sums of `n` tokens.
     void (*add_to_rows)(float *const *rows, size_t column, const float *sums, const float *weights,
@@ -153,6 +164,13 @@ INFER_PRIVATE const kernels *i8mm_kernels(void);
 #endif
 
 // ---- The steps that all tiers share
+
+INFER_INLINE float kernel_combine_one(const float *const *rows, const float *weights, int n_rows,
+                                      int i) {
+    float sum = weights[0] * rows[0][i];
+    for (int row = 1; row < n_rows; row++) sum = fused(weights[row], rows[row][i], sum);
+    return sum;
+}
 
 INFER_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
 #pragma GCC unroll 4

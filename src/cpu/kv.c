@@ -1,8 +1,9 @@
-// kv.c: OP_ROPE_STORE. It applies the QK norms and RoPE, and fills the KV cache.
+// kv.c: OP_ROPE_STORE, which applies the QK norms and RoPE and fills the KV cache, and
+// OP_RELATIVE_BIAS, which stands in for RoPE.
 #include "cpu/kv.h"
 
 uint64_t cpu_kv_bytes(const attention *a, int n_ctx, int n_batch) {
-    int n_chunks = min_int(divide_up(n_ctx, KV_CHUNK), kv_ring_chunks(a, n_batch));
+    int n_chunks = min_int(divide_up(n_ctx, attention_ratio(a) * KV_CHUNK), kv_ring_chunks(a, n_batch));
     return (uint64_t)n_chunks * (uint64_t)a->n_kv_heads * kv_chunk_bytes(a);
 }
 
@@ -37,42 +38,80 @@ static float *kv_rope_table(const cpu_job *j, const rope *r, int row) {
            2 * ((size_t)row * (size_t)(ropes[0].n_pairs + ropes[1].n_pairs) + before);
 }
 
-void cpu_set_rotations(const cpu_job *j) {
-    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
-        for (const rope *r = j->cpu->net->ropes; r < j->cpu->net->ropes + 2; r++) {
-            float *to = kv_rope_table(j, r, row);
-            for (int i = 0; i < r->n_pairs; i++) {
-                double angle = j->cpu->rows[row].position * r->frequencies[i];
-                *to++ = (float)(r->magnitude * cos(angle));
-                *to++ = (float)(r->magnitude * sin(angle));
-            }
-        }
+static void kv_find_turns(const rope *r, int position, float *to) {
+    for (int i = 0; i < r->n_pairs; i++) {
+        double angle = position * r->frequencies[i];
+        *to++ = (float)(r->magnitude * cos(angle));
+        *to++ = (float)(r->magnitude * sin(angle));
     }
 }
 
-// Applies RoPE, and then the Hadamard transform of a quantized cache. Products of floats are exact
-// as doubles, so it makes no difference whether the compiler fuses them.
-static void kv_apply_rope(const cpu_job *j, float *head, int row) {
-    const attention *a = j->op->attention;
+void cpu_set_rotations(const cpu_job *j) {
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
+        for (const rope *r = j->cpu->net->ropes; r < j->cpu->net->ropes + 2; r++)
+            kv_find_turns(r, j->cpu->rows[row].position, kv_rope_table(j, r, row));
+}
+
+// Turns a head forwards or, with a `sign` of -1, backwards. Products of floats are exact as
+// doubles, so it makes no difference whether the compiler fuses them.
+static void kv_turn(const attention *a, float *head, const float *turn, float sign) {
     const rope *r = a->rope;
-    const float *turn = kv_rope_table(j, r, row);
-    float *x = head + (attention_is_latent(a) ? a->value_head_dim : 0);
+    float *x = head + a->first_rotated;
     int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
     for (int i = 0; i < r->n_pairs * stride; i += stride, turn += 2) {
-        double first = x[i], second = x[i + apart];
-        x[i] = (float)(first * turn[0] - second * turn[1]);
-        x[i + apart] = (float)(first * turn[1] + second * turn[0]);
+        const double first = x[i], second = x[i + apart], cosine = turn[0], sine = sign * turn[1];
+        x[i] = (float)(first * cosine - second * sine);
+        x[i + apart] = (float)(first * sine + second * cosine);
     }
+}
+
+// Applies the RoPE of the position `back` places before a row, and then the Hadamard transform of a
+// quantized cache.
+static void kv_apply_rope(const cpu_job *j, float *head, int row, int back) {
+    const attention *a = j->op->attention;
+    if (back > 0) kv_find_turns(a->rope, j->cpu->rows[row].position - back, j->ws->scores);
+    kv_turn(a, head, back > 0 ? j->ws->scores : kv_rope_table(j, a->rope, row), 1);
     kv_rotate(head, a->head_dim, attention_rotation(a, false));
 }
 
-static void kv_layer_norm(const cpu_job *j, float *x, const attention *a) {
-    const float *weights = job_vector(j, a->k_norm), *bias = job_vector(j, a->k_norm_bias);
-    float sum = 0, n = (float)a->head_dim;
-    for (int i = 0; i < a->head_dim; i++) sum += x[i];
-    for (int i = 0; i < a->head_dim; i++) x[i] -= sum / n;
-    float factor = 1 / sqrtf(j->kernels->sum_squares(x, a->head_dim) / n + 1e-6F);
-    for (int i = 0; i < a->head_dim; i++) x[i] = fused(x[i] * factor, weights[i], bias[i]);
+void kv_undo_rope(const cpu_job *j, float *head, int row) {
+    const attention *a = j->op->attention;
+    kv_turn(a, head, kv_rope_table(j, a->rope, row), -1);
+}
+
+static void kv_norm_without_weight(const cpu_job *j, float *x, int n) {
+    j->kernels->scale(x, x, job_norm_factor(j, x, n, j->cpu->net->norm_epsilon), NULL,
+                      round_up(n, SUM_LANES));
+}
+
+// What shortens a head to at most `clip`.
+static float kv_clip_factor(const cpu_job *j, const float *x, int n, float clip) {
+    return fminf(clip / (sqrtf(j->kernels->sum_squares(x, n)) + OP_EPSILON), 1);
+}
+
+// What queries are multiplied by far into the context.
+static float kv_query_gain(const cpu_job *j, int row) {
+    const attention *a = j->op->attention;
+    const double n = j->cpu->rows[row].position + 1;
+    return a->log_gain > 0 && n > a->log_floor ? fused(a->log_gain, (float)log(n / a->log_floor), 1) : 1;
+}
+
+void cpu_relative_bias(const cpu_job *j, int row) {
+    const attention *a = j->op->attention;
+    const weight *table = a->relative.table;
+    const size_t size = (size_t)table->n_experts, extent = (size_t)table->n_out;
+    const float *columns[RELATIVE_MAX_SIZE], *scales = job_vector(j, a->relative.query_scales);
+    const float *queries = job_row(j, j->op->in[0], row), gain = kv_query_gain(j, row);
+    for (size_t i = 0; i < size; i++)
+        columns[i] = job_vector(j, table) + i * (size_t)round_up(table->n_out, GROUP);
+    for (size_t head = 0; head < (size_t)a->n_heads; head++) {
+        float query[RELATIVE_MAX_SIZE];
+        for (size_t i = 0; i < size; i++) query[i] = queries[head * size + i] * scales[head * size + i];
+        const float factor = gain * kv_clip_factor(j, query, (int)size, a->relative.clip);
+        for (size_t i = 0; i < size; i++) query[i] *= factor;
+        j->kernels->combine(job_row(j, j->op->out[0], row) + head * extent, columns, query,
+                            (int)size, (int)extent);
+    }
 }
 
 // Copies head `index` of a slice to `to`, and returns the end of the copy.
@@ -86,10 +125,17 @@ static void kv_prepare_query(const cpu_job *j, int row, int index) {
     const attention *a = j->op->attention;
     float *head = j->ws->head;
     float *rest = kv_take_head(j, head, j->op->in[0], row, index, a->n_heads);
-    if (attention_is_latent(a)) kv_take_head(j, rest, j->op->in[3], row, index, a->n_heads);
+    if (j->op->in[3].width) kv_take_head(j, rest, j->op->in[3], row, index, a->n_heads);
     if (a->q_norm && !a->norms_all_heads) job_rms_norm(j, head, head, a->q_norm);
-    kv_apply_rope(j, head, row);
-    j->kernels->scale(head, head, a->score_scale, NULL, round_up(a->head_dim, SUM_LANES));
+    if (a->norms_queries) kv_norm_without_weight(j, head, a->head_dim);
+    float factor = a->score_scale;
+    if (a->clip > 0) {
+        const float *scales = job_vector(j, a->q_scales) + (size_t)index * (size_t)a->head_dim;
+        j->kernels->scale(head, head, 1, scales, a->head_dim);
+        factor *= kv_query_gain(j, row) * kv_clip_factor(j, head, a->head_dim, a->clip);
+    }
+    kv_apply_rope(j, head, row, 0);
+    j->kernels->scale(head, head, factor, NULL, round_up(a->head_dim, SUM_LANES));
     memcpy(job_row(j, j->op->out[0], row) + (size_t)index * (size_t)a->head_dim, head,
            (size_t)a->head_dim * sizeof *head);
 }
@@ -151,41 +197,53 @@ static void kv_insert_int16(const cpu_job *j, uint8_t *chunk, size_t at, kv_side
     kv_int16_store(j, chunk, at, side);
 }
 
-static void kv_store(const cpu_job *j, int row, int kv_head) {
+static void kv_store_key(const cpu_job *j, int row, int kv_head, uint8_t *chunk, size_t at) {
     const attention *a = j->op->attention;
-    struct row_place place = j->cpu->rows[row];
-    size_t at = (size_t)place.position % KV_CHUNK;
-    uint8_t *chunk = kv_chunk(j, place.span, place.position / KV_CHUNK, kv_head);
     float *head = j->ws->head;
     kv_take_head(j, head, j->op->in[1], row, kv_head, a->n_kv_heads);
     if (a->k_norm_bias)
-        kv_layer_norm(j, head, a);
+        cpu_layer_norm(j, head, a->k_norm, a->k_norm_bias);
     else if (a->k_norm && !a->norms_all_heads)
         job_rms_norm(j, head, head, a->k_norm);
-    kv_apply_rope(j, head, row);
-    if (attention_is_latent(a))
-        kv_encode(j, chunk + at * kv_key_bytes(a), a->key_format, head, a->head_dim);
-    else if (kv_is_int16(j))
-        kv_insert_int16(j, chunk, at, KV_KEY, a->head_dim);
+    if (a->clip > 0)
+        j->kernels->scale(head, head, kv_clip_factor(j, head, a->head_dim, a->clip), NULL, a->head_dim);
+    kv_apply_rope(j, head, row, attention_ratio(a) - 1);
+    if (kv_is_int16(j))
+        kv_insert_int16(j, chunk, at, a->is_latent ? KV_VALUE : KV_KEY, a->head_dim);
+    else if (kv_has_rows(a))
+        kv_encode(j, chunk + at * attention_row_bytes(a), a->key_format, head, a->head_dim);
     else
         kv_insert_key(j, chunk + at / PANEL_ROWS * PANEL_ROWS * kv_key_bytes(a), at % PANEL_ROWS,
                       head);
-    if (!j->op->in[2].width) return;
+}
 
+static void kv_store_value(const cpu_job *j, int row, int kv_head, uint8_t *chunk, size_t at) {
+    const attention *a = j->op->attention;
+    float *head = j->ws->head;
     kv_take_head(j, head, j->op->in[2], row, kv_head, a->n_kv_heads);
-    if (a->norms_values) {
-        float mean = j->kernels->sum_squares(head, a->value_head_dim) / (float)a->value_head_dim;
-        j->kernels->scale(head, head, 1 / sqrtf(mean + j->cpu->net->norm_epsilon), NULL,
-                          round_up(a->value_head_dim, SUM_LANES));
-    }
+    if (a->norms_values) kv_norm_without_weight(j, head, a->value_head_dim);
     if (kv_is_int16(j)) {
         kv_insert_int16(j, chunk, at, KV_VALUE, a->value_head_dim);
         return;
     }
     kv_rotate(head, a->value_head_dim, attention_rotation(a, true));
+    if (kv_has_rows(a)) {
+        kv_encode(j, chunk + at * attention_row_bytes(a) + kv_value_offset(a), a->value_format, head,
+                  a->value_head_dim);
+        return;
+    }
     uint8_t *column = chunk + KV_CHUNK * kv_key_bytes(a) + at * kv_column_bytes(a);
     for (int i = 0; i < a->value_head_dim; i += PANEL_ROWS, column += KV_CHUNK * kv_column_bytes(a))
         kv_encode(j, column, a->value_format, head + i, min_int(a->value_head_dim - i, PANEL_ROWS));
+}
+
+static void kv_store(const cpu_job *j, int row, int kv_head) {
+    const struct row_place place = j->cpu->rows[row];
+    const int ratio = attention_ratio(j->op->attention), index = place.position / ratio;
+    if ((place.position + 1) % ratio) return;
+    uint8_t *chunk = kv_chunk(j, place.span, index / KV_CHUNK, kv_head);
+    kv_store_key(j, row, kv_head, chunk, (size_t)index % KV_CHUNK);
+    if (j->op->in[2].width) kv_store_value(j, row, kv_head, chunk, (size_t)index % KV_CHUNK);
 }
 
 // A task is one head over PANEL_ROWS rows, since neighbouring keys share cache lines. Each KV head,

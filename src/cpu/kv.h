@@ -6,11 +6,14 @@
 // An int16 cache has the same panels, with their columns in pairs. After them come the scales of
 // the keys and then those of the values; see kv_int16.c.
 //
-// MLA keeps only its keys, as plain rows, and packs those that a query needs into panels.
+// Latent attention and sparse attention keep plain rows instead, each a key and then any value, and
+// pack those that a query needs into panels.
 #ifndef INFER_KV_H
 #define INFER_KV_H
 
 #include "cpu/context.h"
+
+INFER_INLINE bool kv_has_rows(const attention *a) { return a->is_latent || a->n_selected; }
 
 // The dimensions of a value, padded to whole panels.
 INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_head_dim, PANEL_ROWS); }
@@ -25,7 +28,7 @@ INFER_INLINE size_t kv_column_bytes(const attention *a) {
 
 INFER_INLINE size_t kv_panels_bytes(const attention *a) {
     return KV_CHUNK * (kv_key_bytes(a) +
-                       (attention_is_latent(a) ? 0 : format_bytes(a->value_format, kv_values(a))));
+                       (a->is_latent ? 0 : format_bytes(a->value_format, kv_values(a))));
 }
 
 INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
@@ -35,9 +38,12 @@ INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
 // The two things that a position of the cache holds.
 typedef enum kv_side { KV_KEY, KV_VALUE } kv_side;
 
+// Where a row's value starts. A latent row is its own value.
+INFER_INLINE size_t kv_value_offset(const attention *a) { return a->is_latent ? 0 : kv_key_bytes(a); }
+
 // In an int16 cache, the BF16 scale of each position of a chunk.
 INFER_INLINE uint16_t *kv_scales(const attention *a, uint8_t *chunk, kv_side side) {
-    return (uint16_t *)(chunk + kv_panels_bytes(a)) + (size_t)side * KV_CHUNK;
+    return (uint16_t *)(chunk + kv_panels_bytes(a)) + (a->is_latent ? 0 : (size_t)side * KV_CHUNK);
 }
 
 INFER_INLINE bool kv_is_int16(const cpu_job *j) {
@@ -70,6 +76,26 @@ INFER_INLINE uint8_t *kv_copy(void *cached, void *outside, size_t size, bool is_
 // Applies the orthonormal Hadamard transform, which is its own inverse, to each run of `length` of
 // the `n` values. A length of 0 does nothing.
 INFER_PRIVATE void kv_rotate(float *x, int n, int length);
+
+// Undoes a row's RoPE on one head.
+INFER_PRIVATE void kv_undo_rope(const cpu_job *j, float *head, int row);
+
+// ---- kv_rows.c
+
+// Up to a chunk of a query's keys, in a cache of rows. The last is repeated to fill a panel.
+typedef struct kv_rows {
+    const uint8_t *rows[KV_CHUNK];
+    uint16_t scales[2][KV_CHUNK]; // in an int16 cache, by kv_side
+} kv_rows;
+
+// Finds `n` of a row's keys from `start` on, which counts positions or the items of its list.
+INFER_PRIVATE void kv_find_rows(const cpu_job *j, int row, int kv_head, int start, int n,
+                                kv_rows *found);
+
+// These pack ws->kv_panel for an int16 product, and return it: with PANEL_ROWS keys from `first`
+// on, or with PANEL_ROWS dimensions of `n` values from `first` on.
+INFER_PRIVATE const int16_t *kv_pack_keys(const cpu_job *j, const kv_rows *found, int first);
+INFER_PRIVATE const int16_t *kv_pack_values(const cpu_job *j, const kv_rows *found, int first, int n);
 
 // ---- kv_int16.c
 

@@ -5,7 +5,8 @@
 // as F16, and comes back with the same values.
 //
 // No dot product can overflow 32 bits. A query's length times a key's is below 2^31, and a value
-// has 12 bits, for weights that sum to 2^20.
+// has 12 bits, for weights that sum to 2^20. A latent row is rounded as a value, which is short
+// enough for a key too.
 #include "cpu/kv.h"
 
 #define KV_QUERY_LENGTH 32000.0F
@@ -48,6 +49,12 @@ INFER_INLINE void kv_int16_copy(const cpu_job *j, uint8_t *chunk, size_t at, kv_
     const attention *a = j->op->attention;
     const size_t length = (size_t)kv_int16_length(a, side), row = at % PANEL_ROWS;
     int16_t *integers = j->ws->integers;
+    if (kv_has_rows(a)) {
+        uint8_t *start = chunk + at * attention_row_bytes(a);
+        kv_copy(start + (side == KV_KEY ? 0 : kv_value_offset(a)), integers,
+                length * sizeof *integers, is_inward);
+        return;
+    }
     if (side == KV_KEY) {
         int16_t *pairs = (int16_t *)(chunk + (at - row) * kv_key_bytes(a)) + 2 * row;
         for (size_t i = 0; i < length; i += 2)

@@ -17,15 +17,6 @@ typedef struct matmul_task {
     token_tile tile;
 } matmul_task;
 
-// The softcap of logits: cap tanh(x / cap) = 2 cap sigmoid(2 x / cap) - cap
-static void matmul_cap(const cpu_job *j, float *sums, float cap) {
-    float tops[PANEL_ROWS];
-    for (int i = 0; i < PANEL_ROWS; i++) tops[i] = 2 * cap;
-    j->kernels->scale(sums, sums, 2 / cap, NULL, PANEL_ROWS);
-    j->kernels->gate(sums, tops, sums, false, PANEL_ROWS);
-    j->kernels->blend(sums, 1, tops, -0.5F, PANEL_ROWS);
-}
-
 static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile) {
     const int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
     const float cap = op_cap(j->cpu->config.plan, j->op);
@@ -35,7 +26,7 @@ static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile
         float *to = row + column;
         prefetch_floats(to + PANEL_ROWS, PANEL_ROWS);
         float *sums = j->ws->sums[0] + (size_t)t * PANEL_ROWS;
-        if (cap > 0) matmul_cap(j, sums, cap);
+        if (cap > 0) cpu_softcap(j, sums, cap, PANEL_ROWS);
         if (j->op->adds)
             j->kernels->blend(to, 1, sums, 1, PANEL_ROWS);
         else if (n == PANEL_ROWS) // a constant size, so that the copy is inlined
@@ -46,13 +37,17 @@ static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile
 }
 
 // MLA's absorb and restore, where each attention head has its own matrix. A task is one head and
-// one tile, over all of this NUMA node's panels.
+// one tile, over this NUMA node's panels or, if that would leave threads idle, a strip of them.
 static void matmul_heads(const cpu_job *j, const operand *in) {
     const weight *w = j->op->matrices[0];
-    panel_run run = job_panels(j, w);
-    int size = cpu_tile_size(j->n_rows, 1), n_tiles = divide_up(j->n_rows, size);
-    for_each_node_task (task, j->thread, w->n_experts * n_tiles) {
-        int head = task / n_tiles, first = task % n_tiles * size;
+    const panel_run all = job_panels(j, w);
+    const int size = cpu_tile_size(j->n_rows, 1), n_tiles = divide_up(j->n_rows, size);
+    const int n_whole = w->n_experts * n_tiles;
+    const int n_strips = min_int(divide_up(4 * j->thread->n_node_threads, n_whole), all.n);
+    for_each_node_task (task, j->thread, n_whole * n_strips) {
+        const int head = task / n_strips / n_tiles, first = task / n_strips % n_tiles * size;
+        const int strip = task % n_strips, start = all.n * strip / n_strips;
+        const panel_run run = {all.first + start, all.n * (strip + 1) / n_strips - start};
         token_tile tile = {NULL, first, min_int(size, j->n_rows - first)};
         operand own = *in;
         own.floats += (size_t)head * (size_t)w->n_in;
@@ -60,9 +55,9 @@ static void matmul_heads(const cpu_job *j, const operand *in) {
         cpu_load_tile(j, &own, tile, w->n_in);
         slice out = {j->op->out[0].buffer, j->op->out[0].first + head * w->n_out, w->n_out};
         for (int panel = run.first; panel < run.first + run.n; panel++) {
-            const bool is_last = panel + 1 == run.first + run.n;
+            const bool is_last = panel + 1 == all.first + all.n;
             const piece next = {w, min_int(head + is_last, w->n_experts - 1),
-                                is_last ? run.first : panel + 1, 0};
+                                is_last ? all.first : panel + 1, 0};
             cpu_multiply(j, (piece){w, head, panel, ALL_PARTS}, cpu_piece_start(j, next), tile.n,
                          j->ws->sums[0]);
             matmul_store(j, out, panel, tile);

@@ -161,6 +161,7 @@ static uint64_t memory_state_bytes(const cpu_config *config, const op *o, int n_
     case OP_STATE_NONE: break;
     case OP_STATE_FULL_KV:
     case OP_STATE_WINDOW_KV: return cpu_kv_bytes(o->attention, n_ctx, config->n_batch);
+    case OP_STATE_HISTORY: return 2 * op_history_floats(config->plan, o) * sizeof(float);
     case OP_STATE_RECURRENT: // the state, its checkpoint, and the replay log
         return 2 * (uint64_t)o->state.bytes +
                cpu_replay_log_bytes(o, config->plan->net->draft_inputs.n_tentative);

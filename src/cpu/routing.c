@@ -7,16 +7,27 @@ static int routing_per_row(const feed_forward *f) {
     return f->dense.up ? f->n_used + 1 : f->n_used;
 }
 
-// Writes a row's scaled router scores, or their sigmoids, to `scores`. The op's input must stay as
-// it is, since other threads read it too.
+// Hash routing leaves only the token's own experts with any weight.
+static void routing_keep_listed(const cpu_job *j, const feed_forward *f, int row, float *scores) {
+    const int token =
+        job_index(*job_row(j, j->op->in[4], row), f->token_experts->n_out / f->n_used);
+    const float *listed = job_vector(j, f->token_experts) + (size_t)token * (size_t)f->n_used;
+    for (int expert = 0; expert < f->n_experts; expert++) {
+        int count = 0;
+        for (int i = 0; i < f->n_used; i++) count += listed[i] == (float)expert;
+        scores[expert] *= (float)count;
+    }
+}
+
+// Writes a row's scaled router scores to `scores`; for any gating but a softmax, their weights. The
+// op's input must stay as it is, since other threads read it too.
 static void routing_find_scores(const cpu_job *j, const feed_forward *f, int row, float *scores) {
     int n = round_up(f->n_experts, SUM_LANES);
     j->kernels->scale(scores, job_row(j, j->op->in[2], row), f->score_scale, NULL, n);
-    if (!f->has_sigmoid) return;
-    float ones[SUM_LANES];
-    for (int i = 0; i < SUM_LANES; i++) ones[i] = 1;
-    for (int i = 0; i < n; i += SUM_LANES)
-        j->kernels->gate(scores + i, ones, scores + i, false, SUM_LANES);
+    if (f->gating == GATING_SIGMOID) cpu_sigmoid(j, scores, 1, n);
+    if (f->gating == GATING_SQRT_SOFTPLUS)
+        for (int i = 0; i < f->n_experts; i++) scores[i] = sqrtf(softplus(scores[i]));
+    if (f->token_experts) routing_keep_listed(j, f, row, scores);
 }
 
 // Picks a row's top n_used experts, by insertion sort, and weighs them. A softmax that is
@@ -36,7 +47,7 @@ static void routing_choose(const cpu_job *j, const feed_forward *f, int row,
     }
     for (expert_choice *c = chosen; c < chosen + f->n_used; c++) {
         const float score = scores[c->expert];
-        c->weight = f->has_sigmoid ? score : exponential(score - scores[chosen[0].expert]);
+        c->weight = f->gating == GATING_SOFTMAX ? exponential(score - scores[chosen[0].expert]) : score;
         sum += c->weight;
     }
     for (int i = 0; i < f->n_used; i++) {

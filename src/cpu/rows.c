@@ -42,3 +42,40 @@ void cpu_squares(const cpu_job *j) {
     for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
         *job_row(j, j->op->out[0], row) = j->kernels->sum_squares(job_row(j, x, row), x.width);
 }
+
+void cpu_each_row(const cpu_job *j, void run(const cpu_job *j, int row)) {
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) run(j, row);
+}
+
+// ---- Parts of other ops
+
+enum { ROWS_RUN = 128 }; // values at a time
+
+void cpu_sigmoid(const cpu_job *j, float *x, float top, int n) {
+    float tops[ROWS_RUN];
+    for (int i = 0; i < ROWS_RUN; i++) tops[i] = top;
+    for (int at = 0; at < n; at += ROWS_RUN)
+        j->kernels->gate(x + at, tops, x + at, false, min_int(n - at, ROWS_RUN));
+}
+
+// cap tanh(x / cap) = 2 cap sigmoid(2 x / cap) - cap
+void cpu_softcap(const cpu_job *j, float *x, float cap, int n) {
+    float tops[ROWS_RUN];
+    for (int i = 0; i < ROWS_RUN; i++) tops[i] = 2 * cap;
+    for (int left = n; left > 0; left -= ROWS_RUN, x += ROWS_RUN) {
+        const int run = min_int(left, ROWS_RUN);
+        j->kernels->scale(x, x, 2 / cap, NULL, run);
+        j->kernels->gate(x, tops, x, false, run);
+        j->kernels->blend(x, 1, tops, -0.5F, run);
+    }
+}
+
+void cpu_layer_norm(const cpu_job *j, float *x, const weight *w, const weight *bias) {
+    const float *weights = job_vector(j, w), *biases = job_vector(j, bias);
+    const int n = w->n_out;
+    float sum = 0;
+    for (int i = 0; i < n; i++) sum += x[i];
+    for (int i = 0; i < n; i++) x[i] -= sum / (float)n;
+    const float factor = job_norm_factor(j, x, n, OP_EPSILON);
+    for (int i = 0; i < n; i++) x[i] = fused(x[i] * factor, weights[i], biases[i]);
+}

@@ -84,11 +84,13 @@ static void scalar_quantize(activation_group *out, const float *x, int n_groups,
     }
 }
 
-static float scalar_sum_squares(const float *x, int n) {
+static float scalar_dot(const float *a, const float *b, int n) {
     float lanes[SUM_LANES] = {0};
-    for (int i = 0; i < n; i++) lanes[i % SUM_LANES] = fused(x[i], x[i], lanes[i % SUM_LANES]);
+    for (int i = 0; i < n; i++) lanes[i % SUM_LANES] = fused(a[i], b[i], lanes[i % SUM_LANES]);
     return kernel_sum_lanes(lanes);
 }
+
+static float scalar_sum_squares(const float *x, int n) { return scalar_dot(x, x, n); }
 
 static void scalar_scale(float *out, const float *x, float factor, const float *weights, int n) {
     for (int i = 0; i < n; i++) out[i] = weights ? x[i] * factor * weights[i] : x[i] * factor;
@@ -96,6 +98,19 @@ static void scalar_scale(float *out, const float *x, float factor, const float *
 
 static void scalar_blend(float *y, float a, const float *x, float b, int n) {
     for (int i = 0; i < n; i++) y[i] = fused(b, x[i], a * y[i]);
+}
+
+static void scalar_combine(float *out, const float *const *rows, const float *weights, int n_rows,
+                           int n) {
+    for (int i = 0; i < n; i++) out[i] = kernel_combine_one(rows, weights, n_rows, i);
+}
+
+static void scalar_multiply_add(float *y, const float *a, const float *b, int n) {
+    for (int i = 0; i < n; i++) y[i] = fused(a[i], b[i], y[i]);
+}
+
+static void scalar_exponentiate(float *x, int n) {
+    for (int i = 0; i < n; i++) x[i] = exponential(x[i]);
 }
 
 static void scalar_add_to_rows(float *const *rows, size_t column, const float *sums,
@@ -143,10 +158,12 @@ static void scalar_recur(const delta_rule *d) {
     for (int j = 0; j < STATE_SLICE; j++) {
         float *column = d->state + j;
         const float recalled =
-            d->has_recalled ? d->recalled[j] : scalar_recall(column, d->k, d->size);
+            d->has_recalled ? d->recalled[j] : scalar_recall(column, d->recalled_k, d->size);
         const float delta = d->beta * fused(-d->decay, recalled, d->v[j]);
-        for (size_t i = 0; i < (size_t)d->size; i++)
-            column[i * STATE_SLICE] = fused(d->k[i], delta, d->decay * column[i * STATE_SLICE]);
+        for (size_t i = 0; i < (size_t)d->size; i++) {
+            const float decay = d->decays ? d->decays[i] : d->decay;
+            column[i * STATE_SLICE] = fused(d->k[i], delta, decay * column[i * STATE_SLICE]);
+        }
         d->out[j] = scalar_recall(column, d->q, d->size);
         if (d->next_k) d->recalled[j] = scalar_recall(column, d->next_k, d->size);
     }
@@ -206,6 +223,10 @@ const kernels *scalar_kernels(void) {
         .sum_squares = scalar_sum_squares,
         .scale = scalar_scale,
         .blend = scalar_blend,
+        .combine = scalar_combine,
+        .multiply_add = scalar_multiply_add,
+        .dot = scalar_dot,
+        .exponentiate = scalar_exponentiate,
         .add_to_rows = scalar_add_to_rows,
         .gate = scalar_gate,
         .softmax = scalar_softmax,

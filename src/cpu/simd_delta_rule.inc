@@ -5,7 +5,7 @@ SIMD_INLINE vec_floats TIER(add_parts)(const vec_floats sums[STATE_PARTS]) {
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// recalled = S k
+// recalled = S recalled_k
 SIMD_INLINE void TIER(recall)(const delta_rule *d) {
     for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES) {
         vec_floats sums[2][STATE_PARTS] = {{{0}}};
@@ -13,7 +13,7 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
             unrolled_for (size_t n = 0; n < (size_t)2 * STATE_PARTS; n++) {
                 const size_t part = n / 2, v = n % 2, i = first + part;
                 const vec_floats s = vec_load(d->state + i * STATE_SLICE + j + v * LANES);
-                sums[v][part] = vec_fma(s, vec_splat(d->k[i]), sums[v][part]);
+                sums[v][part] = vec_fma(s, vec_splat(d->recalled_k[i]), sums[v][part]);
             }
         }
         unrolled_for (size_t v = 0; v < 2; v++)
@@ -22,7 +22,7 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
 }
 
 // Updates `n_vectors` of the slice from value `j` on.
-SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next) {
+SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next, bool has_decays) {
     const vec_floats decay = vec_splat(d.decay);
     vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
     unrolled_for (size_t v = 0; v < n_vectors; v++)
@@ -33,9 +33,10 @@ SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bo
             const size_t i = first + part;
             const vec_floats key = vec_splat(d.k[i]), query = vec_splat(d.q[i]);
             const vec_floats next_key = has_next ? vec_splat(d.next_k[i]) : key;
+            const vec_floats own_decay = has_decays ? vec_splat(d.decays[i]) : decay;
             unrolled_for (size_t v = 0; v < n_vectors; v++) {
                 float *at = d.state + i * STATE_SLICE + j + v * LANES;
-                const vec_floats s = vec_fma(key, delta[v], decay * vec_load(at));
+                const vec_floats s = vec_fma(key, delta[v], own_decay * vec_load(at));
                 vec_store(at, s);
                 out[v][part] = vec_fma(s, query, out[v][part]);
                 if (has_next) next[v][part] = vec_fma(s, next_key, next[v][part]);
@@ -48,14 +49,21 @@ SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bo
     }
 }
 
-SIMD void TIER(recur)(const delta_rule *d) {
+SIMD_INLINE void TIER(update_slice)(const delta_rule *d, bool has_decays) {
     const size_t n_with_next =
         LANES == 8 ? 1 : 2; // AVX2 has too few registers for both sets of sums
-    if (!d->has_recalled) TIER(recall)(d);
     if (d->next_k)
         for (size_t j = 0; j < STATE_SLICE; j += n_with_next * LANES)
-            TIER(update_state)(*d, j, n_with_next, true);
+            TIER(update_state)(*d, j, n_with_next, true, has_decays);
     else
         for (size_t j = 0; j < STATE_SLICE; j += (size_t)2 * LANES)
-            TIER(update_state)(*d, j, 2, false);
+            TIER(update_state)(*d, j, 2, false, has_decays);
+}
+
+SIMD void TIER(recur)(const delta_rule *d) {
+    if (!d->has_recalled) TIER(recall)(d);
+    if (d->decays)
+        TIER(update_slice)(d, true);
+    else
+        TIER(update_slice)(d, false);
 }

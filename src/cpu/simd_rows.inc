@@ -83,6 +83,40 @@ SIMD void TIER(blend)(float *y, float a, const float *x, float b, int n) {
         vec_store(y + i, vec_fma(vec_splat(b), vec_load(x + i), a * vec_load(y + i)));
 }
 
+SIMD void TIER(combine)(float *out, const float *const *rows, const float *weights, int n_rows,
+                        int n) {
+    int i = 0;
+    for (; i + 2 * LANES <= n; i += 2 * LANES) {
+        vec_floats sums[2];
+        unrolled_for (int v = 0; v < 2; v++) sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
+        for (int row = 1; row < n_rows; row++) {
+            unrolled_for (int v = 0; v < 2; v++)
+                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)), sums[v]);
+        }
+        unrolled_for (int v = 0; v < 2; v++) vec_store(out + (i + v * LANES), sums[v]);
+    }
+    for (; i < n; i++) out[i] = kernel_combine_one(rows, weights, n_rows, i);
+}
+
+SIMD void TIER(multiply_add)(float *y, const float *a, const float *b, int n) {
+    for (int i = 0; i < n; i += LANES)
+        vec_store(y + i, vec_fma(vec_load(a + i), vec_load(b + i), vec_load(y + i)));
+}
+
+SIMD float TIER(dot_floats)(const float *a, const float *b, int n) {
+    vec_floats sums[SUM_LANES / LANES] = {{0}};
+    for (int i = 0; i < n; i += SUM_LANES) {
+        unrolled_for (int part = 0; part < SUM_LANES; part += LANES)
+            sums[part / LANES] =
+                vec_fma(vec_load(a + i + part), vec_load(b + i + part), sums[part / LANES]);
+    }
+    return TIER(sum_lanes)(sums);
+}
+
+SIMD void TIER(exponentiate)(float *x, int n) {
+    for (int i = 0; i < n; i += LANES) vec_store(x + i, TIER(exponential)(vec_load(x + i)));
+}
+
 // The next panel's sums will be added to the columns that follow, so those are prefetched.
 SIMD void TIER(add_to_rows)(float *const *rows, size_t column, const float *sums,
                             const float *weights, int n) {

@@ -18,8 +18,8 @@ static void cpu_state_copy_row(const attention *a, uint8_t *chunk, size_t at, ui
     const size_t key_bytes = kv_key_bytes(a);
     const size_t block_bytes = (size_t)a->key_format->block_bytes;
     const size_t row = at % PANEL_ROWS;
-    if (attention_is_latent(a)) {
-        kv_copy(chunk + at * key_bytes, bytes, key_bytes, is_inward);
+    if (kv_has_rows(a)) {
+        kv_copy(chunk + at * attention_row_bytes(a), bytes, attention_row_bytes(a), is_inward);
         return;
     }
     uint8_t *field = chunk + (at - row) * key_bytes, *end = field + PANEL_ROWS * key_bytes;
@@ -39,7 +39,7 @@ static void cpu_state_copy_row(const attention *a, uint8_t *chunk, size_t at, ui
 static void cpu_state_convert_int16_row(const cpu_job *j, uint8_t *chunk, size_t at, uint8_t *bytes,
                                         bool is_inward) {
     const attention *a = j->op->attention;
-    for (kv_side side = KV_KEY; side <= KV_VALUE; side++) {
+    for (kv_side side = a->is_latent ? KV_VALUE : KV_KEY; side <= KV_VALUE; side++) {
         const size_t length = (size_t)(side == KV_KEY ? a->head_dim : a->value_head_dim);
         if (!is_inward) kv_int16_fetch(j, chunk, at, side);
         bytes = kv_copy(j->ws->halves, bytes, length * sizeof(uint16_t), is_inward);
@@ -47,7 +47,7 @@ static void cpu_state_convert_int16_row(const cpu_job *j, uint8_t *chunk, size_t
     }
 }
 
-// The transfer's bytes are [KV head][position]. Each thread copies a share of the positions.
+// The transfer's bytes are [KV head][key], and then zeros. Each thread copies a share of the keys.
 static void cpu_state_copy_kv(const pool_thread *thread, const cpu_state_io *io, const op *o,
                               uint8_t *bytes) {
     const state_transfer *x = io->transfer;
@@ -58,12 +58,15 @@ static void cpu_state_copy_kv(const pool_thread *thread, const cpu_state_io *io,
                        .op = o,
                        .is_version_1 = x->is_version_1 != 0};
     const size_t row_bytes = attention_row_bytes(a);
-    const int n = x->end - x->first;
+    const key_range keys = transfer_keys(x, a);
+    const int n = keys.end - keys.first;
+    const size_t n_used = (size_t)a->n_kv_heads * (size_t)n * row_bytes;
+    if (!x->is_inward && thread->index == 0) memset(bytes + n_used, 0, transfer_op_bytes(x, o) - n_used);
     const int first = pool_share(thread, thread->index, n);
     const int end = pool_share(thread, thread->index + 1, n);
     for (int head = 0; head < a->n_kv_heads; head++) {
         for (int i = first; i < end; i++) {
-            const int position = x->first + i;
+            const int position = keys.first + i;
             uint8_t *chunk = kv_find_chunk(io->cpu, io->session, a, position / KV_CHUNK, head);
             const size_t at = (size_t)position % KV_CHUNK;
             uint8_t *row = bytes + (size_t)i * row_bytes;
@@ -87,6 +90,22 @@ static void cpu_state_copy_recurrent(const pool_thread *thread, const cpu_state_
     kv_copy(state + first, bytes + first, end - first, io->transfer->is_inward);
 }
 
+// A history's bytes are the rows before the transfer's end, in order; zeros before the start.
+static void cpu_state_copy_history(const cpu_state_io *io, const op *o, uint8_t *bytes) {
+    const state_transfer *x = io->transfer;
+    const plan *p = io->cpu->config.plan;
+    const size_t width = (size_t)o->in[0].width, size = width * sizeof(float);
+    float *ring = io->session->states[o->state.slot];
+    if (x->kind == TRANSFER_CHECKPOINT) ring += op_history_floats(p, o);
+    for (int position = x->end - o->history.depth; position < x->end; position++, bytes += size) {
+        if (position >= 0)
+            kv_copy(ring + (size_t)(position % op_history_length(p, o)) * width, bytes, size,
+                    x->is_inward);
+        else if (!x->is_inward)
+            memset(bytes, 0, size);
+    }
+}
+
 static void cpu_state_copy_ops(pool_thread *thread, void *context) {
     const cpu_state_io *io = context;
     const uint64_t host_mode = cpu_swap_float_mode(CPU_FLUSH_TO_ZERO);
@@ -97,8 +116,10 @@ static void cpu_state_copy_ops(pool_thread *thread, void *context) {
         if (size == 0) continue;
         if (op_holds_kv_cache(o))
             cpu_state_copy_kv(thread, io, o, bytes);
-        else
+        else if (o->state.kind == OP_STATE_RECURRENT)
             cpu_state_copy_recurrent(thread, io, o, bytes);
+        else if (o->state.slot % thread->n_threads == thread->index)
+            cpu_state_copy_history(io, o, bytes);
         bytes += size;
     }
     cpu_swap_float_mode(host_mode);

@@ -55,5 +55,6 @@ void cpu_embed(const cpu_job *j) {
                          table->n_in);
         memset(x + table->n_in, 0, (size_t)(n_carried - table->n_in) * sizeof *x);
         j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL, n_carried);
+        if (j->op->out[1].width) *job_row(j, j->op->out[1], row) = (float)j->cpu->step->tokens[row];
     }
 }

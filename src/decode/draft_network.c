@@ -117,9 +117,9 @@ bool draft_network_load(draft_network *d, const plan *target_plan, const node_co
     d->target_device = target_device;
     d->target_batch = target->cpu.n_batch;
     const network *net = target_plan->net;
+    const weight *norm = net->blocks[net->n_blocks - 1].norm;
     if (!draft_network_allocate(d, a, err) ||
-        !weight_read_vector(net->blocks[net->n_blocks - 1].norm, d->target_norm, (uint8_t *)d->rows,
-                            err))
+        (norm && !weight_read_vector(norm, d->target_norm, (uint8_t *)d->rows, err)))
         return false;
     const node_drafter description = draft_network_describe(d);
     const node_config config = node_config_for_drafter(target, &description);

@@ -133,11 +133,12 @@ void drafting_forget(draft_session *ds) {
     ds->restore = false;
 }
 
-// An MTP module reads the target's hidden state as the LM head does, after the last RMSNorm.
+// An MTP module reads the target's hidden state as the LM head does, after the last RMSNorm, or
+// else it reads the streams as they are.
 static void drafting_take_features(const draft_network *d, float *to, const float *row) {
     const size_t n = (size_t)d->net.draft.n_features;
     memcpy(to, row + d->target->features.first, n * sizeof *to);
-    if (d->net.draft.kind != DRAFT_MTP) return;
+    if (d->net.draft.kind != DRAFT_MTP || d->net.n_streams) return;
     float sums[8] = {0}, sum = 0;
     for (size_t i = 0; i < n; i += 8)
         for (size_t j = 0; j < 8; j++) sums[j] += to[i + j] * to[i + j];

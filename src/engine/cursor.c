@@ -90,7 +90,7 @@ void cursor_rewind(session_cursor *c, int n) {
     c->n_verified = 0;
     if (n >= c->n_evaluated) return;
     if (!cursor_can_rewind(c, n)) n = 0;
-    if (c->checkpoint > n) c->checkpoint = 0;
+    if (c->checkpoint > n || !cursor_can_rewind(c, c->checkpoint)) c->checkpoint = 0;
 
     // Accepted tokens that recurrent state has yet to take in can be dropped for free.
     const int n_still_replayed = c->n_replayed - (c->n_evaluated - n);

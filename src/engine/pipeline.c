@@ -14,9 +14,9 @@ static size_t pipeline_residual_bytes(const plan *p, int n_workers) {
 
 memory_overhead pipeline_overhead(const plan *p, int n_workers) {
     const uint64_t n_slots = (uint64_t)pipeline_count_slots(n_workers);
-    const uint64_t row_bytes = sizeof(step_span) + sizeof(infer_token) + 3 * sizeof(void *) +
+    const uint64_t row_bytes = sizeof(step_span) + sizeof(step_context) + sizeof(infer_token) + 3 * sizeof(void *) +
                                pipeline_residual_bytes(p, n_workers);
-    return (memory_overhead){.fixed = n_slots * 10 * CACHE_LINE, .per_row = n_slots * row_bytes};
+    return (memory_overhead){.fixed = n_slots * 12 * CACHE_LINE, .per_row = n_slots * row_bytes};
 }
 
 static bool pipeline_allocate(pending_step *slot, size_t n_rows, size_t residual_bytes, arena *a,
@@ -25,14 +25,16 @@ static bool pipeline_allocate(pending_step *slot, size_t n_rows, size_t residual
     slot->spans = arena_reserve(a, n_rows, sizeof *slot->spans, err);
     slot->drafts = arena_reserve(a, n_rows, sizeof(draft_session *), err);
     slot->tokens = arena_reserve(a, n_rows, sizeof *slot->tokens, err);
+    slot->contexts = arena_reserve(a, n_rows, sizeof *slot->contexts, err);
     slot->logits = arena_reserve(a, n_rows, sizeof *slot->logits, err);
     slot->hidden = arena_reserve(a, n_rows, sizeof *slot->hidden, err);
     slot->step = (step){.spans = slot->spans,
                         .tokens = slot->tokens,
+.contexts = slot->contexts,
                         .logits = slot->logits,
                         .hidden = slot->hidden,
                         .residual = residual};
-    return residual && slot->spans && slot->drafts && slot->tokens && slot->logits && slot->hidden;
+    return residual && slot->spans && slot->drafts && slot->tokens && slot->contexts && slot->logits && slot->hidden;
 }
 
 // The LM head is a stage of its own if workers run the last layers, or if a drafter reads the rows

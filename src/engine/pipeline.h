@@ -17,6 +17,7 @@ typedef struct pending_step {
     step_span *spans;
     draft_session **drafts; // of each span's session
     infer_token *tokens;
+    step_context *contexts;
     float **logits, **hidden;
 
     state_transfer transfer;

@@ -48,8 +48,7 @@ static bool reuse_is_marked(const infer_session *s, int position) {
 static bool reuse_wants_snapshot(const infer_session *s, int position) {
     const session_cursor *c = &s->cursor;
     if (reuse_is_marked(s, position)) return true;
-    if (!c->limits.is_recurrent && position == c->n_prompt - CURSOR_CHECKPOINT_DISTANCE)
-        return true;
+    if (c->limits.window && position == c->n_prompt - CURSOR_CHECKPOINT_DISTANCE) return true;
     if (position + REUSE_NEAR_TOKENS > c->n_tokens) return position % REUSE_NEAR_INTERVAL == 0;
     const int interval = s->model->options.snapshot_interval;
     return position % (interval ? interval : REUSE_DEFAULT_INTERVAL) == 0;
@@ -116,7 +115,7 @@ bool reuse_take_snapshots(infer_session *s, infer_error *err) {
 static bool reuse_keep_snapshots(infer_session *s, infer_error *err) {
     const session_cursor *c = &s->cursor;
     bool ok = true;
-    if (c->limits.is_recurrent && c->checkpoint > 0)
+    if (c->limits.is_recurrent && c->checkpoint > 0 && cursor_can_rewind(c, c->checkpoint))
         ok = reuse_begin_snapshot(s, c->checkpoint, TRANSFER_CHECKPOINT, true, err);
     if (ok && !c->restore)
         ok = reuse_begin_snapshot(s, c->n_evaluated - c->n_replayed, TRANSFER_LIVE, true, err);

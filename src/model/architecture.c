@@ -11,8 +11,17 @@
 #define ARCHITECTURE_DEEPSEEK                                                                      \
     .feed_forward_norm = "ffn_norm.weight", .keys = "rope.freq_base rope.dimension_count",         \
     .router_keys = "expert_weights_scale expert_shared_count", .latent = true,                     \
-    .adjacent_rope = true, .yarn_scales_scores = true, .sigmoid_router = true,                     \
+    .adjacent_rope = true, .yarn_scales_scores = true, .gating = GATING_SIGMOID,                     \
     .unnormalised_router = true, .choice_bias = true, .shared_expert = true
+
+// Published files spell this architecture's name in two ways.
+#define ARCHITECTURE_GLM5_NEXT \
+    .feed_forward_norm = "ffn_norm.weight", .keys = "leading_dense_block_count", \
+    .router_keys = "expert_weights_scale expert_shared_count", .residual = RESIDUAL_SINKHORN, \
+    .activation = ACTIVATION_LIMITED, .gating = GATING_SIGMOID, .untied_output = true, \
+    .delta_nets = true, .sigmoid_delta_gate = true, .channel_decay = true, .latent = true, \
+    .indexed = true, .pooled_index = true, .no_rope = true, .choice_bias = true, \
+    .shared_expert = true
 
 static const architecture architecture_table[] = {
     {.name = "llama", .feed_forward_norm = "ffn_norm.weight", .adjacent_rope = true},
@@ -32,7 +41,7 @@ static const architecture architecture_table[] = {
      .keys = "rope.freq_base rope.dimension_count",
      .untied_output = true,
      .qk_norm = true,
-     .sigmoid_router = true,
+     .gating = GATING_SIGMOID,
      .choice_bias = true},
     {.name = "deepseek2", ARCHITECTURE_DEEPSEEK, .unrecorded_groups = true},
     {.name = "glm-dsa", ARCHITECTURE_DEEPSEEK, .indexed = true},
@@ -69,10 +78,66 @@ static const architecture architecture_table[] = {
      .keys = "rope.freq_base",
      .adjacent_rope = true,
      .no_rope_period = 4},
+    {.name = "qwen4exp",
+     .keys = "rope.freq_base rope.dimension_count",
+     .residual = RESIDUAL_GATED,
+     .untied_output = true,
+     .delta_nets = true,
+     .tiled_value_heads = true,
+     .sigmoid_delta_gate = true,
+     .indexed = true,
+     .qk_norm = true,
+     .gated_attention = true,
+     .shared_expert = true,
+     .shared_expert_gate = true},
+    {.name = "deepseek4",
+     .feed_forward_norm = "ffn_norm.weight",
+     .keys = "rope.freq_base rope.dimension_count rope.scaling.type",
+     .router_keys = "expert_weights_scale expert_shared_count",
+     .residual = RESIDUAL_SINKHORN,
+     .activation = ACTIVATION_LIMITED,
+     .gating = GATING_SQRT_SOFTPLUS,
+     .untied_output = true,
+     .mixed_head = true,
+     .miscounts_mtp = true,
+     .compressed = true,
+     .adjacent_rope = true,
+     .hash_layers = true,
+     .choice_bias = true,
+     .shared_expert = true},
+    {.name = "glm5-next", ARCHITECTURE_GLM5_NEXT},
+    {.name = "glm5next", ARCHITECTURE_GLM5_NEXT},
+    {.name = "inkling2_loop",
+     .feed_forward_norm = "ffn_norm.weight",
+     .keys = "attention.sliding_window_pattern final_logit_softcapping vocab_size_unpadded",
+     .router_keys = "expert_weights_scale",
+     .residual = RESIDUAL_DEPTH,
+     .activation = ACTIVATION_CAPPED,
+     .gating = GATING_SIGMOID,
+     .window_period = 6,
+     .untied_output = true,
+     .normed_embedding = true,
+     .short_convs = true,
+     .value_norm = true,
+     .relative_positions = true,
+     .own_window_head_dims = true,
+     .no_rope = true,
+     .choice_bias = true},
+    {.name = "glm4moe",
+     .feed_forward_norm = "post_attention_norm.weight",
+     .keys = "rope.freq_base rope.dimension_count",
+     .router_keys = "expert_weights_scale expert_shared_count",
+     .gating = GATING_SIGMOID,
+     .untied_output = true,
+     .optional_qk_norm = true,
+     .qkv_biases = true,
+     .choice_bias = true,
+     .shared_expert = true},
 };
 
 #undef ARCHITECTURE_QWEN_HYBRID
 #undef ARCHITECTURE_DEEPSEEK
+#undef ARCHITECTURE_GLM5_NEXT
 
 const architecture *architecture_find(const gguf *g, infer_error *err) {
     const char *name = "";

@@ -15,7 +15,9 @@ typedef struct architecture {
     const char *keys;
     const char *router_keys; // further required keys, for a model with experts
 
+    residual_kind residual;
     activation activation;
+    gating gating; // the default of expert_gating_func
     int window_period; // every nth layer has full attention, and the rest a sliding window; 0: none
     int no_rope_period; // every nth layer of GQA has no RoPE (NoPE); 0: all have it
 
@@ -23,17 +25,28 @@ typedef struct architecture {
     bool scaled_embedding; // the embedding is multiplied by sqrt(n_embd)
     bool untied_output;    // `output` is required; otherwise a file without it uses token_embd
     bool biases;           // attention, the router and the feed-forward require biases
+    bool normed_embedding; // the embedding has an RMSNorm: token_embd_norm
+    bool mixed_head;       // with RESIDUAL_SINKHORN, the LM head has output_hc_fn, and not the mean
+    bool miscounts_mtp;    // a file may count an MTP layer that it does not have
 
     // A layer
     bool delta_nets;        // most layers have a gated delta net in place of attention
     bool tiled_value_heads; // see delta_net.tiled
+    bool sigmoid_delta_gate; // see delta_net.has_sigmoid_gate
+    bool channel_decay;      // the delta nets are KDA, and are the layers that have no KV heads
+    bool short_convs;        // keys, values and each block's result have short convolutions
     bool post_norms;        // each block's result is normed: post_attention_norm, post_ffw_norm
     bool layer_scale;       // the residual is multiplied by layer_output_scale after each layer
 
     // Attention
     bool latent;               // MLA instead of GQA
-    bool indexed;              // an indexer chooses the positions that MLA attends to
+    bool compressed;           // DeepSeek V4's attention, to a window and to pooled keys
+    bool indexed;              // an indexer chooses the positions that are attended to
+    bool pooled_index;         // with MLA, it chooses runs of attention.indexer.kpool positions
     bool qk_norm;              // RMSNorms of queries and keys: attn_q_norm, attn_k_norm
+    bool optional_qk_norm;     // the file has those in every layer or in none
+    bool qkv_biases;           // attn_q, attn_k and attn_v require biases
+    bool relative_positions;   // Inkling's attention: clips, a relative bias, gates, token sinks
     bool value_norm;           // an RMSNorm of values, with no weight
     bool values_from_keys;     // the full-attention layers may all lack attn_v, and use attn_k
     bool gated_attention;      // attn_q also has the rows of a gate on each head's result
@@ -42,16 +55,17 @@ typedef struct architecture {
     bool own_window_head_dims; // sliding-window layers read key_length_swa and value_length_swa
 
     // RoPE
+    bool no_rope;            // no layer has any
     bool adjacent_rope;      // see rope.adjacent
     bool own_window_rope;    // sliding-window layers have an unscaled RoPE, from the _swa keys
     bool rope_divisors;      // rope_freqs is required; otherwise it is used if the file has it
     bool yarn_scales_scores; // YaRN scales the whole score, not only its rotated part
 
     // MoE
-    bool sigmoid_router;       // the default of expert_gating_func is sigmoid, not softmax
+    bool hash_layers;          // the first layers choose experts by token: ffn_gate_tid2eid
     bool unnormalised_router;  // the default of expert_weights_norm is false
     bool unrecorded_groups;    // old files may route by groups of experts without saying so
-    bool choice_bias;          // a sigmoid router has exp_probs_b
+    bool choice_bias;          // any router but a softmax has exp_probs_b
     bool router_norm;          // the router has an RMSNorm of its own: ffn_gate_inp.scale
     bool scaled_router;        // the router's scores are divided by sqrt(n_embd)
     bool expert_scales;        // each expert's result has a factor: ffn_down_exps.scale
@@ -68,6 +82,7 @@ enum {
     NETWORK_MAX_WIDTH = 1 << 20,
     NETWORK_MAX_VOCAB = 1 << 24,
     NETWORK_MAX_SELECTED = 1 << 16,
+    LOOP_MAX_PASSES = 8,
 };
 
 INFER_PRIVATE const architecture *architecture_find(const gguf *g, infer_error *err);
@@ -81,8 +96,15 @@ INFER_PRIVATE int network_begin(binder *b, const architecture *arch);
 // A layer can have any number of blocks. The result is never NULL, even after a failure.
 INFER_PRIVATE residual_block *network_add(binder *b, block_kind kind, const char *norm);
 
-// Appends the usual layer: attention or, if `may_recur`, a delta net; and then a feed-forward.
+// Appends the usual layer: attention or, if `may_recur`, a delta net; and then a feed-forward. Each
+// comes after its connection, if the model has those.
 INFER_PRIVATE void network_add_layer(binder *b, const architecture *arch, bool may_recur);
+
+// Appends all the layers, and the connection that follows them.
+INFER_PRIVATE void network_add_layers(binder *b, const architecture *arch);
+
+// Appends the LM head, without its matrix.
+INFER_PRIVATE residual_block *network_add_lm_head(binder *b, const char *norm);
 
 // Fails if a tensor is left over, other than those of the MTP layers below `n_declared`.
 INFER_PRIVATE void network_check_unused(binder *b, int n_declared);
@@ -95,5 +117,36 @@ INFER_PRIVATE bool network_finish(binder *b);
 INFER_PRIVATE attention bind_attention(binder *b, const architecture *arch);
 INFER_PRIVATE delta_net bind_delta_net(binder *b, const architecture *arch);
 INFER_PRIVATE feed_forward bind_feed_forward(binder *b, const architecture *arch);
+
+// The layer's sliding window, or 0.
+INFER_PRIVATE int bind_window(binder *b, const architecture *arch);
+
+// ---- bind_sparse.c: the parts of attention that choose or pool keys
+
+INFER_PRIVATE void bind_latent_indexer(binder *b, attention *a, const architecture *arch,
+                                       int q_rank);
+INFER_PRIVATE void bind_grouped_indexer(binder *b, attention *a);
+INFER_PRIVATE void bind_compressed_cache(binder *b, attention *a, int ratio, int q_rank);
+
+// ---- bind_connection.c
+
+// The layers [first, end) that run several times.
+typedef struct layer_loop {
+    int first, end, n_passes;
+} layer_loop;
+
+INFER_PRIVATE layer_loop bind_loop(binder *b);
+
+// Reads the keys of the residual's streams.
+INFER_PRIVATE void bind_streams(binder *b, const architecture *arch);
+
+// Binds the table of n-grams to the embedding, which must be the last block so far.
+INFER_PRIVATE void bind_ngram_table(binder *b);
+
+// The block that a connection makes the input of.
+typedef enum connection_place { BEFORE_MIXER, BEFORE_FEED_FORWARD, BEFORE_LM_HEAD } connection_place;
+
+// Appends a connection, unless the residual is plain.
+INFER_PRIVATE void network_connect(binder *b, const architecture *arch, connection_place place);
 
 #endif

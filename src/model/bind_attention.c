@@ -40,7 +40,7 @@ static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double
         double ramp = is_yarn ? fmin(fmax((i - low) / fmax(high - low, 1e-3), 0), 1) : 1;
         frequencies[i] *= 1 - ramp + ramp / factor;
     }
-    if (!is_yarn || factor <= 1) return;
+    if (!is_yarn || factor <= 1 || arch->compressed) return;
     double multiplier =
         arch->yarn_scales_scores ? bind_real(b, "rope.scaling.yarn_log_multiplier", 0) : 0;
     if (multiplier > 0)
@@ -49,10 +49,19 @@ static void bind_scale_rope(binder *b, const architecture *arch, rope *r, double
         r->magnitude *= 1 + 0.1 * log(factor);
 }
 
+// In DeepSeek V4 the usual base is that of the layers that have only a window.
+static double bind_rope_base(binder *b, const architecture *arch, bool is_windowed) {
+    if (arch->compressed && !is_windowed)
+        return bind_real(b, "attention.compress_rope_freq_base", BIND_REQUIRED);
+    const bool is_own = is_windowed && arch->own_window_rope;
+    return bind_real(b, is_own ? "rope.freq_base_swa" : "rope.freq_base", 1e4);
+}
+
 static rope bind_new_rope(binder *b, const architecture *arch, int head_dim, bool is_windowed) {
-    int n_rotated = bind_int(b, is_windowed ? "rope.dimension_count_swa" : "rope.dimension_count",
-                             2, head_dim, head_dim);
-    double base = bind_real(b, is_windowed ? "rope.freq_base_swa" : "rope.freq_base", 1e4);
+    const bool is_own = is_windowed && arch->own_window_rope;
+    int n_rotated = bind_int(b, is_own ? "rope.dimension_count_swa" : "rope.dimension_count", 2,
+                             head_dim, head_dim);
+    double base = bind_rope_base(b, arch, is_windowed);
     bind_require(b, n_rotated % 2 == 0 && base > 1, INFER_ERROR_FORMAT,
                  "RoPE over %d dimensions with base %g is impossible", n_rotated, base);
     const gguf_value *sections = bind_key(b, "rope.dimension_sections");
@@ -77,8 +86,14 @@ static rope bind_new_rope(binder *b, const architecture *arch, int head_dim, boo
     return r;
 }
 
+static const rope bind_no_rope = {.n_pairs = 0, .magnitude = 1, .score_factor = 1};
+
 // Blocks share the network's RoPE tables. The first block that needs a table makes it.
 static const rope *bind_rope(binder *b, const architecture *arch, int head_dim, bool is_windowed) {
+    if (arch->no_rope) {
+        bind_int(b, "rope.dimension_count", 0, 0, 0);
+        return &bind_no_rope;
+    }
     rope *r = &b->net->ropes[is_windowed];
     int layer = b->layer;
     b->layer = -1; // RoPE's keys and rope_freqs belong to the whole model
@@ -88,8 +103,6 @@ static const rope *bind_rope(binder *b, const architecture *arch, int head_dim, 
                  "heads of %d are narrower than RoPE", head_dim);
     return r;
 }
-
-static const rope bind_no_rope = {.n_pairs = 0, .magnitude = 1, .score_factor = 1};
 
 // ---- Grouped-query attention (GQA)
 
@@ -130,7 +143,7 @@ static void bind_projections(binder *b, attention *a, const architecture *arch) 
         if (bind_has_values(b, a, arch)) a->v = bind_matrix(b, "attn_v", n_embd, n_v);
     }
     const weight *const all[] = {a->q, a->k, a->v};
-    bind_require_biases(b, all, 3, arch->biases);
+    bind_require_biases(b, all, 3, arch->biases || arch->qkv_biases);
 }
 
 // The length of attn_q_norm says whether the QK norms are of each head or of all heads together.
@@ -146,7 +159,7 @@ static void bind_qk_norms(binder *b, attention *a) {
 
 // The layer's sliding window, or 0. The pattern is either an array with a flag for each layer, or a
 // period n: every nth layer has full attention, and with a period of 0 no layer does.
-static int bind_window(binder *b, const architecture *arch) {
+int bind_window(binder *b, const architecture *arch) {
     if (!arch->window_period) return 0;
     const gguf_value *pattern = bind_key(b, "attention.sliding_window_pattern");
     int item =
@@ -154,6 +167,50 @@ static int bind_window(binder *b, const architecture *arch) {
     bool is_windowed = item > 0;
     if (!pattern || !pattern->is_array) is_windowed = item == 0 || (b->layer + 1) % item != 0;
     return is_windowed ? bind_int(b, "attention.sliding_window", 1, MAX_CONTEXT, BIND_REQUIRED) : 0;
+}
+
+// Where the norms are optional, a file that has either in any layer needs both in all.
+static bool bind_has_qk_norms(const binder *b, const architecture *arch) {
+    binder any = *b;
+    for (any.layer = 0; arch->optional_qk_norm && any.layer <= b->net->n_layers; any.layer++)
+        if (bind_find(&any, "attn_q_norm") || bind_find(&any, "attn_k_norm")) return true;
+    return arch->qk_norm;
+}
+
+// In global layers each token adds taps of its own, and the scale counts them too.
+static short_conv bind_head_conv(binder *b, const attention *a, const char *name,
+                                 const char *dynamic, int size) {
+    short_conv c = bind_conv(b, name, a->n_kv_heads * size);
+    if (!a->window) c.dynamic = bind_matrix(b, dynamic, b->net->n_embd, a->n_kv_heads * CONV_TAPS);
+    c.adds_input = true;
+    c.scale = 1 / sqrtf(a->window ? CONV_TAPS + 1 : 2 * CONV_TAPS + 1);
+    return c;
+}
+
+static void bind_relative_positions(binder *b, attention *a) {
+    const int n_embd = b->net->n_embd, n_heads = a->n_heads;
+    const int size = bind_int(b, "attention.relative_length", 4, RELATIVE_MAX_SIZE, BIND_REQUIRED);
+    const int extent = a->window ? a->window
+                                 : bind_int(b, "attention.relative_extent", 1, INT_MAX, BIND_REQUIRED);
+    bind_require(b, size % 4 == 0 && extent % 4 == 0 && extent <= NETWORK_MAX_WIDTH / n_heads,
+                 INFER_ERROR_UNSUPPORTED,
+                 "a relative bias of %d values for %d distances is not supported", size, extent);
+    bind_require(b, a->head_dim % GROUP == 0 && a->value_head_dim == a->head_dim,
+                 INFER_ERROR_UNSUPPORTED, "heads of %d and %d are not one multiple of %d",
+                 a->head_dim, a->value_head_dim, GROUP);
+    if (b->failed) return;
+    a->gate = bind_matrix(b, "attn_gate", n_embd, n_heads * a->value_head_dim);
+    a->sink_scores = bind_matrix(b, "attn_sink_proj", n_embd, n_heads);
+    a->q_scales = bind_table(b, "attn_q_clip", a->head_dim, n_heads, 0, n_heads);
+    a->clip = (float)bind_real_within(b, "attention.qk_clip", 1e-3, 1e6);
+    a->relative.queries = bind_matrix(b, "attn_rel", n_embd, n_heads * size);
+    a->relative.query_scales = bind_table(b, "attn_rel_clip", size, n_heads, 0, n_heads);
+    a->relative.table =
+        bind_columns(b, "attn_rel_bias", size, extent, (row_view){extent - 1, 1, -1});
+    a->relative.clip = (float)bind_real_within(b, "attention.relative_clip", 1e-3, 1e6);
+    if (a->window) return;
+    a->log_floor = (float)bind_real_within(b, "attention.log_scale_floor", 1, 1e30);
+    a->log_gain = (float)bind_real_within(b, "attention.log_scale_alpha", 0, 1e3);
 }
 
 static void bind_grouped(binder *b, attention *a, const architecture *arch) {
@@ -171,53 +228,21 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     bind_projections(b, a, arch);
     a->out = bind_matrix(b, "attn_output", a->n_heads * a->value_head_dim, b->net->n_embd);
     bind_require_biases(b, &a->out, 1, arch->biases);
-    if (arch->qk_norm) bind_qk_norms(b, a);
+    if (bind_has_qk_norms(b, arch)) bind_qk_norms(b, a);
     if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
     a->norms_values = arch->value_norm;
     a->rope = bind_rope(b, arch, a->head_dim, a->window > 0 && arch->own_window_rope);
     if (arch->no_rope_period && (b->layer + 1) % arch->no_rope_period == 0) a->rope = &bind_no_rope;
     a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->head_dim);
+    if (arch->short_convs) {
+        a->k_conv = bind_head_conv(b, a, "attn_k_conv", "attn_k_conv_proj", a->head_dim);
+        a->v_conv = bind_head_conv(b, a, "attn_v_conv", "attn_v_conv_proj", a->value_head_dim);
+    }
+    if (arch->relative_positions) bind_relative_positions(b, a);
+    if (arch->indexed) bind_grouped_indexer(b, a);
 }
 
 // ---- Multi-head latent attention (MLA)
-
-// GLM 5.2 files may lack the key that says which layers have their own indexer: the first three,
-// and then every fourth of the 78. In GLM 5.1 every layer has one. As in llama.cpp, the context
-// length tells the two apart.
-static void bind_indexer(binder *b, attention *a, int q_rank) {
-    bool is_usual =
-        b->net->n_ctx_train < 1 << 20 || b->layer < 2 || (b->layer % 4 == 2 && b->layer < 78);
-    a->n_selected = bind_int(b, "attention.indexer.top_k", 1, NETWORK_MAX_SELECTED, BIND_REQUIRED);
-    bind_require(b, !b->net->n_selected || b->net->n_selected == a->n_selected,
-                 INFER_ERROR_UNSUPPORTED,
-                 "the layers' indexers choose different numbers of positions");
-    b->net->n_selected = a->n_selected;
-    if (!bind_int(b, "attention.indexer.types", 0, 1, is_usual)) {
-        bind_require(b, b->layer > 0, INFER_ERROR_FORMAT,
-                     "attention.indexer.types gives the first layer no indexer");
-        b->net->shares_selections = true;
-        bind_ignore(b, "indexer.");
-        return;
-    }
-    attention *indexer = bind_alloc(b, 1, sizeof *indexer);
-    if (!indexer) return;
-    *indexer = (attention){.n_kv_heads = 1,
-                           .rope = a->rope,
-                           .score_scale = 1,
-                           .key_format = a->key_format,
-                           .value_format = a->key_format,
-                           .state_slot = bind_state_slot(b)};
-    indexer->n_heads =
-        bind_int(b, "attention.indexer.head_count", 1, INDEXER_MAX_HEADS, BIND_REQUIRED);
-    indexer->head_dim = bind_int(b, "attention.indexer.key_length", 2 * a->rope->n_pairs,
-                                 NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
-    indexer->q = bind_matrix(b, "indexer.attn_q_b", q_rank, indexer->n_heads * indexer->head_dim);
-    indexer->k = bind_matrix(b, "indexer.attn_k", b->net->n_embd, indexer->head_dim);
-    indexer->gate = bind_matrix(b, "indexer.proj", b->net->n_embd, indexer->n_heads);
-    indexer->k_norm = bind_vector(b, "indexer.k_norm.weight", indexer->head_dim);
-    indexer->k_norm_bias = bind_vector(b, "indexer.k_norm.bias", indexer->head_dim);
-    a->indexer = indexer;
-}
 
 // Newer files have attn_k_b and attn_v_b. Legacy files have only attn_kv_b, which maps the latent
 // to each head's key and value, so its key rows must be transposed to absorb the queries.
@@ -257,6 +282,7 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
     a->value_head_dim =
         bind_int(b, "attention.kv_lora_rank", 1, NETWORK_MAX_HEAD_SIZE - n_rotated, BIND_REQUIRED);
     a->head_dim = a->value_head_dim + n_rotated;
+    a->first_rotated = a->value_head_dim;
     a->score_scale = (float)(a->rope->score_factor / sqrt(head));
     bind_require(b, n_plain > 0 && (n_plain | n_values | a->value_head_dim) % GROUP == 0,
                  INFER_ERROR_UNSUPPORTED, "latent heads of %d, %d and %d are not multiples of %d",
@@ -270,21 +296,57 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
     int n_in = q_rank ? q_rank : n_embd;
     a->q = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){0, n_plain, head},
                      n_heads * n_plain);
-    a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
+    if (n_rotated > 0) a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
                              n_heads * n_rotated);
     a->k = bind_matrix(b, "attn_kv_a_mqa", n_embd, a->head_dim);
     a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_head_dim);
     bind_absorbers(b, a, n_plain, n_values);
     a->out = bind_matrix(b, "attn_output", n_heads * n_values, n_embd);
-    if (arch->indexed) bind_indexer(b, a, q_rank);
+    if (arch->indexed) bind_latent_indexer(b, a, arch, q_rank);
+}
+
+// DeepSeek V4. One head is both the key and the value, and its end is rotated.
+static void bind_compressed(binder *b, attention *a, const architecture *arch) {
+    const int n_embd = b->net->n_embd, n_heads = a->n_heads;
+    const int ratio = bind_int(b, "attention.compress_ratios", 0, POOLING_MAX_RATIO, BIND_REQUIRED);
+    const int q_rank = bind_int(b, "attention.q_lora_rank", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
+    const int n_groups = bind_int(b, "attention.output_group_count", 1, n_heads, BIND_REQUIRED);
+    const int out_rank =
+        bind_int(b, "attention.output_lora_rank", 1, NETWORK_MAX_WIDTH / n_groups, BIND_REQUIRED);
+    const int size = bind_int(b, "attention.key_length", 1, NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
+    bind_require(b, n_heads % n_groups == 0 && (size | out_rank) % GROUP == 0,
+                 INFER_ERROR_UNSUPPORTED,
+                 "%d heads of %d in %d groups of rank %d are not supported", n_heads, size,
+                 n_groups, out_rank);
+    a->n_kv_heads = bind_int(b, "attention.head_count_kv", 1, 1, 1);
+    a->head_dim = size;
+    a->value_head_dim = bind_int(b, "attention.value_length", size, size, size);
+    a->window = bind_int(b, "attention.sliding_window", 1, NETWORK_MAX_SELECTED, BIND_REQUIRED);
+    a->rope = bind_rope(b, arch, size, ratio == 0);
+    a->first_rotated = size - 2 * a->rope->n_pairs;
+    a->norms_queries = true;
+    a->score_scale = 1 / sqrtf((float)size);
+    if (b->failed) return;
+    a->k = bind_matrix(b, "attn_kv", n_embd, size);
+    a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", size);
+    a->q_latent = bind_matrix(b, "attn_q_a", n_embd, q_rank);
+    a->q_latent_norm = bind_vector(b, "attn_q_a_norm.weight", q_rank);
+    a->q = bind_matrix(b, "attn_q_b", q_rank, n_heads * size);
+    a->sinks = bind_vector(b, "attn_sinks.weight", n_heads);
+    if (ratio > 0) bind_compressed_cache(b, a, ratio, q_rank);
+    a->restore = bind_experts(b, "attn_output_a", n_heads / n_groups * size, out_rank, n_groups);
+    a->out = bind_matrix(b, "attn_output_b", n_groups * out_rank, n_embd);
 }
 
 attention bind_attention(binder *b, const architecture *arch) {
     attention a = {.key_format = format_find(FORMAT_F16),
                    .value_format = format_find(FORMAT_F16),
-                   .state_slot = bind_state_slot(b)};
+                   .state_slot = bind_state_slot(b),
+                   .is_latent = arch->latent || arch->compressed};
     a.n_heads = bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
-    if (arch->latent)
+    if (arch->compressed)
+        bind_compressed(b, &a, arch);
+    else if (arch->latent)
         bind_latent(b, &a, arch);
     else
         bind_grouped(b, &a, arch);

@@ -46,14 +46,15 @@ static bool bind_has_expert_groups(binder *b, const architecture *arch, int n_ex
 }
 
 static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
-    enum { GATING_SIGMOID = 2, GATING_SOFTMAX_OF_CHOSEN };
+    // The values of expert_gating_func. The fourth is a softmax of the chosen experts alone.
+    const gating gatings[] = {arch->gating, GATING_SOFTMAX, GATING_SIGMOID, GATING_SOFTMAX,
+                              GATING_SQRT_SOFTPLUS};
     int n_embd = b->net->n_embd;
     f->n_used =
         bind_int(b, "expert_used_count", 1, min_int(f->n_experts, MAX_EXPERTS_USED), BIND_REQUIRED);
     double scale = bind_real(b, "expert_weights_scale", 0);
     f->routed_scale = scale == 0 ? 1 : (float)scale;
-    int gating = bind_int(b, "expert_gating_func", 0, GATING_SOFTMAX_OF_CHOSEN, 0);
-    f->has_sigmoid = gating ? gating == GATING_SIGMOID : arch->sigmoid_router;
+    f->gating = gatings[bind_int(b, "expert_gating_func", 0, COUNT_OF(gatings) - 1, 0)];
     bind_require(
         b, bind_int(b, "expert_weights_norm", 0, 1, !arch->unnormalised_router),
         INFER_ERROR_UNSUPPORTED,
@@ -66,8 +67,27 @@ static void bind_router(binder *b, feed_forward *f, const architecture *arch) {
     if (arch->router_norm) f->router_norm = bind_vector(b, "ffn_gate_inp.scale", n_embd);
     f->score_scale = arch->scaled_router ? 1 / sqrtf((float)n_embd) : 1;
     if (arch->expert_scales) f->expert_scales = bind_vector(b, "ffn_down_exps.scale", f->n_experts);
-    if (arch->choice_bias && f->has_sigmoid)
+    if (arch->hash_layers &&
+        b->layer < bind_int(b, "hash_layer_count", 0, NETWORK_MAX_LAYERS, BIND_REQUIRED)) {
+        bind_require(b, f->gating != GATING_SOFTMAX, INFER_ERROR_UNSUPPORTED,
+                     "hash routing with a softmax router is not supported");
+        f->token_experts = bind_integers(b, "ffn_gate_tid2eid", f->n_used, b->net->n_vocab);
+        b->net->routes_by_token = true;
+    } else if (arch->choice_bias && f->gating != GATING_SOFTMAX) {
         f->choice_bias = bind_vector(b, "exp_probs_b.bias", f->n_experts);
+    }
+}
+
+static void bind_activation_limits(binder *b, feed_forward *f) {
+    if (f->activation == ACTIVATION_CAPPED) {
+        f->gate_limit = (float)bind_real_within(b, "activation.situ_beta", 1e-3, 1e6);
+        f->up_limit = (float)bind_real_within(b, "activation.situ_linear_beta", 1e-3, 1e6);
+    } else if (f->activation == ACTIVATION_LIMITED) {
+        const double limit = bind_real_within(b, "swiglu_clamp_exp", 1e-3, 1e30);
+        bind_require(b, bind_real(b, "swiglu_clamp_shexp", limit) == limit, INFER_ERROR_UNSUPPORTED,
+                     "the shared expert is clamped differently from the others");
+        f->gate_limit = f->up_limit = (float)limit;
+    }
 }
 
 // A file gives either the number of shared experts, each as wide as a routed one, or their width.
@@ -85,6 +105,7 @@ static void bind_shared_expert(binder *b, feed_forward *f, const architecture *a
 feed_forward bind_feed_forward(binder *b, const architecture *arch) {
     int n_embd = b->net->n_embd;
     feed_forward f = {.activation = arch->activation};
+    bind_activation_limits(b, &f);
     if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
         f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);
     if (f.n_experts == 0) {

@@ -27,6 +27,11 @@ int bind_state_slot(binder *b) {
     return b->failed ? 0 : b->net->n_state_slots++;
 }
 
+int bind_history_slot(binder *b) {
+    b->net->is_recurrent = true;
+    return bind_state_slot(b);
+}
+
 // ---- Keys
 
 const gguf_value *bind_key(const binder *b, const char *key) {
@@ -61,6 +66,10 @@ double bind_real(binder *b, const char *key, double fallback) {
     return bind_number(b, key, GGUF_NUMBER, 0, 1e30, fallback);
 }
 
+double bind_real_within(binder *b, const char *key, double min, double max) {
+    return bind_number(b, key, GGUF_NUMBER, min, max, BIND_REQUIRED);
+}
+
 const char *bind_string(binder *b, const char *key, const char *fallback) {
     char name[BINDER_NAME];
     snprintf(name, sizeof name, "%s.%s", b->architecture, key);
@@ -84,6 +93,15 @@ void bind_require_keys(binder *b, const char *keys) {
 
 // ---- Tensors
 
+tensor_name bind_name(const char *pattern, ...) {
+    tensor_name name;
+    va_list arguments;
+    va_start(arguments, pattern);
+    vsnprintf(name.letters, sizeof name.letters, pattern, arguments);
+    va_end(arguments);
+    return name;
+}
+
 static const gguf_tensor *bind_lookup(const binder *b, const char *name, const char *suffix,
                                       const uint64_t *dims, char *full_name) {
     if (b->layer < 0)
@@ -106,10 +124,13 @@ static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *s
     const gguf_tensor *t = bind_lookup(b, name, suffix, dims, full_name);
     bind_require(b, t, INFER_ERROR_FORMAT, "tensor %s is missing", full_name);
     if (!t) return NULL;
-    // Some files store a matrix for each attention head as one tall matrix.
+    // Some files store a matrix for each attention head as one tall matrix, and some give a
+    // convolution's taps a middle dimension of 1.
+    const uint64_t spread[GGUF_MAX_DIMS] = {dims[0], 1, dims[1] * dims[2], 1};
     const uint64_t folded[GGUF_MAX_DIMS] = {dims[0], dims[1] * dims[2], 1, 1};
     bind_require(
-        b, memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0,
+        b, memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0 ||
+(n0 == CONV_TAPS && memcmp(t->dims, spread, sizeof dims) == 0),
         INFER_ERROR_FORMAT,
         "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]", full_name,
         (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0, n1, n2);
@@ -117,12 +138,16 @@ static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *s
     return b->failed ? NULL : t;
 }
 
-static const weight *bind_weight(binder *b, weight w) {
+// Adds a weight to the last block, unless an earlier pass of a loop has it.
+static const weight *bind_weight(binder *b, weight w, bool holds_integers) {
     if (!w.tensor) return NULL;
-    bind_require(b, w.role != WEIGHT_VECTOR || w.tensor->format->code_bits == 0,
-                 INFER_ERROR_UNSUPPORTED, "tensor %.*s is %s, but must hold floats",
-                 TEXT_ARGS(w.tensor->name), w.tensor->format->name);
+    bind_require(b, (w.tensor->format->id == FORMAT_I32) == holds_integers, INFER_ERROR_UNSUPPORTED,
+                 "tensor %.*s is %s, but must hold %s", TEXT_ARGS(w.tensor->name),
+                 w.tensor->format->name, holds_integers ? "integers" : "weights");
     if (b->failed) return NULL;
+    const weight *end = b->net->weights + b->net->n_weights;
+    for (const weight *old = b->net->weights; b->is_revisiting && old < end; old++)
+        if (old->tensor == w.tensor && old->rows.first == w.rows.first) return old;
     w.format = w.tensor->format;
     w.id = b->net->n_weights++;
     w.block = b->net->n_blocks - 1;
@@ -130,19 +155,34 @@ static const weight *bind_weight(binder *b, weight w) {
     return &b->net->weights[w.id];
 }
 
+static weight bind_describe_vector(const gguf_tensor *t, row_view rows, int size, int n_experts) {
+    return (weight){.role = WEIGHT_VECTOR,
+                    .tensor = t,
+                    .rows = rows,
+                    .n_in = 1,
+                    .n_out = size,
+                    .n_experts = n_experts};
+}
+
+static const weight *bind_floats(binder *b, weight w) {
+    if (!w.tensor) return NULL;
+    bind_require(b, w.tensor->format->code_bits == 0, INFER_ERROR_UNSUPPORTED,
+                 "tensor %.*s is %s, but must hold floats", TEXT_ARGS(w.tensor->name),
+                 w.tensor->format->name);
+    return bind_weight(b, w, false);
+}
+
 static const weight *bind_elements(binder *b, const gguf_tensor *t, row_view rows, int size,
                                    int n_experts) {
-    return bind_weight(b, (weight){.role = WEIGHT_VECTOR,
-                                   .tensor = t,
-                                   .rows = rows,
-                                   .n_in = 1,
-                                   .n_out = size,
-                                   .n_experts = n_experts});
+    return bind_floats(b, bind_describe_vector(t, rows, size, n_experts));
+}
+
+const weight *bind_vector_part(binder *b, const char *name, int size, int first, int n) {
+    return bind_elements(b, bind_tensor(b, name, "", size, 1, 1), (row_view){first, n, n}, n, 1);
 }
 
 const weight *bind_vector(binder *b, const char *name, int size) {
-    return bind_elements(b, bind_tensor(b, name, "", size, 1, 1), (row_view){0, size, size}, size,
-                         1);
+    return bind_vector_part(b, name, size, 0, size);
 }
 
 void bind_ignore(binder *b, const char *prefix) {
@@ -170,6 +210,32 @@ const weight *bind_transposed(binder *b, const weight *matrix) {
 const weight *bind_column(binder *b, const char *name, int n_in, int n_rows, int column) {
     const gguf_tensor *t = bind_tensor(b, name, ".weight", n_in, n_rows, 1);
     return bind_elements(b, t, (row_view){column, 1, n_in}, n_rows, 1);
+}
+
+const weight *bind_table(binder *b, const char *name, int n_in, int n_rows, int first, int n) {
+    const gguf_tensor *t = bind_tensor(b, name, ".weight", n_in, n_rows, 1);
+    const int size = n * n_in;
+    return bind_weight(b, bind_describe_vector(t, (row_view){first * n_in, size, size}, size, 1),
+                       false);
+}
+
+const weight *bind_columns(binder *b, const char *name, int n_in, int n_rows, row_view rows) {
+    weight w =
+        bind_describe_vector(bind_tensor(b, name, ".weight", n_in, n_rows, 1), rows, n_rows, n_in);
+    w.is_transposed = true;
+    return bind_floats(b, w);
+}
+
+const weight *bind_integers(binder *b, const char *name, int n_in, int n_rows) {
+    const gguf_tensor *t = bind_tensor(b, name, ".weight", n_in, n_rows, 1);
+    const int size = n_in * n_rows;
+    return bind_weight(b, bind_describe_vector(t, (row_view){0, size, size}, size, 1), true);
+}
+
+short_conv bind_conv(binder *b, const char *name, int width) {
+    short_conv c = {.dilation = 1, .scale = 1, .state_slot = bind_history_slot(b)};
+    for (int i = 0; i < CONV_TAPS; i++) c.taps[i] = bind_column(b, name, CONV_TAPS, width, i);
+    return c;
 }
 
 // Finds a tensor that may go with the layer's matrix, such as its bias. Fails unless the previous
@@ -246,7 +312,7 @@ const weight *bind_rows(binder *b, const char *name, int n_in, int n_rows, int n
     if (bind_find_companion(b, name, ".bias", NULL))
         matrix.bias = bind_elements(b, bind_tensor(b, name, ".bias", n_rows, n_experts, 1), rows,
                                     n_out, n_experts);
-    return bind_weight(b, matrix);
+    return bind_weight(b, matrix, false);
 }
 
 const weight *bind_experts(binder *b, const char *name, int n_in, int n_out, int n_experts) {

@@ -15,6 +15,7 @@ typedef struct binder {
     int layer;         // the N of "blk.N.", and the index into keys that are arrays; -1: none
     bool *tensor_used; // for each tensor of the file
     int max_blocks;    // that net->blocks has room for
+    bool is_revisiting; // in a later pass of a loop, where weights may have been bound already
     arena *arena;
     infer_error *err;
     bool failed;
@@ -33,18 +34,30 @@ enum { BIND_REQUIRED = -1 }; // as a `fallback`, makes a missing key an error
 INFER_PRIVATE const gguf_value *bind_key(const binder *b, const char *key);
 INFER_PRIVATE int bind_int(binder *b, const char *key, int min, int max, int fallback);
 INFER_PRIVATE double bind_real(binder *b, const char *key, double fallback); // finite, not negative
+INFER_PRIVATE double bind_real_within(binder *b, const char *key, double min, double max); // required
 INFER_PRIVATE const char *bind_string(binder *b, const char *key, const char *fallback);
 
 // Takes the next state slot, for a KV cache or a recurrent state that each session will hold.
 INFER_PRIVATE int bind_state_slot(binder *b);
 
+// The same for the history of a short convolution or of a pooling, which is recurrent state.
+INFER_PRIVATE int bind_history_slot(binder *b);
+
 // Fails unless the file has each of the keys, which are separated by spaces. NULL is none.
 INFER_PRIVATE void bind_require_keys(binder *b, const char *keys);
 
-// Tensor names leave out "blk.N.", and also ".weight" except in bind_vector. bind_find only looks.
+// A tensor's name that is made from a pattern, as in bind_name("hc_%s_up", side).letters.
+typedef struct tensor_name {
+    char letters[48];
+} tensor_name;
+
+INFER_PRIVATE tensor_name bind_name(const char *pattern, ...) INFER_PRINTF(1);
+
+// Tensor names leave out "blk.N.", and also ".weight" except for a vector. bind_find only looks.
 // The other functions require the tensor, check its shape, and add a weight to the last block.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
+INFER_PRIVATE const weight *bind_vector_part(binder *b, const char *name, int size, int first, int n);
 INFER_PRIVATE const weight *bind_experts(binder *b, const char *name, int n_in, int n_out,
                                          int n_experts);
 
@@ -68,6 +81,20 @@ INFER_PRIVATE void bind_ignore(binder *b, const char *prefix);
 // Binds one column of a float matrix, as a vector.
 INFER_PRIVATE const weight *bind_column(binder *b, const char *name, int n_in, int n_rows,
                                         int column);
+
+// Binds rows [first, first + n) of a small matrix in any format, as one vector.
+INFER_PRIVATE const weight *bind_table(binder *b, const char *name, int n_in, int n_rows, int first,
+                                       int n);
+
+// Binds a float matrix as a vector with an expert for each column. `rows` is a view of its rows.
+INFER_PRIVATE const weight *bind_columns(binder *b, const char *name, int n_in, int n_rows,
+                                         row_view rows);
+
+// Binds a matrix of I32 as one vector.
+INFER_PRIVATE const weight *bind_integers(binder *b, const char *name, int n_in, int n_rows);
+
+// Binds a convolution of `width` channels that has no dilation and no further options.
+INFER_PRIVATE short_conv bind_conv(binder *b, const char *name, int width);
 
 // Reads a short vector now. Returns NULL on failure.
 INFER_PRIVATE const float *bind_values(binder *b, const char *name, int size);

@@ -12,11 +12,17 @@ static bool draft_has_mtp_layer(const gguf *g, int layer) {
     return gguf_find_tensor(g, name) != NULL;
 }
 
+static bool draft_has_first_layer(const gguf *g) {
+    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++)
+        if (t->name.size > 6 && memcmp(t->name.data, "blk.0.", 6) == 0) return true;
+    return false;
+}
+
 draft_kind network_find_draft(const gguf *g, const network *target, draft_kind wanted) {
     const char *name = "";
     gguf_get_string(g, "general.architecture", &name, NULL);
     if (strcmp(name, "dflash") == 0) return DRAFT_DFLASH;
-    if (g != target->gguf && !gguf_find_tensor(g, "blk.0.attn_norm.weight")) return DRAFT_MTP;
+    if (g != target->gguf && !draft_has_first_layer(g)) return DRAFT_MTP;
     if (g != target->gguf && wanted != DRAFT_MTP) return DRAFT_MODEL;
     return draft_has_mtp_layer(g, target->n_layers) ? DRAFT_MTP : DRAFT_NONE;
 }
@@ -32,7 +38,9 @@ static const weight *draft_bind_lm_head(binder *b, const char *name, int n_all, 
     d->n_skipped = is_whole ? 0 : n_all - n - n_last;
     b->net->n_vocab = n_all - d->n_skipped;
     row_view rows = {0, d->n_first_tokens, d->n_first_tokens + d->n_skipped};
-    return bind_rows(b, name, b->net->n_embd, n_all, 1, rows, b->net->n_vocab);
+    const gguf_tensor *t = bind_find(b, name); // it may be padded with rows that are not tokens
+    const int n_rows = max_int(t ? (int)min_u64(t->dims[1], NETWORK_MAX_VOCAB) : 0, n_all);
+    return bind_rows(b, name, b->net->n_embd, n_rows, 1, rows, b->net->n_vocab);
 }
 
 static const weight *draft_borrow_lm_head(binder *b, const network *target, int n_wanted) {
@@ -67,15 +75,26 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     bind_require(b, net->n_layers == target->n_layers, INFER_ERROR_ARGUMENT,
                  "it is the MTP head of a model of %d layers, not of %d", net->n_layers,
                  target->n_layers);
+    bind_require(b, net->residual == target->residual && !arch->compressed &&
+                    net->residual != RESIDUAL_DEPTH, INFER_ERROR_UNSUPPORTED,
+                 "MTP heads of %s cannot draft for this model", arch->name);
+    if (net->residual == RESIDUAL_SINKHORN) { // GLM's MTP layer has a plain residual
+        net->residual = RESIDUAL_PLAIN;
+        net->n_streams = 0;
+    }
     b->layer = net->n_layers;
     network_add(b, BLOCK_CONTEXT, NULL);
-    d->n_features = net->n_embd;
+    d->n_features = max_int(net->n_streams, 1) * net->n_embd;
     d->projection = bind_matrix(b, "nextn.eh_proj", 2 * net->n_embd, net->n_embd);
     d->token_norm = bind_vector(b, "nextn.enorm.weight", net->n_embd);
-    d->feature_norm = bind_vector(b, "nextn.hnorm.weight", net->n_embd);
+    for (int i = 0; i < d->n_features / net->n_embd; i++)
+        d->feature_norms[i] = bind_vector_part(b, "nextn.hnorm.weight", d->n_features, i * net->n_embd, net->n_embd);
     network_add(b, BLOCK_JOIN, NULL);
     network_add_layer(b, &dense, false);
-    residual_block *lm_head = network_add(b, BLOCK_LM_HEAD, "nextn.shared_head_norm.weight");
+    if (!bind_find(b, "nextn.hc_head_norm")) b->layer = -1; // older files name it as the model's own
+    network_connect(b, arch, BEFORE_LM_HEAD);
+    b->layer = net->n_layers;
+    residual_block *lm_head = network_add_lm_head(b, "nextn.shared_head_norm.weight");
     if (bind_find(b, "nextn.shared_head_head"))
         lm_head->vocabulary =
             draft_bind_lm_head(b, "nextn.shared_head_head", target->n_vocab, n_vocab);
@@ -104,7 +123,7 @@ static void draft_add_context(binder *b, network_draft_inputs *t, const network 
     draft_bind_taps(b, t, target->n_layers);
     d->n_features = t->n_taps * net->n_embd;
     d->projection = bind_matrix(b, "fc", d->n_features, net->n_embd);
-    d->feature_norm = bind_vector(b, "enc.output_norm.weight", net->n_embd);
+    d->feature_norms[0] = bind_vector(b, "enc.output_norm.weight", net->n_embd);
     d->n_most = min_int(bind_int(b, "block_size", 2, INT_MAX, 16) - 1, INFER_MAX_DRAFT);
     d->mask = -1;
     if (!b->failed)
@@ -160,10 +179,10 @@ static architecture draft_dflash_architecture(const gguf *g) {
 // The layers and the LM head of a DFlash model or of a small model, of `n_all` tokens.
 static void draft_add_layers(binder *b, const architecture *arch, const network *target, int n_all,
                              int n_wanted) {
-    for (b->layer = 0; b->layer < b->net->n_layers && !b->failed; b->layer++)
-        network_add_layer(b, arch, arch->delta_nets);
-    b->layer = -1;
-    residual_block *lm_head = network_add(b, BLOCK_LM_HEAD, "output_norm.weight");
+    bind_require(b, b->net->residual == RESIDUAL_PLAIN, INFER_ERROR_UNSUPPORTED,
+                 "a model of %s cannot be a drafter", arch->name);
+    network_add_layers(b, arch);
+    residual_block *lm_head = network_add_lm_head(b, "output_norm.weight");
     if (arch->untied_output || bind_find(b, "output"))
         lm_head->vocabulary = draft_bind_lm_head(b, "output", n_all, n_wanted);
     else if (b->net->draft.kind == DRAFT_MODEL)

@@ -9,6 +9,8 @@ static const format format_table[] = {ALL_FORMATS(FORMAT_ROW)};
 #undef FORMAT_ROW
 
 const format *format_find(uint32_t id) {
+    static const format integers = {"I32", FORMAT_I32, .block_weights = 1, .block_bytes = 4};
+    if (id == FORMAT_I32) return &integers;
     for (int i = 0; i < COUNT_OF(format_table); i++)
         if ((uint32_t)format_table[i].id == id) return &format_table[i];
     return NULL;
@@ -263,6 +265,7 @@ weight_group format_decode(const format *f, const uint8_t *block, int index) {
     case FORMAT_IQ2_S:
     case FORMAT_IQ3_XXS:
     case FORMAT_IQ3_S: format_decode_codebook(&g, f, block, index); break;
+    case FORMAT_I32:
     case FORMAT_F32:
     case FORMAT_F16:
     case FORMAT_BF16: break;
@@ -277,6 +280,12 @@ weight_group format_decode(const format *f, const uint8_t *block, int index) {
 void format_to_floats(const format *f, const uint8_t *blocks, float *out, int n) {
     if (f->id == FORMAT_F32) {
         memcpy(out, blocks, (size_t)n * sizeof *out);
+    } else if (f->id == FORMAT_I32) {
+        for (int i = 0; i < n; i++, blocks += 4) {
+            int32_t value;
+            memcpy(&value, blocks, sizeof value);
+            out[i] = (float)value;
+        }
     } else if (f->id == FORMAT_F16) {
         for (int i = 0; i < n; i++, blocks += 2) out[i] = format_half(blocks);
     } else if (f->id == FORMAT_BF16) {

@@ -51,7 +51,8 @@ enum { GROUP = 32 };
 #define ALL_FORMATS(X) FLOAT_FORMATS(X) QUANTIZED_FORMATS(X)
 
 #define FORMAT_ID(name, id, ...) FORMAT_##name = (id),
-typedef enum format_id { ALL_FORMATS(FORMAT_ID) } format_id;
+// I32 is for tables of experts, and not for weights.
+typedef enum format_id { ALL_FORMATS(FORMAT_ID) FORMAT_I32 = 26 } format_id;
 #undef FORMAT_ID
 
 enum { FORMAT_ID_LIMIT = 64 }; // the size of a table by id

@@ -36,15 +36,20 @@ bool gguf_is(const gguf_value *v, gguf_kind kind) {
     return kind == GGUF_NUMBER || (v->type != GGUF_TYPE_F32 && v->type != GGUF_TYPE_F64);
 }
 
-double gguf_number_at(const gguf_value *v, uint64_t index) {
+uint64_t gguf_bits_at(const gguf_value *v, uint64_t index) {
     size_t size = gguf_type_bytes[v->type];
     reader r = v->items;
     reader_take(&r, index * size);
+    return reader_uint(&r, size);
+}
+
+double gguf_number_at(const gguf_value *v, uint64_t index) {
+    size_t size = gguf_type_bytes[v->type];
     union {
         uint64_t bits;
         float f32;
         double f64;
-    } item = {reader_uint(&r, size)};
+    } item = {gguf_bits_at(v, index)};
     if (v->type == GGUF_TYPE_F32) return item.f32;
     if (v->type == GGUF_TYPE_F64) return item.f64;
     uint64_t sign = GGUF_SIGNED_TYPES >> v->type & 1 ? UINT64_C(1) << (8 * size - 1) : 0;

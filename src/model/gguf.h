@@ -9,6 +9,7 @@
 enum { GGUF_MAX_DIMS = 4 };
 enum {
     GGUF_TYPE_U32 = 4,
+    GGUF_TYPE_I32 = 5,
     GGUF_TYPE_F32 = 6,
     GGUF_TYPE_STRING = 8,
     GGUF_TYPE_ARRAY = 9,
@@ -92,8 +93,9 @@ INFER_PRIVATE const gguf_tensor *gguf_find_tensor(const gguf *g, const char *nam
 
 INFER_PRIVATE bool gguf_is(const gguf_value *v, gguf_kind kind);
 
-// Item `index` of a numeric value.
+// Item `index` of a numeric value, and its bits, which a double may not hold.
 INFER_PRIVATE double gguf_number_at(const gguf_value *v, uint64_t index);
+INFER_PRIVATE uint64_t gguf_bits_at(const gguf_value *v, uint64_t index);
 
 // These leave *out alone if the key is absent, and fail if it has the wrong type or range.
 INFER_PRIVATE bool gguf_get_int(const gguf *g, const char *key, int min, int max, int *out,

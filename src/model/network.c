@@ -1,8 +1,8 @@
 // network.c: a model's list of blocks, and the check that they account for every tensor.
 #include "model/architecture.h"
 
-// The embedding and the LM head, and a drafter's context and join.
-enum { NETWORK_OUTER_BLOCKS = 4 };
+// The embedding, the last connection and the LM head, and a drafter's context and join.
+enum { NETWORK_OUTER_BLOCKS = 5 };
 
 residual_block *network_add(binder *b, block_kind kind, const char *norm) {
     network *net = b->net;
@@ -15,41 +15,114 @@ residual_block *network_add(binder *b, block_kind kind, const char *norm) {
     return added;
 }
 
-void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
+static bool network_layer_recurs(binder *b, const architecture *arch) {
+    if (arch->channel_decay)
+        return bind_int(b, "attention.head_count_kv", 0, NETWORK_MAX_HEADS, BIND_REQUIRED) == 0;
     int interval = bind_int(b, "full_attention_interval", 1, NETWORK_MAX_LAYERS, 4);
-    bool by_interval = (b->layer + 1) % interval != 0;
-    if (may_recur && bind_int(b, "attention.recurrent_layers", 0, 1, by_interval)) {
-        residual_block *mixer = network_add(b, BLOCK_DELTA_NET, "attn_norm.weight");
+    return bind_int(b, "attention.recurrent_layers", 0, 1, (b->layer + 1) % interval != 0);
+}
+
+// Under attention over depth, a global layer has a norm for each of its three inputs.
+static residual_block *network_add_attention(binder *b, const architecture *arch,
+                                             const char *norm) {
+    const int n_embd = b->net->n_embd;
+    const bool has_inputs = b->net->residual == RESIDUAL_DEPTH;
+    const bool has_norms = has_inputs && !bind_window(b, arch);
+    residual_block *added =
+        network_add(b, BLOCK_ATTENTION, has_norms ? "attn_q_inp_norm.weight" : norm);
+    attention *a = &added->attention;
+    *a = bind_attention(b, arch);
+    if (has_norms) {
+        a->k_input_norm = bind_vector(b, "attn_k_inp_norm.weight", n_embd);
+        a->v_input_norm = bind_vector(b, "attn_v_inp_norm.weight", n_embd);
+    } else if (has_inputs) {
+        a->k_input_norm = a->v_input_norm = added->norm;
+    }
+    return added;
+}
+
+static short_conv network_bind_out_conv(binder *b, const char *name) {
+    bind_int(b, "shortconv.l_cache", CONV_TAPS, CONV_TAPS, CONV_TAPS);
+    short_conv c = bind_conv(b, name, b->net->n_embd);
+    c.adds_input = true;
+    c.scale = 1 / sqrtf(CONV_TAPS + 1);
+    return c;
+}
+
+// Gated streams are normed as they are read, so their blocks have no norms.
+void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
+    const char *norm = b->net->residual == RESIDUAL_GATED ? NULL : "attn_norm.weight";
+    network_connect(b, arch, BEFORE_MIXER);
+    if (may_recur && network_layer_recurs(b, arch)) {
+        residual_block *mixer = network_add(b, BLOCK_DELTA_NET, norm);
         mixer->delta_net = bind_delta_net(b, arch);
         b->net->is_recurrent = true;
     } else {
-        residual_block *mixer = network_add(b, BLOCK_ATTENTION, "attn_norm.weight");
-        mixer->attention = bind_attention(b, arch);
+        residual_block *mixer = network_add_attention(b, arch, norm);
         if (arch->post_norms)
             mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
+        if (arch->short_convs) mixer->out_conv = network_bind_out_conv(b, "attn_post_conv");
     }
+    network_connect(b, arch, BEFORE_FEED_FORWARD);
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
     last->feed_forward = bind_feed_forward(b, arch);
     if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
     if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
+    if (arch->short_convs) last->out_conv = network_bind_out_conv(b, "ffn_post_conv");
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 
 // ---- The whole model
 
+static void network_add_range(binder *b, const architecture *arch, int first, int end) {
+    for (b->layer = first; b->layer < end && !b->failed; b->layer++)
+        network_add_layer(b, arch, arch->delta_nets);
+}
+
+// Each pass of a loop has blocks and state of its own, and the weights of the first.
+void network_add_layers(binder *b, const architecture *arch) {
+    network *net = b->net;
+    const layer_loop loop = bind_loop(b);
+    network_add_range(b, arch, 0, loop.first);
+    const int first_visit = net->n_blocks;
+    for (int pass = 0; pass < loop.n_passes; pass++) {
+        const int first = net->n_blocks;
+        b->is_revisiting = pass > 0;
+        network_add_range(b, arch, loop.first, loop.end);
+        for (int i = first; i < net->n_blocks && pass > 0; i++)
+            net->blocks[i].first_visit = first_visit + i - first;
+    }
+    b->is_revisiting = false;
+    network_add_range(b, arch, loop.end, net->n_layers);
+    b->layer = -1;
+    network_connect(b, arch, BEFORE_LM_HEAD);
+}
+
+residual_block *network_add_lm_head(binder *b, const char *norm) {
+    return network_add(b, BLOCK_LM_HEAD, b->net->residual == RESIDUAL_GATED ? NULL : norm);
+}
+
+// The matrix may be padded with rows that are not tokens.
+static const weight *network_bind_vocabulary(binder *b, const char *name, int n_rows) {
+    const int n = b->net->n_vocab;
+    return bind_rows(b, name, b->net->n_embd, n_rows, 1, (row_view){0, n, n}, n);
+}
+
 static void network_add_blocks(binder *b, const architecture *arch) {
     network *net = b->net;
     const gguf_tensor *table = bind_find(b, "token_embd");
-    net->n_vocab = table ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB) : 1;
+    const int n_rows = table ? (int)min_u64(table->dims[1], NETWORK_MAX_VOCAB) : 1;
+    net->n_vocab = table ? bind_int(b, "vocab_size_unpadded", 1, n_rows, n_rows) : 1;
     residual_block *embedding = network_add(b, BLOCK_EMBEDDING, NULL);
-    embedding->vocabulary = bind_matrix(b, "token_embd", net->n_embd, net->n_vocab);
-    for (b->layer = 0; b->layer < net->n_layers && !b->failed; b->layer++)
-        network_add_layer(b, arch, arch->delta_nets);
-    b->layer = -1;
-    residual_block *lm_head = network_add(b, BLOCK_LM_HEAD, "output_norm.weight");
+    embedding->vocabulary = network_bind_vocabulary(b, "token_embd", n_rows);
+    if (arch->normed_embedding)
+        embedding->out_norm = bind_vector(b, "token_embd_norm.weight", net->n_embd);
+    if (net->residual == RESIDUAL_GATED) bind_ngram_table(b);
+    network_add_layers(b, arch);
+    residual_block *lm_head = network_add_lm_head(b, "output_norm.weight");
     lm_head->vocabulary = embedding->vocabulary;
     if (!b->failed && (arch->untied_output || bind_find(b, "output"))) {
-        lm_head->vocabulary = bind_matrix(b, "output", net->n_embd, net->n_vocab);
+        lm_head->vocabulary = network_bind_vocabulary(b, "output", n_rows);
         net->weights[embedding->vocabulary->id].role = WEIGHT_TABLE;
     }
 }
@@ -67,14 +140,22 @@ void network_check_unused(binder *b, int n_declared) {
     }
 }
 
-// Every block of a layer has a tensor of its own, so the file's tensors bound the blocks. The spare
-// weights are for an LM head that is borrowed from a target or copied for a shard.
+// Every block of a layer has a tensor of its own, so the file's tensors bound the blocks of each
+// pass. The spare weights are for an LM head that is borrowed from a target or copied for a shard.
 static void network_allocate(binder *b) {
     const size_t n_tensors = (size_t)b->gguf->n_tensors;
-    b->max_blocks = (int)min_u64(n_tensors + NETWORK_OUTER_BLOCKS, NETWORK_MAX_BLOCKS);
+    const size_t n_passes = (size_t)bind_loop(b).n_passes;
+    b->max_blocks = (int)min_u64(n_passes * n_tensors + NETWORK_OUTER_BLOCKS, NETWORK_MAX_BLOCKS);
     b->net->blocks = bind_alloc(b, (size_t)b->max_blocks, sizeof(residual_block));
     b->net->weights = bind_alloc(b, n_tensors + 1, BINDER_MAX_VIEWS * sizeof(weight));
     b->tensor_used = bind_alloc(b, n_tensors, sizeof *b->tensor_used);
+}
+
+static int network_count_mtp_layers(binder *b, const architecture *arch, int n_declared) {
+    binder last = *b;
+    last.layer = n_declared - 1;
+    if (arch->miscounts_mtp && !bind_find(&last, "nextn.eh_proj")) return 0;
+    return bind_int(b, "nextn_predict_layers", 0, n_declared - 1, 0);
 }
 
 int network_begin(binder *b, const architecture *arch) {
@@ -83,25 +164,37 @@ int network_begin(binder *b, const architecture *arch) {
     bind_require(b, g->n_tensors > 0, INFER_ERROR_FORMAT, "the file holds no weights");
     int n_declared = bind_int(b, "block_count", 1, NETWORK_MAX_LAYERS, BIND_REQUIRED);
     *net = (network){.gguf = g};
-    net->n_layers = n_declared - bind_int(b, "nextn_predict_layers", 0, n_declared - 1, 0);
+    net->n_layers = n_declared - network_count_mtp_layers(b, arch, n_declared);
     net->n_embd = bind_int(b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
     net->n_ctx_train = bind_int(b, "context_length", 1, INT_MAX, BIND_REQUIRED);
     net->norm_epsilon = (float)bind_real(b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
     net->logit_cap = (float)bind_real(b, "final_logit_softcapping", 0);
     bind_require(b,
-                 !bind_int(b, "embedding_length_per_layer_input", 0, INT_MAX, 0) &&
+                 (arch->residual == RESIDUAL_GATED ||
+                  !bind_int(b, "embedding_length_per_layer_input", 0, INT_MAX, 0)) &&
                      !bind_int(b, "attention.shared_kv_layers", 0, INT_MAX, 0),
                  INFER_ERROR_UNSUPPORTED,
                  "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
                  "supported; the 12B, the 26B-A4B and the 31B are");
     bind_require_keys(b, arch->keys);
     net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->n_embd) : 1;
+    bind_streams(b, arch);
     network_allocate(b);
     return n_declared;
 }
 
+// All passes of a loop must run where its weights are, so from here on the loop counts as one
+// layer.
+static void network_fold_loop(network *net, layer_loop loop) {
+    const int n_folded = max_int(loop.end - loop.first - 1, 0);
+    for (residual_block *at = net->blocks; at < net->blocks + net->n_blocks; at++)
+        if (at->layer > loop.first) at->layer = max_int(at->layer - n_folded, loop.first);
+    net->n_layers -= n_folded;
+}
+
 bool network_finish(binder *b) {
     network *net = b->net;
+    network_fold_loop(net, bind_loop(b));
     int *starts = bind_alloc(b, (size_t)net->n_layers + 1, sizeof *starts);
     if (!starts) return false;
     const int lm_head = net->n_blocks - 1;
@@ -131,7 +224,7 @@ const char *block_name(const residual_block *b) {
         [BLOCK_EMBEDDING] = "embedding", [BLOCK_ATTENTION] = "attention",
         [BLOCK_DELTA_NET] = "delta net", [BLOCK_FEED_FORWARD] = "feed-forward",
         [BLOCK_LM_HEAD] = "head",        [BLOCK_CONTEXT] = "context",
-        [BLOCK_JOIN] = "join",
+        [BLOCK_JOIN] = "join", [BLOCK_CONNECTION] = "connection",
     };
     return block_is_routed(b) ? "experts" : names[b->kind];
 }
@@ -148,7 +241,7 @@ bool network_describe(const network *net, infer_model_info *info, infer_block_in
         list[i] = &all[i];
     }
     for (const weight *w = net->weights; w < net->weights + net->n_weights; w++) {
-        all[w->block].weight_bytes += weight_bytes(w);
+        all[w->block].weight_bytes += w->role == WEIGHT_ON_DISK ? 0 : weight_bytes(w);
         info->n_parameters += (uint64_t)w->n_in * (uint64_t)w->n_out * (uint64_t)w->n_experts;
     }
     for (int i = 0; i < net->gguf->n_files; i++) info->file_bytes += net->gguf->files[i].size;
@@ -191,8 +284,13 @@ bool network_set_cache(network *net, const char *key_type, const char *value_typ
         attention *a = &b->attention;
         if (b->kind != BLOCK_ATTENTION) continue;
         a->key_format = net->key_format;
-        a->value_format = attention_is_latent(a) ? net->key_format : net->value_format;
-        a->is_int16 = net->has_int16_cache && !attention_is_latent(a) && a->head_dim % 2 == 0;
+        a->value_format = a->is_latent ? net->key_format : net->value_format;
+        a->is_int16 = net->has_int16_cache && a->head_dim % 2 == 0 &&
+                      (!a->is_latent || a->head_dim == a->value_head_dim);
+        if (a->compressed) {
+            a->compressed->key_format = a->compressed->value_format = a->key_format;
+            a->compressed->is_int16 = a->is_int16;
+        }
         if (a->head_dim % a->key_format->block_weights ||
             a->value_head_dim % a->value_format->block_weights)
             return FAIL(err, INFER_ERROR_UNSUPPORTED,

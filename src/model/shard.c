@@ -20,7 +20,9 @@ bool shard_check(const network *net, int n_ranks, infer_error *err) {
     const char *reason = net->n_vocab < n_ranks ? "it has fewer tokens than machines" : NULL;
     for (const residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
         if (b->out_norm) reason = "it norms each block's result, of which no machine has all";
-        if (b->kind == BLOCK_ATTENTION && attention_is_latent(&b->attention))
+        if (b->out_conv.taps[0])
+            reason = "it convolves each block's result, of which no machine has all";
+        if (b->kind == BLOCK_ATTENTION && b->attention.is_latent)
             reason = "its latent attention has one cache for all heads";
     }
     return !reason ||
@@ -178,7 +180,9 @@ static void shard_lm_head(cutter *c, int rank_index) {
     shard_rows(c, lm_head->vocabulary, &(cut_run){first, net->n_vocab}, 1, 1);
 }
 
+// Every rank runs the whole of a connection, and of an attention block's indexer.
 static bool shard_block(cutter *c, residual_block *b) {
+    if (b->kind == BLOCK_CONNECTION) return true;
     if (b->kind == BLOCK_ATTENTION) return shard_attention(c, &b->attention);
     if (b->kind == BLOCK_DELTA_NET) return shard_delta_net(c, &b->delta_net);
     return shard_feed_forward(c, &b->feed_forward);
@@ -196,7 +200,8 @@ bool shard_cut(network *net, int rank_index, int n_ranks, bool *owned, arena *a,
     owned[0] = rank_index == 0;
     owned[net->n_blocks - 1] = true;
     net->is_shard = true;
-    net->draft_inputs.n_taps = 0; // taps are taken after the all-reduce, outside the device
+    // Without connections, taps are taken after the all-reduce, outside the device.
+    if (net->residual == RESIDUAL_PLAIN) net->draft_inputs.n_taps = 0;
     return !c.failed;
 }
 
@@ -213,15 +218,13 @@ static uint8_t *shard_move_heads(const weight_cut *x, int n_rows, size_t size, u
     return own;
 }
 
-void shard_move_state(const residual_block *b, uint8_t *own, size_t size, uint8_t *whole,
-                      bool is_inward) {
-    if (b->kind == BLOCK_ATTENTION) {
-        const attention *a = &b->attention;
-        shard_move_heads(&a->k->row_cut, a->head_dim, size / (size_t)a->n_kv_heads, own, whole,
-                         is_inward);
-        return;
-    }
-    const delta_net *d = &b->delta_net;
+void shard_move_kv_cache(const attention *a, uint8_t *own, size_t size, uint8_t *whole,
+                         bool is_inward) {
+    shard_move_heads(&a->k->row_cut, a->head_dim, size / (size_t)a->n_kv_heads, own, whole,
+                     is_inward);
+}
+
+void shard_move_delta_state(const delta_net *d, uint8_t *own, uint8_t *whole, bool is_inward) {
     const weight_cut *values = &d->v->row_cut;
     size_t row_bytes = (size_t)d->head_size * sizeof(float);
     own = shard_move_heads(values, 1, row_bytes, own, whole, is_inward);

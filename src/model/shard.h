@@ -24,9 +24,11 @@ INFER_INLINE int shard_first_token(int n_vocab, int rank_index, int n_ranks) {
     return (int)((int64_t)n_vocab * rank_index / n_ranks);
 }
 
-// Copies a block's state between a shard's state transfer (`own`, of `size` bytes) and that of the
-// whole block. Inward is from `whole` to `own`.
-INFER_PRIVATE void shard_move_state(const residual_block *b, uint8_t *own, size_t size,
-                                    uint8_t *whole, bool is_inward);
+// These copy a block's state between a shard's state transfer (`own`, of `size` bytes) and that of
+// the whole block. Inward is from `whole` to `own`.
+INFER_PRIVATE void shard_move_kv_cache(const attention *a, uint8_t *own, size_t size,
+                                       uint8_t *whole, bool is_inward);
+INFER_PRIVATE void shard_move_delta_state(const delta_net *d, uint8_t *own, uint8_t *whole,
+                                          bool is_inward);
 
 #endif

@@ -1,6 +1,6 @@
 // weight.c: reads a weight's rows from its file. Messages name the file.
+#include "model/weight.h"
 #include "base/number.h"
-#include "model/network.h"
 
 static bool weight_read(const weight *w, void *to, uint64_t offset, size_t size, infer_error *err) {
     if (file_read(w->tensor->file, to, offset, size, err)) return true;
@@ -109,12 +109,26 @@ bool weight_read_bytes(const weight *w, uint8_t *to, uint64_t at, size_t size, i
     return true;
 }
 
+// Decodes value `index` of a tensor whose bytes are in memory.
+static float weight_decode_value(const format *f, const uint8_t *bytes, uint64_t index) {
+    const uint64_t per_block = (uint64_t)f->block_weights;
+    float block[256];
+    format_to_floats(f, bytes + index / per_block * (uint64_t)f->block_bytes, block,
+                     f->block_weights);
+    return block[index % per_block];
+}
+
 bool weight_read_vector(const weight *w, float *values, uint8_t *scratch, infer_error *err) {
     const gguf_tensor *t = w->tensor;
     if (!weight_read(w, scratch, t->offset, (size_t)t->size, err)) return false;
-    for (int expert = 0; expert < w->n_experts; expert++, values += round_up(w->n_out, GROUP))
-        for (int i = 0; i < w->n_out; i++)
-            format_to_floats(t->format, scratch + (weight_row_offset(w, expert, i) - t->offset),
-                             &values[i], 1);
+    for (int expert = 0; expert < w->n_experts; expert++, values += round_up(w->n_out, GROUP)) {
+        for (int i = 0; i < w->n_out; i++) {
+            const uint64_t index =
+                w->is_transposed
+                    ? weight_stored_row(w, 0, i) * (uint64_t)w->n_experts + (uint64_t)expert
+                    : weight_stored_row(w, expert, i);
+            values[i] = weight_decode_value(t->format, scratch, index);
+        }
+    }
     return true;
 }

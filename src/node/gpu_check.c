@@ -28,6 +28,11 @@ typedef struct gpu_check {
 #define GPU_CHECK_SMALL                                                                            \
     "context_length=256 attention.head_count_kv=2 embedding_length=256 feed_forward_length=512 "
 #define GPU_CHECK_EXPERTS "expert_count=8 expert_used_count=3 expert_feed_forward_length=256 "
+#define GPU_CHECK_SINKHORN                                                                         \
+    "context_length=256 embedding_length=256 feed_forward_length=512 expert_shared_count=1 "       \
+    "hyper_connection.count=4 hyper_connection.sinkhorn_iterations=3 hyper_connection.epsilon=1 "  \
+    "swiglu_clamp_exp=1 attention.q_lora_rank=64 attention.indexer.head_count=8 "                  \
+    "attention.indexer.key_length=64 "
 #define GPU_CHECK_FORMAT(name, ...) FORMAT_##name,
 
 synthetic_shape gpu_check_format_case(format_id id, bool is_routed) {
@@ -92,6 +97,38 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
          " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
          "ffn_down_exps.bias ",
          300, .formats = {{"", FORMAT_F16}}, .cache_types = {"q8_0", "q4_0"}},
+        {"qwen4exp",
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
+         "block_count=2 full_attention_interval=2 attention.head_count=6 attention.key_length=64 "
+         "attention.value_length=64 rope.dimension_count=32 ssm.time_step_rank=2 ssm.group_count=1 "
+         "ssm.state_size=64 hyper_connection.count=4 hyper_connection.low_rank=32 "
+         "attention.compress_ratios=4 attention.indexer.top_k=72 attention.indexer.head_count=8 "
+         "attention.indexer.key_length=64 embedding_length_per_layer_input=32 ple.layers=1 "
+         "ple.ngram_size=3 ple.heads_per_ngram=1 ple.eos_token_id=0 ple.layer_multipliers=3,5,7 "
+         "ple.head_offsets=0,11 ple.head_vocab_sizes=11,13",
+         "", 300, .formats = {{"", FORMAT_F16}}},
+        {"deepseek4",
+         GPU_CHECK_EXPERTS GPU_CHECK_SINKHORN
+         "block_count=2 attention.head_count=8 attention.key_length=128 rope.dimension_count=32 "
+         "attention.head_count_kv=1 attention.sliding_window=24 attention.compress_ratios=4,16 "
+         "attention.compress_rope_freq_base=160000 attention.output_group_count=2 "
+         "attention.output_lora_rank=32 attention.indexer.top_k=20 hash_layer_count=1",
+         "", 300, .formats = {{"", FORMAT_F16}}},
+        {"glm5-next",
+         GPU_CHECK_EXPERTS GPU_CHECK_SINKHORN
+         "block_count=2 leading_dense_block_count=1 attention.head_count=2 kda.head_dim=128 "
+         "attention.head_count_kv=0,1 kda.gate_lower_bound=-1 attention.key_length_mla=64 "
+         "attention.value_length_mla=64 attention.kv_lora_rank=128 attention.indexer.top_k=72 "
+         "attention.indexer.kpool=4",
+         " attn_k_b.weight ", 300, .formats = {{"", FORMAT_F16}}},
+        {"inkling2_loop",
+         GPU_CHECK_SMALL GPU_CHECK_EXPERTS
+         "block_count=2 attention.head_count=4 attention.sliding_window=24 "
+         "attention.sliding_window_pattern=2 attn_res.block_size=1 loop.start=1 loop.end=2 "
+         "loop.count=2 loop.gate_rank=32 activation.situ_beta=1 activation.situ_linear_beta=2 "
+         "attention.qk_clip=3 attention.relative_clip=4 attention.relative_length=16 "
+         "attention.relative_extent=100 attention.log_scale_floor=100 attention.log_scale_alpha=1",
+         "", 300, .formats = {{"", FORMAT_F16}}},
     };
     if (index < COUNT_OF(shapes)) {
         *shape = shapes[index];
@@ -128,6 +165,7 @@ static void gpu_check_judge(const gpu_check *c, const op *o, int n_rows, size_t 
 
     double worst = 0;
     for (const slice *s = o->out; s < o->out + OP_MAX_SLICES && s->width; s++) {
+        if (s->buffer != o->out[0].buffer) continue; // the ops that read it are its check
         double error = 0, energy = 1e-30;
         bool is_padded = o->kind == OP_FFN_UP && !o->feed_forward->n_used;
         int n = is_padded ? o->feed_forward->dense.up->n_out : s->width;
@@ -157,7 +195,8 @@ static bool gpu_check_op(gpu_check *c, const step *s, const op *o, infer_error *
     for (int i = 0; i < 2; i++)
         if (!c->devices[i]->trace(c->devices[i], s, (int)(o - c->plan.ops), c->results[i], err))
             return false;
-    if (o->kind == OP_CONVOLVE) return true; // a GPU convolves within OP_DELTA_RULE
+    // A GPU convolves within OP_DELTA_RULE, and never runs OP_NGRAMS. Later steps check a history.
+    if (o->kind == OP_CONVOLVE || o->kind == OP_NGRAMS || o->kind == OP_REMEMBER) return true;
     size_t stride = (size_t)c->plan.widths[o->out[0].buffer];
     gpu_check_find_ties(c, o, n_rows, stride);
     gpu_check_judge(c, o, n_rows, stride);
@@ -201,9 +240,13 @@ static bool gpu_check_block(gpu_check *c, const step *s, int block, infer_error 
         for (size_t row = 0; row < (size_t)s->n_outputs; row++)
             memcpy(c->inputs + row * (size_t)p->carried,
                    c->results[0] + row * (size_t)p->widths[BUFFER_RESIDUAL],
-                   (size_t)p->net->n_embd * sizeof(float));
+                   (size_t)p->ops[i].out[0].width * sizeof(float));
     }
     return true;
+}
+
+static bool gpu_check_is_within(slice s, int column) {
+    return column >= s.first && column < s.first + s.width;
 }
 
 static bool gpu_check_step(gpu_check *c, const step_span *spans, infer_error *err) {
@@ -221,11 +264,11 @@ static bool gpu_check_step(gpu_check *c, const step_span *spans, infer_error *er
     for (int i = 0; i < s.n_rows; i++)
         tokens[i] = (infer_token)(gpu_check_random(c) % (uint64_t)p->net->n_vocab);
     for (int block = 0; block < p->net->n_blocks; block++) {
-        // A row is the residual, and then any positions that a sparse attention indexer selected.
         for (int i = 0; i < s.n_rows * p->carried; i++) {
             float random = (float)(gpu_check_random(c) >> 40) * 0x1p-24F;
-            c->inputs[i] = i % p->carried < p->net->n_embd ? 2 * random - 1
-                                                           : floorf(GPU_CHECK_CONTEXT * random);
+            const bool is_index = gpu_check_is_within(p->selection, i % p->carried) ||
+                                  gpu_check_is_within(p->token, i % p->carried);
+            c->inputs[i] = is_index ? floorf(GPU_CHECK_CONTEXT * random) : 2 * random - 1;
         }
         memset(c->is_tie, 0, sizeof c->is_tie);
         bool is_lm_head = block == p->net->n_blocks - 1;
@@ -355,4 +398,5 @@ bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, inf
 #undef GPU_CHECK_QUANTIZED_ERROR
 #undef GPU_CHECK_SMALL
 #undef GPU_CHECK_EXPERTS
+#undef GPU_CHECK_SINKHORN
 #undef GPU_CHECK_FORMAT

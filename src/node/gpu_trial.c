@@ -35,6 +35,9 @@ typedef struct trial {
 // ---- The model
 
 static const char *trial_architecture(const architecture *arch) {
+    if (arch->channel_decay) return "glm5-next";
+    if (arch->residual != RESIDUAL_PLAIN) return arch->name;
+    if (arch->optional_qk_norm) return "minimax-m2";
     if (arch->latent) return "glm-dsa";
     return arch->delta_nets ? "qwen35moe" : arch->name;
 }
@@ -44,7 +47,7 @@ static void trial_read_tensors(trial *t, const gguf *g) {
     uint64_t bytes[FORMAT_ID_LIMIT] = {0}, total = 0;
     uint16_t most = FORMAT_Q8_0;
     for (const gguf_tensor *w = g->tensors; w < g->tensors + g->n_tensors; w++) {
-        if (w->dims[1] == 1) continue;
+        if (w->dims[1] == 1 || w->format->id == FORMAT_I32) continue;
         const format_id id = w->format->id;
         t->formats |= UINT64_C(1) << id;
         t->is_routed |= w->dims[2] > 1;

@@ -43,6 +43,7 @@ static void offload_mark_cpu_moe(const node_config *config, offload_marks *m) {
 }
 
 static bool offload_is_in_round(const network *net, const residual_block *b, eviction_round round) {
+    if (b->first_visit) return false; // it goes where its weights go
     switch (round) {
     case EVICT_EMBEDDING: return b->kind == BLOCK_EMBEDDING;
     case EVICT_EXPERTS: return block_is_routed(b);
@@ -106,9 +107,14 @@ void offload_mark(const node_config *config, offload_marks *marks) {
     const offload_marks wanted = *marks;
     offload_evict(config, marks, config->fit.n_evicted, EVICT_THE_REST);
     for (int i = 0; i < net->n_blocks; i++) {
+        const int first_visit = net->blocks[i].first_visit;
+        if (first_visit) {
+            marks->on_gpu[i] = marks->on_gpu[first_visit];
+            marks->has_stored_experts[i] = marks->has_stored_experts[first_visit];
+        }
         marks->on_cpu[i] =
             config->cpu.blocks[i] && (!marks->on_gpu[i] || marks->has_stored_experts[i]);
-        if (marks->has_stored_experts[i]) marks->n_with_stored_experts++;
+        if (marks->has_stored_experts[i] && !first_visit) marks->n_with_stored_experts++;
     }
     if (config->fit.n_evicted == 0) return;
 

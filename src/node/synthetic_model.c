@@ -39,8 +39,9 @@ static const gguf_tensor *synthetic_invent(void *user, const char *name, const u
     if (at == SYNTHETIC_TENSORS) return NULL;
     while (!strstr(name, s->shape.formats[rule].part)) rule++;
     bool is_exact =
-        dims[1] == 1 || strstr(name, "conv1d") || strstr(name, "gate_inp") || strstr(name, ".bias");
-    const format *f = format_find(is_exact ? FORMAT_F32 : s->shape.formats[rule].id);
+        dims[1] == 1 || dims[0] < GROUP || strstr(name, "gate_inp") || strstr(name, ".bias");
+    const format_id usual = is_exact ? FORMAT_F32 : s->shape.formats[rule].id;
+    const format *f = format_find(strstr(name, "tid2eid") ? FORMAT_I32 : usual);
     snprintf(s->names[at], SYNTHETIC_NAME, "%s", name);
     s->tensors[at] = (gguf_tensor){
         .name = text_of(s->names[at]),
@@ -85,7 +86,14 @@ static bool synthetic_fetch(void *user, const gguf_tensor *t, infer_error *err) 
     uint64_t seed = hash_checksum(0, t->name.data, t->name.size);
     bool is_decay = strstr(t->name.data, "ssm_a") && t->dims[1] == 1;
     bool is_norm = strstr(t->name.data, "norm") || strstr(t->name.data, "scale") ||
-                   strstr(t->name.data, "sinks") || strstr(t->name.data, "rope_freqs");
+                   strstr(t->name.data, "sinks") || strstr(t->name.data, "clip") ||
+                   strstr(t->name.data, "rope_freqs");
+    if (t->format->id == FORMAT_I32) { // the experts of hash routing, some of them twice
+        for (size_t at = 0; at < t->size; at += sizeof(uint32_t))
+            memcpy(bytes + at, &(uint32_t){(uint32_t)(synthetic_random(&seed) % 8)},
+                   sizeof(uint32_t));
+        return true;
+    }
     if (s->drawn != t->format) synthetic_draw_blocks(s, t->format);
     for (size_t at = 0, size = (size_t)t->format->block_bytes; at < t->size; at += size) {
         uint64_t random = synthetic_random(&seed);
@@ -96,8 +104,8 @@ static bool synthetic_fetch(void *user, const gguf_tensor *t, infer_error *err) 
     return true;
 }
 
-static void synthetic_add_key(synthetic_model *s, const char *prefix, text key, uint32_t type,
-                              const void *item, size_t size) {
+static gguf_value *synthetic_add_key(synthetic_model *s, const char *prefix, text key,
+                                     uint32_t type, const void *item, size_t size) {
     int at = s->gguf.n_values++;
     snprintf(s->keys[at], SYNTHETIC_NAME, "%s.%.*s", prefix, TEXT_ARGS(key));
     memcpy(s->items[at], item, size);
@@ -107,6 +115,7 @@ static void synthetic_add_key(synthetic_model *s, const char *prefix, text key, 
         .count = 1,
         .items = {.data = s->items[at], .size = size},
     };
+    return &s->values[at];
 }
 
 network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err) {
@@ -133,8 +142,13 @@ network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err)
     char *at = (char *)shape->keys;
     for (at += strspn(at, " "); *at; at += strspn(at, " ")) {
         text key = {at, strcspn(at, "=")};
-        uint32_t value = (uint32_t)strtoul(at + key.size + 1, &at, 10);
-        synthetic_add_key(s, shape->architecture, key, GGUF_TYPE_U32, &value, sizeof value);
+        int32_t items[SYNTHETIC_NAME / sizeof(int32_t)];
+        size_t n = 0;
+        for (at += key.size; n == 0 || *at == ','; n++) items[n] = (int32_t)strtol(at + 1, &at, 10);
+        gguf_value *v =
+            synthetic_add_key(s, shape->architecture, key, GGUF_TYPE_I32, items, n * sizeof *items);
+        v->count = n;
+        v->is_array = n > 1;
     }
     if (!gguf_sort_values(&s->gguf, err) || !network_load(&s->net, &s->gguf, a, err)) return NULL;
     if (!network_set_cache(&s->net, shape->cache_types[0], shape->cache_types[1], err)) return NULL;

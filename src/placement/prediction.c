@@ -112,8 +112,8 @@ static double prediction_slowest_rank(const placement_request *r, int block, int
     return slowest;
 }
 
-// Each block of a layer ends in an all-reduce, and a QK norm over all heads needs a small one more.
-// In prefill, one microbatch's all-reduce travels while the other is computed.
+// Each block but a connection ends in an all-reduce, and a QK norm over all heads needs a small one
+// more. In prefill, one microbatch's all-reduce travels while the other is computed.
 static double prediction_tensor_step(const placement_request *r, int n_rows) {
     const network *net = r->plan->net;
     const double n_values = (double)n_rows * net->n_embd;
@@ -123,8 +123,9 @@ static double prediction_tensor_step(const placement_request *r, int n_rows) {
         const residual_block *b = &net->blocks[i];
         bool has_two_parts = block_norms_all_heads(b);
         double compute = prediction_slowest_rank(r, i, has_two_parts ? 2 : 1, n_rows);
-        double all_reduce =
-            b->layer < 0 ? 0 : prediction_broadcast(r, n_values * PREDICTION_SUM_BYTES);
+        double all_reduce = b->layer < 0 || b->kind == BLOCK_CONNECTION
+                                ? 0
+                                : prediction_broadcast(r, n_values * PREDICTION_SUM_BYTES);
         seconds += n_rows > 1 ? fmax(compute, all_reduce) : compute + all_reduce;
         if (has_two_parts) seconds += small_message;
     }

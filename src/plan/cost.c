@@ -22,10 +22,10 @@ static void cost_add_branch(op_cost *cost, const op *o, const glu *g, int n_rows
 static void cost_add_state(op_cost *cost, const op *o, const step_span *span) {
     if (o->kind == OP_ATTEND || o->kind == OP_INDEX) {
         const attention *a = o->attention;
-        double most = attention_reach(a);
-        double n_read = fmin(span->position, most) + span->n_rows;
-        double n_seen =
-            fmin(span->position + (span->n_rows + 1) / 2.0, most); // by the average query
+        const int n_before = attention_count_keys(a, span->position);
+        const int middle = span->position + (span->n_rows + 1) / 2; // the average query
+        double n_read = n_before + (double)span->n_rows / attention_ratio(a);
+        double n_seen = attention_count_keys(a, middle);
         cost->bytes += (double)attention_row_bytes(a) * a->n_kv_heads * n_read;
         cost->multiply_adds +=
             (double)(a->head_dim + a->value_head_dim) * a->n_heads * span->n_rows * n_seen;

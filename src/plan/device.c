@@ -38,7 +38,8 @@ size_t transfer_op_bytes(const state_transfer *x, const op *o) {
     case OP_STATE_NONE: break;
     case OP_STATE_FULL_KV: return is_page ? n_positions * o->state.bytes : 0;
     case OP_STATE_WINDOW_KV: return is_page ? 0 : n_positions * o->state.bytes;
-    case OP_STATE_RECURRENT: return is_page ? 0 : o->state.bytes;
+    case OP_STATE_RECURRENT:
+    case OP_STATE_HISTORY: return is_page ? 0 : o->state.bytes;
     }
     return 0;
 }

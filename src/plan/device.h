@@ -33,6 +33,11 @@ typedef struct step_span {
     int is_version_1;
 } step_span;
 
+// The tokens before a span, the latest last, with -1 for those before the start.
+typedef struct step_context {
+    infer_token tokens[NGRAM_MAX_SIZE - 1];
+} step_context;
+
 // Under tensor parallelism, a QK norm over all heads (MiniMax) needs an all-reduce in the middle of
 // the block. The block then runs in two parts: up to the sums of squares, and from their means on.
 typedef enum step_part { STEP_WHOLE, STEP_TO_SQUARES, STEP_FROM_MEANS } step_part;
@@ -43,7 +48,8 @@ typedef struct step {
     int n_spans, n_rows, n_outputs;
     const infer_token *tokens;
     float *const *logits, *const *hidden; // a destination for each output row; NULL: not wanted
-    float *residual; // [n_rows][plan.carried]: the rows between ranges of blocks
+    float *residual;              // [n_rows][plan.carried]: the rows between ranges of blocks
+    const step_context *contexts; // of each span; NULL: n-grams are not looked up
 
     // The rest is for tensor parallelism.
     int n_candidates; // each rank may send only this many best logits; others are -INFINITY. 0: all
@@ -84,6 +90,16 @@ typedef struct state_transfer {
     int is_inward;    // into the device
     int is_version_1; // as in step_span
 } state_transfer;
+
+// The keys of a KV cache that a transfer holds: those whose runs lie within its positions.
+typedef struct key_range {
+    int first, end;
+} key_range;
+
+INFER_INLINE key_range transfer_keys(const state_transfer *x, const attention *a) {
+    const int first = divide_up(x->first, attention_ratio(a));
+    return (key_range){first, max_int(x->end / attention_ratio(a), first)};
+}
 
 // The size of a transfer: for one op (0 if it has no such state), and for a range of blocks.
 INFER_PRIVATE size_t transfer_op_bytes(const state_transfer *x, const op *o);

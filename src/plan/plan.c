@@ -1,225 +1,10 @@
-// plan.c: the forward pass. Each builder below turns one kind of block into ops.
-//
-// The equations are for one token. x is its residual, [n_embd], and W v is a mat-vec, with a bias
-// if the file has one. rmsnorm(v, w) = w * v / sqrt(mean(v^2) + epsilon). Unless a builder says
-// otherwise, h = rmsnorm(x, block.norm) is the block's input, and the block ends with x += y.
-#include "plan/plan.h"
+// plan.c: the forward pass. Each builder, here and in the other plan_*.c files, turns one kind of
+// block into ops. planner.h has the notation of their equations.
+#include "plan/planner.h"
 
-// Room for each block: 11 ops for MLA with an indexer and an output norm, OP_KEEP_OUTPUTS, a copy
-// for a drafter, and the 3 ops that a drafter's context block has for each attention block.
-enum { PLAN_MAX_BLOCK_OPS = 16 };
-
-typedef struct planner {
-    plan *plan;
-    const residual_block *block; // the block being planned
-    int used[N_BUFFERS];         // columns of each buffer that this block has taken
-    slice residual;
-    slice selection;   // an indexer's choice, if later blocks reuse it
-    bool outputs_only; // OP_KEEP_OUTPUTS has been added
-
-    // Unused room for the variants of blocks that some ops point to.
-    feed_forward *branches; // two for each block
-    attention *contexts;    // one for each block of a drafter
-} planner;
-
-// ---- Adding slices and ops
-
-// Takes the next `width` columns of a buffer. Every block starts again from column 0.
-static slice plan_slice(planner *p, buffer_id buffer, int width) {
-    const slice s = {buffer, p->used[buffer], width};
-    p->used[buffer] += round_up(width, GROUP);
-    p->plan->widths[buffer] = max_int(p->plan->widths[buffer], p->used[buffer]);
-    return s;
-}
-
-static op *plan_add(planner *p, op o) {
-    op *added = &p->plan->ops[p->plan->n_ops++];
-    *added = o;
-    added->block = p->block;
-    added->outputs_only = p->outputs_only;
-    return added;
-}
-
-// Starts an OP_MATMUL of rmsnorm(in, norm), or of `in` itself if `norm` is NULL. plan_product adds
-// its matrices, which share the work of norming and quantizing the input.
-static op *plan_matmul(planner *p, slice in, const weight *norm) {
-    return plan_add(p, (op){.kind = OP_MATMUL, .in = {in}, .norm = norm});
-}
-
-// Adds a matrix to an OP_MATMUL, and returns a new slice for the product. An absent matrix gives an
-// absent slice.
-static slice plan_product(planner *p, op *matmul, const weight *matrix, buffer_id buffer) {
-    if (!matrix) return (slice){0};
-    const int index = matmul->n_matrices++;
-    matmul->matrices[index] = matrix;
-    matmul->out[index] = plan_slice(p, buffer, matrix->n_out * matrix->n_experts);
-    return matmul->out[index];
-}
-
-// Adds an OP_MATMUL of one matrix that writes to a given slice.
-static op *plan_matmul_into(planner *p, slice out, const weight *matrix, slice in) {
-    return plan_add(
-        p,
-        (op){.kind = OP_MATMUL, .in = {in}, .out = {out}, .matrices = {matrix}, .n_matrices = 1});
-}
-
-// out = rmsnorm(in, norm), or a copy if `norm` is NULL.
-static op *plan_norm(planner *p, slice out, slice in, const weight *norm) {
-    return plan_add(p, (op){.kind = OP_NORM, .in = {in}, .out = {out}, .norm = norm});
-}
-
-// ---- The end of a block
-
-// Where a block's result y goes. Usually its last product adds y straight to the residual. A block
-// that norms y (Gemma) needs a slice for it, which plan_finish then adds to the residual.
-static slice plan_result(planner *p) {
-    return p->block->out_norm ? plan_slice(p, BUFFER_PRECISE, p->residual.width) : p->residual;
-}
-
-static bool plan_is_residual(slice result) { return result.buffer == BUFFER_RESIDUAL; }
-
-// x = out_scale * (x + rmsnorm(y, out_norm)), for a block that has an output norm.
-static void plan_finish(planner *p, slice result) {
-    if (!p->block->out_norm) return;
-    op *sum = plan_norm(p, p->residual, result, p->block->out_norm);
-    sum->adds = true;
-    sum->factor = p->block->out_scale;
-}
-
-// The output projection: y = W_out (rmsnorm(heads, norm) * gate(gates)). The norm and the gates may
-// be absent.
-static void plan_output(planner *p, const weight *out, slice heads, const weight *norm,
-                        op_gate gate, slice gates) {
-    const slice result = plan_result(p);
-    op *projection = plan_matmul_into(p, result, out, heads);
-    projection->norm = norm;
-    projection->in[1] = gates;
-    projection->gate = gates.width ? gate : GATE_NONE;
-    projection->adds = plan_is_residual(result);
-    plan_finish(p, result);
-}
-
-// ---- Attention
-
-static op_state plan_kv_cache(const attention *a) {
-    return (op_state){.kind = a->is_ring ? OP_STATE_WINDOW_KV : OP_STATE_FULL_KV,
-                      .slot = a->state_slot,
-                      .bytes = (size_t)a->n_kv_heads * attention_row_bytes(a)};
-}
-
-// A QK norm over all heads together (MiniMax):
-//
-//   q = rmsnorm(q, q_norm)     [n_heads * head_dim]
-//   k = rmsnorm(k, k_norm)     [n_kv_heads * head_dim]
-//
-// Under tensor parallelism a rank has only some of the heads. It writes its sums of squares, and
-// the step pauses for an all-reduce that turns them into the means of all heads; see step_part.
-static void plan_norm_all_heads(planner *p, const attention *a, slice q, slice k) {
-    const slice q_squares = p->plan->squares[0], k_squares = p->plan->squares[1];
-    if (q_squares.width) {
-        plan_add(p, (op){.kind = OP_SQUARES, .in = {q}, .out = {q_squares}});
-        plan_add(p, (op){.kind = OP_SQUARES, .in = {k}, .out = {k_squares}});
-    }
-    plan_add(p, (op){.kind = OP_NORM, .in = {q, q_squares}, .out = {q}, .norm = a->q_norm});
-    plan_add(p, (op){.kind = OP_NORM, .in = {k, k_squares}, .out = {k}, .norm = a->k_norm});
-}
-
-// Grouped-query attention (GQA). n_heads / n_kv_heads query heads share each KV head.
-//
-//   q = W_q h                            [n_heads][head_dim]
-//   k = W_k h                            [n_kv_heads][head_dim]
-//   v = W_v h                            [n_kv_heads][value_head_dim]
-//   q = score_scale * rope(rmsnorm(q))   each head; the norms are optional
-//   k = rope(rmsnorm(k))                 k and v join the KV cache, K and V
-//   o = softmax(q K^T) V                 [n_heads][value_head_dim]; causal, and within any window
-//   y = W_out (o * sigmoid(W_gate h))    [n_embd]; the gate is optional
-static void plan_attention(planner *p, const attention *a) {
-    op *inputs = plan_matmul(p, p->residual, p->block->norm);
-    const slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
-    const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
-    const slice v = a->v ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
-    const slice gates = plan_product(p, inputs, a->gate, BUFFER_PROJECTED);
-    const slice heads = plan_slice(p, BUFFER_MIXED, a->n_heads * a->value_head_dim);
-    if (a->norms_all_heads) plan_norm_all_heads(p, a, q, k);
-    plan_add(p, (op){.kind = OP_ROPE_STORE,
-                     .in = {q, k, v},
-                     .out = {q},
-                     .attention = a,
-                     .state = plan_kv_cache(a)});
-    plan_add(p, (op){.kind = OP_ATTEND, .in = {q}, .out = {heads}, .attention = a});
-    plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
-}
-
-// The indexer of sparse attention (DSA). It has a KV cache of its own, with keys only.
-//
-//   q = rope(q)                                    [n_heads][head_dim], of the indexer
-//   k = rope(layernorm(k))                         [head_dim]; joins the cache, K
-//   score[t] = sum over heads of gate * relu(q K[t])
-//   selection = the positions t that score best    [n_selected]
-static void plan_indexer(planner *p, const attention *indexer, slice q, slice k, slice gate,
-                         slice selection) {
-    plan_add(p, (op){.kind = OP_ROPE_STORE,
-                     .in = {q, k},
-                     .out = {q},
-                     .attention = indexer,
-                     .state = plan_kv_cache(indexer)});
-    plan_add(p, (op){.kind = OP_INDEX, .in = {q, gate}, .out = {selection}, .attention = indexer});
-}
-
-// Multi-head latent attention (MLA), in its absorbed form. The KV cache holds one latent of `rank`
-// values (value_head_dim) and one rotated key for each position, and all heads share them.
-//
-//   c        = rmsnorm(W_q_latent h)                    [q_lora_rank]; c = h without that matrix
-//   plain    = W_q c                                    [n_heads][n_plain]
-//   rotated  = W_q_rotated c                            [n_heads][n_rotated]
-//   l, r     = W_k h                                    [rank], [n_rotated]
-//   k        = (rmsnorm(l), rope(r))                    [head_dim]; joins the cache, K
-//   absorbed = W_absorb[head] plain                     [n_heads][rank]
-//   q        = score_scale * (absorbed, rope(rotated))  [n_heads][head_dim]
-//   o        = softmax(q K^T) K[:, :rank]               [n_heads][rank]; over any selection only
-//   heads    = W_restore[head] o                        [n_heads][n_values]
-//   y        = W_out heads                              [n_embd]
-//
-// An indexer projects its queries from c, and its key and gate from h.
-static void plan_latent_attention(planner *p, const attention *a) {
-    const attention no_indexer = {0};
-    const attention *indexer = a->indexer ? a->indexer : &no_indexer;
-
-    op *inputs = plan_matmul(p, p->residual, p->block->norm);
-    const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
-    const slice index_k = plan_product(p, inputs, indexer->k, BUFFER_PROJECTED);
-    const slice index_gate = plan_product(p, inputs, indexer->gate, BUFFER_PROJECTED);
-
-    op *queries = inputs;
-    if (a->q_latent) {
-        const slice latent = plan_product(p, inputs, a->q_latent, BUFFER_PROJECTED);
-        queries = plan_matmul(p, latent, a->q_latent_norm);
-    }
-    const slice plain = plan_product(p, queries, a->q, BUFFER_PROJECTED);
-    const slice rotated = plan_product(p, queries, a->q_rotated, BUFFER_PROJECTED);
-    const slice index_q = plan_product(p, queries, indexer->q, BUFFER_PROJECTED);
-
-    slice selection = p->selection;
-    if (a->indexer) {
-        if (!selection.width) selection = plan_slice(p, BUFFER_PRECISE, a->n_selected);
-        plan_indexer(p, indexer, index_q, index_k, index_gate, selection);
-    }
-
-    op *absorb = plan_matmul(p, plain, NULL);
-    const slice absorbed = plan_product(p, absorb, a->absorb, BUFFER_MIXED);
-    const slice q = plan_slice(p, BUFFER_PROJECTED, a->n_heads * a->head_dim);
-    plan_add(p, (op){.kind = OP_ROPE_STORE,
-                     .in = {absorbed, k, {0}, rotated},
-                     .out = {q},
-                     .attention = a,
-                     .state = plan_kv_cache(a)});
-    const slice attended = absorbed; // the same shape, and `absorbed` is no longer needed
-    plan_add(p, (op){.kind = OP_ATTEND, .in = {q, selection}, .out = {attended}, .attention = a});
-
-    op *restore = plan_matmul(p, attended, NULL);
-    const slice heads = plan_product(p, restore, a->restore, BUFFER_PROJECTED);
-    plan_output(p, a->out, heads, NULL, GATE_NONE, (slice){0});
-}
+// Room for each block. The most are 19 for a connection that takes in three messages, with
+// OP_KEEP_OUTPUTS and a copy for a drafter.
+enum { PLAN_MAX_BLOCK_OPS = 24 };
 
 // ---- Linear attention
 
@@ -234,14 +19,25 @@ static void plan_latent_attention(planner *p, const attention *a) {
 //   S     = decay S;  S += beta (v - S k) k^T     the delta rule
 //   o     = S q                                   [n_value_heads][n]
 //   y     = W_out (rmsnorm(o) * silu(W_gate h))   [n_embd]; the norm is of each head
+//
+// In KDA each of a head's n key channels has its own decay, and two products are of low rank:
+//
+//   decay = exp(least_log_decay * sigmoid(-decay_rate * (W_alpha W_alpha_down h + alpha_bias)))
+//   y     = W_out (rmsnorm(o) * sigmoid(W_gate W_gate_down h))
 static void plan_delta_net(planner *p, const delta_net *d) {
     op *inputs = plan_matmul(p, p->residual, p->block->norm);
     const slice q = plan_product(p, inputs, d->q, BUFFER_PROJECTED); // q, k and v must be adjacent
     const slice k = plan_product(p, inputs, d->k, BUFFER_PROJECTED);
     const slice v = plan_product(p, inputs, d->v, BUFFER_PROJECTED);
-    const slice gates = plan_product(p, inputs, d->gate, BUFFER_PROJECTED);
+    if (d->gate_down) inputs = plan_matmul(p, p->residual, p->block->norm);
+    slice gates = plan_product(p, inputs, d->gate_down ? d->gate_down : d->gate, BUFFER_PROJECTED);
     const slice beta = plan_product(p, inputs, d->beta, BUFFER_PROJECTED);
-    const slice alpha = plan_product(p, inputs, d->alpha, BUFFER_PROJECTED);
+    slice alpha =
+        plan_product(p, inputs, d->alpha_down ? d->alpha_down : d->alpha, BUFFER_PROJECTED);
+    if (d->gate_down) {
+        gates = plan_product(p, plan_matmul(p, gates, NULL), d->gate, BUFFER_PROJECTED);
+        alpha = plan_product(p, plan_matmul(p, alpha, NULL), d->alpha, BUFFER_PROJECTED);
+    }
     const slice heads = plan_slice(p, BUFFER_MIXED, v.width);
     const op_state state = {.kind = OP_STATE_RECURRENT,
                             .slot = d->state_slot,
@@ -251,7 +47,8 @@ static void plan_delta_net(planner *p, const delta_net *d) {
     plan_add(
         p,
         (op){.kind = OP_DELTA_RULE, .in = {q, k, v, beta, alpha}, .out = {heads}, .state = state});
-    plan_output(p, d->out, heads, d->out_norm, GATE_SILU, gates);
+    plan_output(p, d->out, heads, d->out_norm, d->has_sigmoid_gate ? GATE_SIGMOID : GATE_SILU,
+                gates);
 }
 
 // ---- Feed-forward
@@ -268,13 +65,14 @@ static void plan_dense(planner *p, const feed_forward *f, slice result) {
                      .norm = p->block->norm,
                      .feed_forward = f});
     op *down = plan_matmul_into(p, result, f->dense.down, hidden);
-    down->adds = plan_is_residual(result);
+    down->adds = plan_adds(p, result);
 }
 
 // A mixture of experts (MoE). Each expert, and the shared expert, is a dense feed-forward.
 //
 //   scores  = score_scale * W_router h                    [n_experts]
-//   p       = exp(scores), or sigmoid(scores)
+//   p       = exp(scores), sigmoid(scores) or sqrt(softplus(scores))
+//   p      *= the times that token_experts[token] lists the expert, in hash routing
 //   chosen  = the n_used best experts, by p + choice_bias
 //   w[e]    = routed_scale * p[e] / (the sum of p over chosen)
 //   y       = the sum over chosen of w[e] expert[e](h)    [n_embd]
@@ -283,19 +81,21 @@ static void plan_experts(planner *p, const feed_forward *f, slice result) {
     const weight *router_norm = f->router_norm ? f->router_norm : p->block->norm;
     const weight *expert_norm = f->routed_norm ? f->routed_norm : p->block->norm;
     const slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, f->n_used));
+    const slice token = plan_slice(p, BUFFER_PRECISE, f->token_experts ? 1 : 0);
+    if (token.width) plan_norm(p, token, p->plan->token, NULL);
     op *router = plan_matmul(p, p->residual, router_norm);
     router->feed_forward = f;
     const slice scores = plan_product(p, router, f->router, BUFFER_PRECISE);
     const slice shared_gate = plan_product(p, router, f->dense_gate, BUFFER_PRECISE);
     plan_add(p, (op){.kind = OP_FFN_UP,
-                     .in = {p->residual, {0}, scores, shared_gate},
+                     .in = {p->residual, {0}, scores, shared_gate, token},
                      .out = {hidden},
                      .norm = expert_norm,
                      .feed_forward = f});
     plan_add(p, (op){.kind = OP_FFN_DOWN,
                      .in = {hidden},
                      .out = {result},
-                     .adds = plan_is_residual(result),
+                     .adds = plan_adds(p, result),
                      .feed_forward = f});
 }
 
@@ -330,15 +130,20 @@ static void plan_feed_forward(planner *p, const feed_forward *f) {
 
 // ---- The two ends of the model
 
-// x = embedding_scale * token_embd[token]   [n_embd]
+// x = embedding_scale * token_embd[token]   [n_embd]; then normed, if the block has an out_norm
 static void plan_embedding(planner *p) {
-    plan_add(p, (op){.kind = OP_EMBED, .out = {p->residual}});
+    plan_add(p, (op){.kind = OP_EMBED, .out = {p->residual, p->plan->token}});
+    if (p->block->out_norm) plan_norm(p, p->residual, p->residual, p->block->out_norm);
+    if (p->ngrams.width) plan_add(p, (op){.kind = OP_NGRAMS, .out = {p->ngrams}});
 }
 
-// hidden = h            [n_embd]; for a caller that asks for it
+// hidden = h            [n_embd]; for a caller that asks for it; or an MTP layer's streams
 // logits = W_output h   [n_vocab]; then softcapped, if the model has a logit_cap
 static void plan_lm_head(planner *p, const weight *output) {
-    plan_add(p, (op){.kind = OP_HIDDEN, .in = {p->residual}, .norm = p->block->norm});
+    const bool gives_streams = p->plan->net->draft.kind == DRAFT_MTP && p->streams.width;
+    plan_add(p, (op){.kind = OP_HIDDEN,
+                     .in = {gives_streams ? p->streams : p->residual},
+                     .norm = p->block->norm});
     const slice logits = {BUFFER_LOGITS, 0, output->n_out};
     op *projection = plan_matmul_into(p, logits, output, p->residual);
     projection->norm = p->block->norm;
@@ -347,26 +152,29 @@ static void plan_lm_head(planner *p, const weight *output) {
 // ---- Drafters
 
 // Makes a drafter's input from the features, [n_features], which are hidden states of the target.
-// In MTP, x holds the token's embedding beforehand.
+// In MTP, x holds the token's embedding beforehand, and a model with streams does this for each.
 //
-//   MTP:     x = W_projection (rmsnorm(x, token_norm), rmsnorm(features, feature_norm))
+//   MTP:     x = W_projection (rmsnorm(x, token_norm), rmsnorm(features, feature_norms))
 //   DFlash:  x = W_projection features
 static void plan_join(planner *p, const draft_parts *d) {
-    slice in = p->plan->features;
-    if (d->token_norm) {
-        const slice token = plan_slice(p, BUFFER_PROJECTED, p->residual.width);
-        const slice features = plan_slice(p, BUFFER_PROJECTED, in.width);
-        plan_norm(p, token, p->residual, d->token_norm);
-        plan_norm(p, features, in, d->feature_norm);
-        in = (slice){token.buffer, token.first, token.width + features.width};
+    if (!d->token_norm) {
+        plan_matmul_into(p, p->residual, d->projection, p->plan->features);
+        return;
     }
-    plan_matmul_into(p, p->residual, d->projection, in);
+    const slice out = p->streams.width ? p->streams : p->residual;
+    const slice both = plan_slice(p, BUFFER_PROJECTED, 2 * p->residual.width);
+    plan_norm(p, plan_parts(p, both, 0, 1), p->residual, d->token_norm);
+    for (int i = 0; i < out.width / p->residual.width; i++) {
+        plan_norm(p, plan_parts(p, both, 1, 1), plan_parts(p, p->plan->features, i, 1),
+                  d->feature_norms[i]);
+        plan_matmul_into(p, plan_parts(p, out, i, 1), d->projection, both);
+    }
 }
 
 // Fills a drafter's KV caches for tokens that the target has run. After plan_join, each attention
 // block computes only its keys and values, all from the same x:
 //
-//   h    = rmsnorm(x), by that block's norm in MTP, and by feature_norm in DFlash
+//   h    = rmsnorm(x), by that block's norm in MTP, and by feature_norms in DFlash
 //   k, v = rope(rmsnorm(W_k h)), W_v h      these join that block's KV cache
 //
 // The caches are declared by the attention blocks' own ops, not by these.
@@ -378,7 +186,8 @@ static void plan_context(planner *p, const network *net) {
         *a = b->attention;
         a->n_heads = 0;                // there are no queries
         p->used[BUFFER_PROJECTED] = 0; // the previous keys and values have been stored
-        const weight *norm = net->draft.token_norm ? b->norm : net->draft.feature_norm;
+        if (b[-1].kind == BLOCK_CONNECTION) plan_connection(p, b - 1);
+        const weight *norm = net->draft.token_norm ? b->norm : net->draft.feature_norms[0];
         op *inputs = plan_matmul(p, p->residual, norm);
         const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
         const slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
@@ -387,13 +196,19 @@ static void plan_context(planner *p, const network *net) {
     }
 }
 
-// In a target: features[i] = x, if block `next` starts the layer of the drafter's tap i.
-static void plan_taps(planner *p, const network *net, int next) {
+// In a target: features[i] = x where the layer of the drafter's tap i starts. With connections, the
+// streams are up to date only after the first one from there on.
+static void plan_taps(planner *p, const network *net) {
+    const bool has_streams = net->residual != RESIDUAL_PLAIN;
     for (int i = 0; i < net->draft_inputs.n_taps; i++) {
-        if (network_layer_start(net, net->draft_inputs.taps[i]) != next) continue;
-        const slice feature = {BUFFER_RESIDUAL, p->plan->features.first + i * net->n_embd,
-                               net->n_embd};
-        plan_norm(p, feature, p->residual, NULL);
+        const int start = network_layer_start(net, net->draft_inputs.taps[i]);
+        const int index = has_streams ? min_int(start, net->n_blocks - 2) : start - 1;
+        const slice feature = plan_parts(p, p->plan->features, i, 1);
+        if (p->block != &net->blocks[index]) continue;
+        if (has_streams)
+            plan_read_streams(p, &p->block->connection, feature);
+        else
+            plan_norm(p, feature, p->residual, NULL);
     }
 }
 
@@ -410,41 +225,39 @@ static bool plan_needs_squares(const network *net) {
 static void plan_carried(planner *p, const network *net) {
     plan *result = p->plan;
     p->residual = plan_slice(p, BUFFER_RESIDUAL, net->n_embd);
-    slice last = p->residual;
-    if (net->shares_selections) {
-        p->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
-        last = p->selection;
-    }
+    plan_streams(p);
+    if (net->routes_by_token) result->token = plan_slice(p, BUFFER_RESIDUAL, 1);
+    if (net->shares_selections) result->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
     const int n_features = net->draft.n_features + net->draft_inputs.n_taps * net->n_embd;
-    result->features = p->residual;
-    if (n_features > 0) {
-        result->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
-        last = result->features;
-    }
+    result->features = net->residual == RESIDUAL_GATED ? p->streams : p->residual;
+    if (n_features > 0) result->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
     if (plan_needs_squares(net)) {
         result->squares[0] = plan_slice(p, BUFFER_RESIDUAL, 1);
         result->squares[1] = plan_slice(p, BUFFER_RESIDUAL, 1);
     }
-    result->carried = net->is_shard ? result->widths[BUFFER_RESIDUAL] : last.first + last.width;
+    const slice last = n_features > 0           ? result->features
+                       : net->shares_selections ? result->selection
+                                                : p->residual;
+    const bool is_padded = net->is_shard || net->residual != RESIDUAL_PLAIN;
+    result->carried = is_padded ? result->widths[BUFFER_RESIDUAL] : last.first + last.width;
 }
 
-// The first block that runs only on the rows whose outputs are wanted. In a feed-forward no row
-// affects another, so a final one can skip the other rows too, unless a drafter reads them.
+// The first block that runs only on the rows whose outputs are wanted. In most feed-forwards no row
+// affects another, so a final one and its connections can skip the other rows too, unless a drafter
+// reads them.
 static int plan_first_output_block(const network *net) {
-    const int lm_head = net->n_blocks - 1;
-    const bool ends_with_feed_forward = net->blocks[lm_head - 1].kind == BLOCK_FEED_FORWARD;
-    return ends_with_feed_forward && !net->draft_inputs.keeps_rows ? lm_head - 1 : lm_head;
+    const int lm_head = net->n_blocks - 1, n_connections = net->residual != RESIDUAL_PLAIN;
+    const residual_block *last = &net->blocks[lm_head - 1 - n_connections];
+    if (net->draft_inputs.keeps_rows) return lm_head;
+    if (last->kind != BLOCK_FEED_FORWARD || last->out_conv.taps[0]) return lm_head - n_connections;
+    return lm_head - 1 - 2 * n_connections;
 }
 
 static void plan_block(planner *p, const network *net, const residual_block *b) {
     switch (b->kind) {
     case BLOCK_EMBEDDING: plan_embedding(p); break;
-    case BLOCK_ATTENTION:
-        if (attention_is_latent(&b->attention))
-            plan_latent_attention(p, &b->attention);
-        else
-            plan_attention(p, &b->attention);
-        break;
+    case BLOCK_CONNECTION: plan_connection(p, b); break;
+    case BLOCK_ATTENTION: plan_attention(p, &b->attention); break;
     case BLOCK_DELTA_NET: plan_delta_net(p, &b->delta_net); break;
     case BLOCK_FEED_FORWARD: plan_feed_forward(p, &b->feed_forward); break;
     case BLOCK_LM_HEAD: plan_lm_head(p, b->vocabulary); break;
@@ -468,11 +281,13 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
         if (i == plan_first_output_block(net)) {
-            plan_add(&p, (op){.kind = OP_KEEP_OUTPUTS, .in = {p.residual}, .out = {p.residual}});
+            slice kept = p.residual;
+            if (net->residual != RESIDUAL_PLAIN) kept.width = result->carried;
+            plan_add(&p, (op){.kind = OP_KEEP_OUTPUTS, .in = {kept}, .out = {kept}});
             p.outputs_only = true;
         }
         plan_block(&p, net, p.block);
-        plan_taps(&p, net, i + 1);
+        plan_taps(&p, net);
         result->first_op[i + 1] = result->n_ops;
     }
     INFER_ASSERT(result->n_ops <= PLAN_MAX_BLOCK_OPS * net->n_blocks);
@@ -481,6 +296,8 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
 
 static const char *op_matmul_name(const op *o) {
     if (o->feed_forward) return "router";
+    if (o->block->kind == BLOCK_CONNECTION) return "gates";
+    if (o->out[0].buffer == BUFFER_PRECISE && o->in[0].buffer == BUFFER_RESIDUAL) return "inputs";
     if (o->matrices[0]->n_experts > 1) return "heads";
     if (o->out[0].buffer == BUFFER_PROJECTED) return "inputs";
     return o->out[0].buffer == BUFFER_LOGITS ? "logits" : "output";
@@ -488,10 +305,14 @@ static const char *op_matmul_name(const op *o) {
 
 const char *op_name(const op *o) {
     static const char names[][12] = {
-        [OP_EMBED] = "embed",       [OP_ROPE_STORE] = "cache",    [OP_ATTEND] = "attend",
-        [OP_CONVOLVE] = "convolve", [OP_DELTA_RULE] = "recur",    [OP_FFN_UP] = "expand",
-        [OP_FFN_DOWN] = "combine",  [OP_KEEP_OUTPUTS] = "select", [OP_HIDDEN] = "hidden",
-        [OP_NORM] = "norm",         [OP_SQUARES] = "squares",     [OP_INDEX] = "index",
+        [OP_EMBED] = "embed",       [OP_ROPE_STORE] = "cache",     [OP_ATTEND] = "attend",
+        [OP_CONVOLVE] = "convolve", [OP_DELTA_RULE] = "recur",     [OP_FFN_UP] = "expand",
+        [OP_FFN_DOWN] = "combine",  [OP_KEEP_OUTPUTS] = "select",  [OP_HIDDEN] = "hidden",
+        [OP_NORM] = "norm",         [OP_SQUARES] = "squares",      [OP_INDEX] = "index",
+        [OP_NGRAMS] = "n-grams",    [OP_SHORT_CONV] = "convolve",  [OP_POOL] = "pool",
+        [OP_REMEMBER] = "history",  [OP_RELATIVE_BIAS] = "bias",   [OP_UPDATE_STREAMS] = "update",
+        [OP_GATE_STREAMS] = "read", [OP_WEIGH_STREAMS] = "read",   [OP_GATE_NGRAMS] = "n-grams",
+        [OP_DEPTH_MIX] = "read",    [OP_GATE_MESSAGE] = "message",
     };
     return o->kind == OP_MATMUL ? op_matmul_name(o) : names[o->kind];
 }

@@ -125,7 +125,7 @@ static void gpu_read_outputs(const gpu *g, const step *s, const gpu_pass *pass) 
                    (size_t)net->n_vocab * sizeof(float));
         if (hidden)
             memcpy(hidden, g->readback.mapped + gpu_readback_hidden(g) + row * stride,
-                   (size_t)net->n_embd * sizeof(float));
+                   (size_t)plan_hidden_width(g->config.plan) * sizeof(float));
     }
 }
 

@@ -169,7 +169,7 @@ bool gpu_run_stored_experts(gpu *g, const step *s, const op *up, gpu_pass *pass,
         .gpu = g,
         .step = s,
         .up = up,
-        .cache = &g->stored.caches[up->block - g->config.plan->net->blocks],
+        .cache = &g->stored.caches[up->feed_forward->routed.up->block],
         .n_rows = up->outputs_only ? s->n_outputs : s->n_rows,
         .pass = {first_op, first_op, s->n_rows, s->n_spans, .n_outputs = s->n_outputs}};
     if (!expert_step_count(&x, err)) return false;

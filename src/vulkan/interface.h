@@ -45,22 +45,37 @@ GPU_CONSTANT(GPU_ID_RUN, 20);     // the most groups that a thread of a mat-vec 
 GPU_CONSTANT(GPU_ID_COMPACT, 21); // which rows are compact
 GPU_CONSTANT(GPU_COMPACT_INPUT, 1);
 GPU_CONSTANT(GPU_COMPACT_OUTPUT, 2);
-GPU_CONSTANT(GPU_ID_ROUTER, 22); // ids 22 to 26: the shape of a MoE router; see route.glsl
-GPU_CONSTANT(GPU_N_IDS, 27);
+GPU_CONSTANT(GPU_ID_ROUTER, 22);     // ids 22 to 27: the shape of a MoE router; see route.glsl
+GPU_CONSTANT(GPU_ID_POOLING, 28);    // ids 28 to 30: more of the shape of attention
+GPU_CONSTANT(GPU_ID_PARAMETERS, 31); // ids 31 to 33: floats, such as an activation's limits
+GPU_CONSTANT(GPU_ID_ROW_OP, 34);     // ids 34 to 41: the shape of an op on rows; see row_op.glsl
+GPU_CONSTANT(GPU_N_IDS, 42);
 
-// Flags of an attention block, for id 19.
+// Flags of an attention block or a delta net, for id 19.
 GPU_CONSTANT(GPU_LATENT, 1);   // MLA
 GPU_CONSTANT(GPU_ADJACENT, 2); // RoPE rotates adjacent pairs
 GPU_CONSTANT(GPU_NORMS_QUERIES, 4);
 GPU_CONSTANT(GPU_NORMS_KEYS, 8);
 GPU_CONSTANT(GPU_NORMS_VALUES, 16);
 GPU_CONSTANT(GPU_HAS_SINKS, 32);
-GPU_CONSTANT(GPU_IS_RING, 64);    // the cache is a sliding window's ring buffer
-GPU_CONSTANT(GPU_SEES_SPAN, 128); // attention within a span is not causal
+GPU_CONSTANT(GPU_IS_RING, 64);           // the cache is a sliding window's ring buffer
+GPU_CONSTANT(GPU_SEES_SPAN, 128);        // attention within a span is not causal
+GPU_CONSTANT(GPU_LAYER_NORM, 256);       // the keys' norm is a LayerNorm
+GPU_CONSTANT(GPU_PLAIN_QUERY_NORM, 512); // the queries' norm has no weight
+GPU_CONSTANT(GPU_CLIPS, 1024);
+GPU_CONSTANT(GPU_ROW_SINKS, 2048); // each row has its own sinks
+GPU_CONSTANT(GPU_UNDOES_ROPE, 4096);
+GPU_CONSTANT(GPU_HAS_GATES, 8192);      // of an indexer's heads
+GPU_CONSTANT(GPU_CHANNEL_DECAY, 16384); // KDA
 
 // Flags of a router, for id 24.
 GPU_CONSTANT(GPU_HAS_SIGMOID, 1);
 GPU_CONSTANT(GPU_HAS_CHOICE_BIAS, 2);
+GPU_CONSTANT(GPU_HAS_SQRT_SOFTPLUS, 4);
+
+// Flags of a short convolution, for GPU_ID_ACTIVATION.
+GPU_CONSTANT(GPU_ADDS_INPUT, 1);
+GPU_CONSTANT(GPU_HAS_SILU, 2);
 
 // Values of GPU_ID_MODE. The last three are for prepare.comp.
 GPU_CONSTANT(GPU_STORE, 0);    // y = the result
@@ -118,7 +133,7 @@ GPU_STRUCT(gpu_tile) { uint32_t expert, first, n; };
 // window form a ring buffer.
 GPU_CONSTANT(GPU_KV_TILE, 64);
 GPU_CONSTANT(GPU_MAX_SPLITS, 128); // the most workgroups that share a query's keys (split-K)
-// A replay log entry after its key: 32 values, beta, the decay and padding.
+// A replay log entry after its key: 32 values, beta, the decay and padding. KDA's decays follow.
 GPU_CONSTANT(GPU_LOG_ENTRY_FLOATS, 36);
 
 // ---- The push constants of each shader
@@ -139,6 +154,7 @@ GPU_STRUCT(gpu_heads) {
 GPU_STRUCT(gpu_embed) {
     uint64_t rows, slabs, y;
     uint32_t stride, n_groups;
+    uint32_t token_group; // the group of the row that starts with the token; 0: none
     float scale;
 };
 
@@ -147,8 +163,10 @@ GPU_STRUCT(gpu_keep_outputs) {
     uint32_t stride, n_outputs;
 };
 
+// In hash routing, `bias` is the table of each token's experts.
 GPU_STRUCT(gpu_route) {
-    uint64_t scores, dense_scores, choices, bias, expert_scales;
+    uint64_t scores, choices, bias, expert_scales;
+    int32_t dense_column, token_column; // from the scores; 0: absent
     uint32_t stride;
     uint32_t n_rows;
 };
@@ -195,7 +213,7 @@ GPU_STRUCT(gpu_gather) {
 };
 
 // With MLA, v is the RoPE part of the queries. For a sparse-attention indexer, q_norm is the bias
-// of the keys' LayerNorm.
+// of the keys' LayerNorm. With a clip, it has the queries' scales.
 GPU_STRUCT(gpu_rope_store) {
     gpu_heads heads;
     uint64_t rows, q, k, v, q_norm, k_norm, queries;
@@ -208,7 +226,11 @@ GPU_STRUCT(gpu_rope_store) {
 GPU_STRUCT(gpu_attend) {
     gpu_heads heads;
     uint64_t queries, selections, partials, sinks, y;
+    uint64_t bias, rope_freqs;
     uint32_t selection_stride, y_stride, first_run;
+    uint32_t stride;                              // of the bias, and of the rows' sinks
+    uint32_t compressed_tiles, compressed_offset; // as in gpu_heads
+    float magnitude;
 };
 
 GPU_STRUCT(gpu_index) {
@@ -217,11 +239,22 @@ GPU_STRUCT(gpu_index) {
     uint32_t stride, y_stride, first_row, depth;
 };
 
+GPU_CONSTANT(GPU_ROW_OP_INPUTS, 4);
+
+GPU_STRUCT(gpu_row_op) {
+    uint64_t rows, spans;
+    uint64_t slices[6], vectors[4]; // the op's first four inputs, and then its first two outputs
+    uint32_t strides[6];
+    uint32_t history; // where it starts in the session's state
+    float epsilon;
+};
+
 GPU_STRUCT(gpu_peak) {
     uint64_t x, y;
     uint32_t n; // quads to read, or products of tiles, for each workgroup
 };
 
+// In KDA, `taps` has all the taps of q, of k and of v.
 GPU_STRUCT(gpu_delta) {
     uint64_t spans, x, y, taps[4], decay_rate, alpha_bias;
     uint32_t state;      // where this block's recurrent state starts in the session's

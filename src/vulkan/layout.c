@@ -25,7 +25,8 @@ static uint64_t layout_kv_bytes(const attention *a) {
 bool gpu_can_run(const plan *p, int index) {
     const residual_block *b = &p->net->blocks[index];
     for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++)
-        if (max_int(o->in[0].width, p->net->n_embd) > LAYOUT_MAX_WIDTH) return false;
+        if (max_int(o->in[0].width, p->net->n_embd) > LAYOUT_MAX_WIDTH || o->kind == OP_NGRAMS)
+            return false;
     switch (b->kind) {
     case BLOCK_ATTENTION:
         return layout_kv_bytes(&b->attention) <= LAYOUT_MAX_KV_BYTES &&
@@ -117,9 +118,9 @@ static uint64_t layout_recurrent_floats(const delta_net *d) {
 }
 
 static uint64_t layout_replay_log_floats(const delta_net *d) {
-    uint64_t n = (uint64_t)d->head_size;
-    return (uint64_t)delta_net_heads(d) * n +
-           (uint64_t)d->n_value_heads * n / GROUP * (n + GPU_LOG_ENTRY_FLOATS);
+    const uint64_t n = (uint64_t)d->head_size;
+    const uint64_t entry = (delta_net_decays_by_channel(d) ? 2 : 1) * n + GPU_LOG_ENTRY_FLOATS;
+    return (uint64_t)delta_net_heads(d) * n + (uint64_t)d->n_value_heads * n / GROUP * entry;
 }
 
 static bool layout_owns(const gpu_config *config, const op *o) {
@@ -132,7 +133,7 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     uint64_t token_bytes = 0;
     for (const op *o = p->ops; o < end; o++)
         if (o->state.kind == OP_STATE_FULL_KV && layout_owns(config, o))
-            token_bytes += layout_kv_bytes(o->attention);
+            token_bytes += layout_kv_bytes(o->attention) / (uint64_t)attention_ratio(o->attention);
     int n_ctx = max_int(config->n_ctx, config->n_ctx_loaded);
     l->page_tokens = GPU_KV_TILE;
     while (l->page_tokens < min_int(n_ctx, LAYOUT_PAGE_TOKENS) &&
@@ -149,10 +150,15 @@ static void layout_state(gpu_layout *l, const gpu_config *config) {
     }
     l->fixed_floats = fixed_bytes / sizeof(float);
     for (const op *o = p->ops; o < end; o++) {
+        if (o->state.kind != OP_STATE_HISTORY || !layout_owns(config, o)) continue;
+        l->offsets[o->state.slot] = (uint32_t)l->fixed_floats;
+        l->fixed_floats += 2 * op_history_floats(p, o);
+    }
+    for (const op *o = p->ops; o < end; o++) {
         if (o->state.kind != OP_STATE_RECURRENT || !layout_owns(config, o)) continue;
-        l->offsets[o->block - p->net->blocks] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
+        l->offsets[o->state.slot] = (uint32_t)(l->fixed_floats + l->recurrent_floats);
         l->recurrent_floats += layout_recurrent_floats(&o->block->delta_net);
-        l->replay_log_offsets[o->block - p->net->blocks] = (uint32_t)l->replay_log_floats;
+        l->replay_log_offsets[o->state.slot] = (uint32_t)l->replay_log_floats;
         l->replay_log_floats +=
             p->net->draft_inputs.n_tentative * layout_replay_log_floats(&o->block->delta_net);
     }

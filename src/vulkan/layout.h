@@ -48,13 +48,15 @@ typedef struct gpu_layout {
     int page_tokens;
     uint64_t page_bytes;
     int n_batch;
-    // A session's state holds, in order: the KV page table and the sliding windows (fixed_floats),
-    // the recurrent state and its checkpoint (recurrent_floats each), and the replay logs.
+    // A session's state holds, in order: the KV page table, the windows and the histories
+    // (fixed_floats), the recurrent state and its checkpoint (recurrent_floats each), and the
+    // replay logs.
     uint64_t fixed_floats;
     uint64_t recurrent_floats;
     uint64_t replay_log_floats;
-    uint32_t offsets[NETWORK_MAX_BLOCKS]; // of each block's recurrent state, in floats
-    // Where each block's replay log starts among the logs, in floats.
+    uint32_t
+        offsets[NETWORK_MAX_BLOCKS]; // by state slot: of a recurrent state or a history, in floats
+    // Where each slot's replay log starts among the logs, in floats.
     uint32_t replay_log_offsets[NETWORK_MAX_BLOCKS];
     uint32_t cache_offsets[NETWORK_MAX_BLOCKS]; // of each KV cache in a page or the state, in quads
 } gpu_layout;
@@ -80,25 +82,25 @@ INFER_INLINE uint32_t gpu_attend_shared_bytes(const attention *a, int n_queries)
 // Returns the KV cache bytes of one position of one KV head.
 INFER_INLINE uint64_t gpu_kv_bytes(const attention *a) {
     return format_bytes(a->key_format, gpu_padded_dim(a->head_dim)) +
-           (attention_is_latent(a)
-                ? 0
-                : format_bytes(a->value_format, gpu_padded_dim(a->value_head_dim)));
+           (a->is_latent ? 0 : format_bytes(a->value_format, gpu_padded_dim(a->value_head_dim)));
 }
 
 INFER_INLINE uint64_t gpu_state_bytes(const gpu_layout *l) {
     return (l->fixed_floats + 2 * l->recurrent_floats + l->replay_log_floats) * sizeof(float);
 }
 
+// A page holds at least one tile of pooled keys, so those may be in an earlier page than their
+// tokens.
 INFER_INLINE int gpu_page_tiles(const gpu_layout *l, const attention *a) {
     return divide_up(a->is_ring ? a->window - 1 + attention_window_slack(l->n_batch)
-                                : l->page_tokens,
+                                : divide_up(l->page_tokens, attention_ratio(a)),
                      GPU_KV_TILE);
 }
 
 // Returns the most keys that one run of queries reads.
 INFER_INLINE int gpu_max_keys(const attention *a, int depth) {
-    if (a->window) return min_int(depth, a->window + 2 * GPU_KV_TILE);
-    return a->n_selected ? min_int(depth, a->n_selected) : depth;
+    if (a->window && !attention_lists_keys(a)) return min_int(depth, a->window + 2 * GPU_KV_TILE);
+    return attention_most_keys(a, depth);
 }
 
 INFER_INLINE int gpu_max_splits(const attention *a, int depth) {

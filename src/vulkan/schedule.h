@@ -3,6 +3,7 @@
 #ifndef INFER_SCHEDULE_H
 #define INFER_SCHEDULE_H
 
+#include "base/number.h"
 #include "vulkan/layout.h"
 
 #ifdef INFER_VULKAN
@@ -11,7 +12,9 @@
 // clang-format off
 #define GPU_PLAIN_SHADERS(X) \
     X(combine) X(conv_history) X(delta_rule) X(embed) X(experts) X(gather) X(keep_outputs) \
-    X(matvec) X(merge) X(prepare) X(rope_store) X(route) X(score) X(sort) X(top_k)
+    X(matvec) X(merge) X(prepare) X(rope_store) X(route) X(score) X(sort) X(top_k) \
+    X(depth_mix) X(gate_message) X(gate_ngrams) X(gate_streams) X(pool) X(relative_bias) \
+    X(remember) X(short_conv) X(update_streams) X(weigh_streams)
 // clang-format on
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm) X(peak)
 
@@ -36,7 +39,11 @@ typedef struct gpu_variant {
     uint32_t run, compact;
     uint32_t n_experts, n_used, router_flags;
     uint32_t score_scale, routed_scale; // the bits of floats
-    uint32_t subgroup_size;             // not a constant, but a requirement; 0: the GPU's usual one
+    uint32_t n_listed_tokens;
+    uint32_t selected_run, ratio, first_rotated;
+    uint32_t parameters[3]; // the bits of floats
+    uint32_t widths[6], history_depth, history_length;
+    uint32_t subgroup_size; // not a constant, but a requirement; 0: the GPU's usual one
 } gpu_variant;
 
 enum { GPU_PUSH_BYTES = 128 }; // the size of push constants that Vulkan guarantees
@@ -57,6 +64,7 @@ typedef struct gpu_dispatch {
         gpu_attend attend;
         gpu_index index;
         gpu_delta delta;
+        gpu_row_op row_op;
         gpu_peak peak;
         uint8_t bytes[GPU_PUSH_BYTES];
     } arguments;
@@ -167,6 +175,11 @@ INFER_PRIVATE void schedule_rope_store(gpu_scheduler *s);
 INFER_PRIVATE void schedule_attend(gpu_scheduler *s);
 INFER_PRIVATE void schedule_index(gpu_scheduler *s);
 
+// ---- schedule_rows.c
+
+// Any of the ops that work on each row alone, from OP_SHORT_CONV on.
+INFER_PRIVATE void schedule_row_op(gpu_scheduler *s, gpu_shader shader);
+
 // ---- schedule.c
 
 // Declares an access by the next dispatch, and returns its address. This is the only way to get a
@@ -239,6 +252,18 @@ INFER_INLINE gpu_variant gpu_variant_of(gpu_shader shader) {
     return (gpu_variant){.shader = shader,
                          .formats = {GPU_NO_FORMAT, GPU_NO_FORMAT, GPU_NO_FORMAT, GPU_NO_FORMAT},
                          .mode = GPU_STORE};
+}
+
+INFER_INLINE void gpu_variant_set_parameters(gpu_variant *v, float first, float second,
+                                             float third) {
+    v->parameters[0] = float_to_bits(first);
+    v->parameters[1] = float_to_bits(second);
+    v->parameters[2] = float_to_bits(third);
+}
+
+INFER_INLINE void gpu_variant_set_activation(gpu_variant *v, const feed_forward *f) {
+    v->activation = f->activation;
+    gpu_variant_set_parameters(v, f->gate_limit, f->up_limit, 0);
 }
 
 // Adds the matrix's format to those that the pipeline reads.

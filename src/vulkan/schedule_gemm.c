@@ -36,7 +36,7 @@ static gpu_dispatch gemm_begin(gpu_scheduler *s, const weight *w, const weight *
                                                      v->formats[1] == GPU_NO_FORMAT;
     v->mode = up ? GPU_FFN_UP : GPU_STORE;
     v->cap = float_to_bits(op_cap(s->plan, s->op));
-    if (up) v->activation = s->op->feed_forward->activation;
+    if (up) gpu_variant_set_activation(v, s->op->feed_forward);
     v->outputs = is_narrow ? 64 : 128;
     v->tokens = min_int(may_be_large && s->n_rows > 192 ? 128 : 64, s->adapter->tuning.gemm_tokens);
     if (is_narrow || s->n_rows <= 32) v->tokens = 32;

@@ -119,7 +119,7 @@ void matvec_ffn_up(gpu_scheduler *s, bool routes) {
     gpu_experts *a = &d.arguments.experts;
     gpu_variant *v = &d.variant;
     v->mode = GPU_FFN_UP;
-    v->activation = f->activation;
+    gpu_variant_set_activation(v, f);
     v->outputs = matvec_rows(s, v, most, most->n_in, 2 * out.width, 2 * GPU_PANEL_ROWS) / 2;
     matvec_count_branches(s, &d, plan_expert_column(f, 0), gpu_expert_width(f));
     if (routes)

@@ -18,6 +18,7 @@ static void schedule_embed(gpu_scheduler *s) {
                                     .y = schedule_writes_all(s, (gpu_buffer)out.buffer),
                                     .stride = schedule_stride(s, out),
                                     .n_groups = n_groups,
+                                    .token_group = s->op->out[1].first / GROUP,
                                     .scale = s->plan->net->embedding_scale};
     schedule_dispatch(s, d);
 }
@@ -40,14 +41,13 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
     const delta_net *d = &s->op->block->delta_net;
     const slice *in = s->op->in;
     const gpu_layout *l = &s->places->layout;
-    ptrdiff_t block = s->op->block - s->plan->net->blocks;
     gpu_delta a = {.spans = schedule_reads_all(s, GPU_SPANS),
                    .decay_rate = schedule_vector(s, d->decay_rate),
                    .alpha_bias = schedule_vector(s, d->alpha_bias),
-                   .state = l->offsets[block],
+                   .state = l->offsets[d->state_slot],
                    .checkpoint = (uint32_t)l->recurrent_floats,
                    .replay_log = (uint32_t)(l->fixed_floats + 2 * l->recurrent_floats +
-                                            l->replay_log_offsets[block]),
+                                            l->replay_log_offsets[d->state_slot]),
                    .log_capacity = s->plan->net->draft_inputs.n_tentative,
                    .x_stride = schedule_stride(s, in[0]),
                    .y_stride = schedule_stride(s, s->op->out[0]),
@@ -58,6 +58,8 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
                    .beta = in[3].first - in[0].first,
                    .alpha = in[4].first - in[0].first};
     for (int i = 0; i < CONV_TAPS; i++) a.taps[i] = schedule_vector(s, d->taps[i]);
+    for (int i = 0; i < COUNT_OF(d->own_taps) && d->own_taps[i]; i++)
+        a.taps[i] = schedule_vector(s, d->own_taps[i]);
     for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, in[i]);
     a.x = schedule_reads(s, in[0]);
     schedule_writes_all(s, GPU_STATE);
@@ -74,6 +76,8 @@ static void schedule_delta_rule(gpu_scheduler *s) {
                       .load = schedule_load(s, 16 * n_floats * s->n_rows, // with no matrix units
                                             8 * n_floats * s->pass.n_spans)};
     d.variant.size = net->head_size;
+    if (delta_net_decays_by_channel(net)) d.variant.head_flags = GPU_CHANNEL_DECAY;
+    gpu_variant_set_parameters(&d.variant, net->least_log_decay, 0, 0);
     d.variant.tokens = s->n_rows == 1 ? 1 : GPU_FEW_ROWS;
     d.variant.compact = schedule_compact(s, s->op->in[0], out);
     d.arguments.delta.y = schedule_writes(s, out);
@@ -106,7 +110,8 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_MATMUL: schedule_matmul(s); break;
         case OP_ROPE_STORE: schedule_rope_store(s); break;
         case OP_ATTEND: schedule_attend(s); break;
-        case OP_CONVOLVE: break;
+        case OP_CONVOLVE:
+        case OP_NGRAMS: break;
         case OP_DELTA_RULE: schedule_delta_rule(s); break;
         case OP_FFN_UP: schedule_ffn_up(s); break;
         case OP_FFN_DOWN: schedule_ffn_down(s); break;
@@ -115,6 +120,16 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_SQUARES:
         case OP_NORM: schedule_norm(s); break;
         case OP_INDEX: schedule_index(s); break;
+        case OP_SHORT_CONV: schedule_row_op(s, SHADER_short_conv); break;
+        case OP_POOL: schedule_row_op(s, SHADER_pool); break;
+        case OP_REMEMBER: schedule_row_op(s, SHADER_remember); break;
+        case OP_RELATIVE_BIAS: schedule_row_op(s, SHADER_relative_bias); break;
+        case OP_UPDATE_STREAMS: schedule_row_op(s, SHADER_update_streams); break;
+        case OP_GATE_STREAMS: schedule_row_op(s, SHADER_gate_streams); break;
+        case OP_WEIGH_STREAMS: schedule_row_op(s, SHADER_weigh_streams); break;
+        case OP_GATE_NGRAMS: schedule_row_op(s, SHADER_gate_ngrams); break;
+        case OP_DEPTH_MIX: schedule_row_op(s, SHADER_depth_mix); break;
+        case OP_GATE_MESSAGE: schedule_row_op(s, SHADER_gate_message); break;
         }
     }
 }

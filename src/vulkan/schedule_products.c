@@ -28,18 +28,28 @@ double schedule_product_load(const gpu_scheduler *s, const weight *w, int n_toke
 
 // ---- Matmul and feed-forward
 
+// Declares a read of a slice in the buffer of the router's scores. Returns its distance from them.
+static int products_read_beside_scores(gpu_scheduler *s, slice x) {
+    schedule_reads(s, x);
+    return x.width ? x.first - s->op->in[2].first : 0;
+}
+
 gpu_route schedule_router(gpu_scheduler *s, gpu_variant *v) {
     const feed_forward *f = s->op->feed_forward;
     v->n_experts = f->n_experts;
     v->n_used = f->n_used;
-    if (f->has_sigmoid) v->router_flags |= GPU_HAS_SIGMOID;
+    if (f->gating == GATING_SIGMOID) v->router_flags |= GPU_HAS_SIGMOID;
+    if (f->gating == GATING_SQRT_SOFTPLUS) v->router_flags |= GPU_HAS_SQRT_SOFTPLUS;
+    if (f->token_experts) v->n_listed_tokens = f->token_experts->n_out / f->n_used;
     if (f->choice_bias) v->router_flags |= GPU_HAS_CHOICE_BIAS;
     v->score_scale = float_to_bits(f->score_scale);
     v->routed_scale = float_to_bits(f->routed_scale);
     return (gpu_route){.scores = schedule_reads(s, s->op->in[2]),
-                       .dense_scores = schedule_reads(s, s->op->in[3]),
+                       .dense_column = products_read_beside_scores(s, s->op->in[3]),
+                       .token_column = products_read_beside_scores(s, s->op->in[4]),
                        .choices = schedule_writes_all(s, GPU_CHOICES),
-                       .bias = schedule_vector(s, f->choice_bias),
+                       .bias =
+                           schedule_vector(s, f->token_experts ? f->token_experts : f->choice_bias),
                        .expert_scales = schedule_vector(s, f->expert_scales),
                        .stride = schedule_stride(s, s->op->in[2]),
                        .n_rows = s->n_rows};

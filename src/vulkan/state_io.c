@@ -7,8 +7,8 @@
 
 enum { GPU_STATE_MAX_PIECES = 256 };
 
-// A piece is some positions of one KV head's tile, one value head's recurrent matrix, or one head's
-// convolution history.
+// A piece is some positions of one KV head's tile, one value head's recurrent matrix, one head's
+// convolution history, or one row of an op's history.
 typedef struct gpu_state_piece {
     const op *op;
     const region *region;
@@ -81,7 +81,7 @@ static void gpu_state_convert_tile(const gpu_state_piece *p, uint8_t *keys, bool
             *row = p->bytes;
     for (size_t at = (size_t)p->first; at < (size_t)p->end; at++, row += attention_row_bytes(a)) {
         gpu_state_convert_head(keys, at, row, a->key_format, a->head_dim, is_inward);
-        if (!attention_is_latent(a))
+        if (!a->is_latent)
             gpu_state_convert_head(values, at, row + format_bytes(a->key_format, a->head_dim),
                                    a->value_format, a->value_head_dim, is_inward);
     }
@@ -132,6 +132,8 @@ static void gpu_state_flush(gpu_state_io *s) {
     for (const gpu_state_piece *p = s->pieces; s->ok && p < s->pieces + s->n_pieces; p++) {
         if (op_holds_kv_cache(p->op))
             gpu_state_convert_tile(p, staged, is_inward);
+        else if (p->op->state.kind == OP_STATE_HISTORY)
+            gpu_state_copy(staged, p->bytes, p->size, is_inward);
         else
             gpu_state_convert_state(p, (float *)staged, is_inward);
         staged += p->size;
@@ -154,17 +156,18 @@ static void gpu_state_add_cache(gpu_state_io *s, gpu_state_piece p) {
     const attention *a = p.op->attention;
     const gpu_layout *l = &s->gpu->places.layout;
     const bool is_ring = p.op->state.kind == OP_STATE_WINDOW_KV;
-    const int per_page = gpu_page_tiles(l, a), first_tile = s->transfer->first / GPU_KV_TILE;
+    const key_range keys = transfer_keys(s->transfer, a);
+    const int per_page = gpu_page_tiles(l, a), first_tile = keys.first / GPU_KV_TILE;
     p.size = GPU_KV_TILE * gpu_kv_bytes(a);
     for (int head = 0; head < a->n_kv_heads; head++) {
-        for (int at = s->transfer->first; at < s->transfer->end; at += p.end - p.first) {
+        for (int at = keys.first; at < keys.end; at += p.end - p.first) {
             int tile = at / GPU_KV_TILE;
             if (is_ring && tile == first_tile + per_page) gpu_state_flush(s);
             p.region = is_ring ? &s->session->state : &s->session->pages[tile / per_page];
             p.offset = 16 * (uint64_t)l->cache_offsets[p.op->state.slot] +
                        (uint64_t)(head * per_page + tile % per_page) * p.size;
             p.first = at % GPU_KV_TILE;
-            p.end = min_int(s->transfer->end - tile * GPU_KV_TILE, GPU_KV_TILE);
+            p.end = min_int(keys.end - tile * GPU_KV_TILE, GPU_KV_TILE);
             gpu_state_add(s, p);
             p.bytes += (size_t)(p.end - p.first) * attention_row_bytes(a);
         }
@@ -177,7 +180,7 @@ static void gpu_state_add_state(gpu_state_io *s, gpu_state_piece p) {
     const size_t head_bytes = (size_t)d->head_size * sizeof(float);
     p.region = &s->session->state;
     p.offset =
-        sizeof(float) * (l->offsets[p.op->block - s->gpu->config.plan->net->blocks] +
+        sizeof(float) * (l->offsets[p.op->state.slot] +
                          (s->transfer->kind == TRANSFER_CHECKPOINT ? l->recurrent_floats : 0));
     p.size = (size_t)d->head_size * head_bytes;
     for (int head = 0; head < d->n_value_heads; head++) {
@@ -194,6 +197,20 @@ static void gpu_state_add_state(gpu_state_io *s, gpu_state_piece p) {
     }
 }
 
+static void gpu_state_add_history(gpu_state_io *s, gpu_state_piece p) {
+    const state_transfer *x = s->transfer;
+    const plan *ops = s->gpu->config.plan;
+    const uint64_t ring = s->gpu->places.layout.offsets[p.op->state.slot] +
+                          (x->kind == TRANSFER_CHECKPOINT ? op_history_floats(ops, p.op) : 0);
+    p.region = &s->session->state;
+    p.size = (uint64_t)p.op->in[0].width * sizeof(float);
+    for (int at = x->end - p.op->history.depth; at < x->end; at++, p.bytes += p.size) {
+        if (at < 0) continue;
+        p.offset = ring * sizeof(float) + (uint64_t)(at % op_history_length(ops, p.op)) * p.size;
+        gpu_state_add(s, p);
+    }
+}
+
 bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, block_range blocks,
                         infer_error *err) {
     gpu *g = (gpu *)d;
@@ -207,8 +224,11 @@ bool gpu_transfer_state(device *d, const state_transfer *x, uint8_t *bytes, bloc
         if (size == 0) continue;
         gpu_state_piece whole = {.op = o};
         whole.bytes = bytes;
+        if (!x->is_inward) memset(bytes, 0, size); // pooled keys and histories may not fill them
         if (op_holds_kv_cache(o))
             gpu_state_add_cache(&s, whole);
+        else if (o->state.kind == OP_STATE_HISTORY)
+            gpu_state_add_history(&s, whole);
         else
             gpu_state_add_state(&s, whole);
         bytes += size;

@@ -257,6 +257,7 @@ typedef struct row_results {
     float convolved[ROW], history[(CONV_TAPS - 1) * ROW];
     float state[ROW * STATE_SLICE], recalled[STATE_SLICE], outputs[2][STATE_SLICE];
     float added[2][ROW], bf16[ROW], widened[ROW], rounded_squares, weights[ROW], unit;
+    float combined[ROW], dot, exponentials[ROW];
     uint16_t halves[ROW];
     int16_t rounded[ROW], rounded_weights[ROW];
 } row_results;
@@ -277,6 +278,28 @@ static void run_conversions(const kernels *k, row_results *r, const float *x, in
     k->round_to_bf16(r->bf16, r->bf16, n);
 }
 
+// Two tokens, of which the first recalls for the second. Every third size has a decay for each key.
+static void run_delta_rule(const kernels *k, row_results *r, float x[4][ROW], int n) {
+    delta_rule rule = {.state = r->state,
+                       .q = x[0],
+                       .k = x[1],
+                       .v = x[2],
+                       .beta = 0.4F,
+                       .decay = 0.9F,
+                       .decays = n / SUM_LANES % 3 ? NULL : r->history,
+                       .size = n,
+                       .out = r->outputs[0],
+                       .recalled_k = x[1],
+                       .next_k = x[3],
+                       .recalled = r->recalled};
+    k->recur(&rule);
+    rule.k = x[3];
+    rule.out = r->outputs[1];
+    rule.next_k = NULL;
+    rule.has_recalled = true;
+    k->recur(&rule);
+}
+
 static void run_rows(const kernels *k, row_results *r, float x[4][ROW], int n, int n_odd) {
     const float *const taps[CONV_TAPS] = {x[0], x[1], x[2], x[3]};
     k->quantize(r->groups, x[0], n / GROUP, n_odd % 3 * 8);
@@ -291,10 +314,11 @@ static void run_rows(const kernels *k, row_results *r, float x[4][ROW], int n, i
     run_conversions(k, r, x[3], n);
     k->add_to_rows((float *[]){r->added[1], r->added[0]}, (size_t)n / 2, x[0], x[1], 2);
     k->convolve(r->convolved, r->history, taps, n);
-    k->recur(&(delta_rule){r->state, x[0], x[1], x[2], 0.4F, 0.9F, n, r->outputs[0], x[3],
-                           r->recalled, false});
-    k->recur(&(delta_rule){r->state, x[1], x[3], x[0], 0.4F, 0.9F, n, r->outputs[1], NULL,
-                           r->recalled, true});
+    k->combine(r->combined, taps, x[1], 1 + n_odd % CONV_TAPS, n_odd);
+    k->multiply_add(r->blended, x[1], x[2], n);
+    r->dot = k->dot(x[0], x[3], n);
+    k->exponentiate(memcpy(r->exponentials, x[0], sizeof r->exponentials), n);
+    run_delta_rule(k, r, x, n);
 }
 
 static void compare_rows(void) {
@@ -317,6 +341,9 @@ static void compare_rows(void) {
         SAME(scaled);
         SAME(blended);
         SAME(gated);
+        SAME(combined);
+        SAME(dot);
+        SAME(exponentials);
         SAME(softmax);
         SAME(sum);
         SAME(max);

@@ -1,0 +1,97 @@
+// planner.c: see planner.h.
+#include "plan/planner.h"
+
+// ---- Adding slices and ops
+
+slice plan_slice(planner *p, buffer_id buffer, int width) {
+    const slice s = {buffer, p->used[buffer], width};
+    p->used[buffer] += round_up(width, GROUP);
+    p->plan->widths[buffer] = max_int(p->plan->widths[buffer], p->used[buffer]);
+    return s;
+}
+
+op *plan_add(planner *p, op o) {
+    op *added = &p->plan->ops[p->plan->n_ops++];
+    *added = o;
+    added->block = p->block;
+    added->outputs_only = p->outputs_only;
+    return added;
+}
+
+op *plan_matmul(planner *p, slice in, const weight *norm) {
+    return plan_add(p, (op){.kind = OP_MATMUL, .in = {in}, .norm = norm});
+}
+
+slice plan_product(planner *p, op *matmul, const weight *matrix, buffer_id buffer) {
+    if (!matrix) return (slice){0};
+    const int index = matmul->n_matrices++;
+    matmul->matrices[index] = matrix;
+    matmul->out[index] = plan_slice(p, buffer, matrix->n_out * matrix->n_experts);
+    return matmul->out[index];
+}
+
+op *plan_matmul_into(planner *p, slice out, const weight *matrix, slice in) {
+    return plan_add(
+        p,
+        (op){.kind = OP_MATMUL, .in = {in}, .out = {out}, .matrices = {matrix}, .n_matrices = 1});
+}
+
+op *plan_norm(planner *p, slice out, slice in, const weight *norm) {
+    return plan_add(p, (op){.kind = OP_NORM, .in = {in}, .out = {out}, .norm = norm});
+}
+
+// ---- Ops that look back
+
+op *plan_with_history(planner *p, op o, op_history history) {
+    const slice x = o.in[0];
+    const size_t bytes = (size_t)history.depth * (size_t)x.width * sizeof(float);
+    o.history = history;
+    op *added = plan_add(p, o);
+    plan_add(p, (op){.kind = OP_REMEMBER,
+                     .in = {x},
+                     .history = history,
+                     .state = {OP_STATE_HISTORY, history.slot, bytes}});
+    return added;
+}
+
+// With x[i] as the input of the token i * dilation places back, or 0 before the start:
+//
+//   sum = the sum over i of (taps[CONV_TAPS - 1 - i] + dynamic[head][i]) * x[i]
+//   out = scale * (sum + x[0]), or without adds_input scale * sum; with has_silu, silu of that
+op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in, slice dynamic) {
+    op o = {.kind = OP_SHORT_CONV, .in = {in, dynamic}, .out = {out}, .conv = c};
+    for (int i = 0; i < CONV_TAPS; i++) o.vectors[i] = c->taps[CONV_TAPS - 1 - i];
+    return plan_with_history(p, o, (op_history){c->state_slot, (CONV_TAPS - 1) * c->dilation});
+}
+
+// ---- The end of a block
+
+slice plan_result(planner *p) {
+    const bool needs_slice = p->block->out_norm || p->block->out_conv.taps[0];
+    return needs_slice ? plan_slice(p, BUFFER_PRECISE, p->residual.width) : p->residual;
+}
+
+bool plan_adds(const planner *p, slice result) {
+    return result.buffer == BUFFER_RESIDUAL && p->plan->net->residual == RESIDUAL_PLAIN;
+}
+
+// x = out_scale * (x + rmsnorm(y, out_norm)), or x = out_conv(y)
+void plan_finish(planner *p, slice result) {
+    const residual_block *b = p->block;
+    if (b->out_conv.taps[0]) plan_short_conv(p, &b->out_conv, p->residual, result, (slice){0});
+    if (!b->out_norm) return;
+    op *sum = plan_norm(p, p->residual, result, b->out_norm);
+    sum->adds = true;
+    sum->factor = b->out_scale;
+}
+
+void plan_output(planner *p, const weight *out, slice heads, const weight *norm, op_gate gate,
+                 slice gates) {
+    const slice result = plan_result(p);
+    op *projection = plan_matmul_into(p, result, out, heads);
+    projection->norm = norm;
+    projection->in[1] = gates;
+    projection->gate = gates.width ? gate : GATE_NONE;
+    projection->adds = plan_adds(p, result);
+    plan_finish(p, result);
+}
