@@ -20,6 +20,11 @@ static const infer_token draft_prompt[] = {
     13, 59, 213, 275, 90, 117, 41, 90, 28, 143, 171, 82, 92, 205, 176, 266, 147, 12, 36,
 };
 
+static const infer_token draft_second_prompt[] = {
+    121, 191, 138, 81, 252, 300, 22, 1, 37, 242, 195, 178, 79, 295, 2, 219, 127, 68, 146, 101, 172,
+    159, 45, 230, 228, 72, 59, 172, 268, 14, 60, 109, 14, 96, 217, 153, 189, 212, 142, 150,
+};
+
 static const draft_case draft_cases[] = {
     {"qwen35-mtp", "tests/fixtures/models/qwen35.gguf",
      NULL,
@@ -39,6 +44,18 @@ static const draft_case draft_cases[] = {
     {"dflash-causal", "tests/fixtures/models/qwen35.gguf",
      "tests/fixtures/drafts/dflash-causal.gguf",
      draft_prompt, 40, 7, "tests/fixtures/drafts/dflash-causal.f32"},
+    {"qwen4exp-mtp", "tests/fixtures/models/qwen4exp.gguf",
+     "tests/fixtures/drafts/qwen4exp-mtp.gguf",
+     draft_second_prompt, 40, 3, "tests/fixtures/drafts/qwen4exp-mtp.f32"},
+    {"qwen4exp-mtp-shared", "tests/fixtures/models/qwen4exp.gguf",
+     "tests/fixtures/drafts/qwen4exp-mtp-shared.gguf",
+     draft_second_prompt, 40, 3, "tests/fixtures/drafts/qwen4exp-mtp-shared.f32"},
+    {"glm5-next-mtp", "tests/fixtures/models/glm5-next.gguf",
+     NULL,
+     draft_second_prompt, 40, 3, "tests/fixtures/drafts/glm5-next-mtp.f32"},
+    {"glm4moe-mtp", "tests/fixtures/models/glm4moe.gguf",
+     NULL,
+     draft_second_prompt, 40, 3, "tests/fixtures/drafts/glm4moe-mtp.f32"},
 };
 // clang-format on
 
