@@ -4,6 +4,7 @@
 
 #include "common/disk.h"
 #include "convert/dflash.h"
+#include "convert/ngrams.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -26,6 +27,7 @@ static const architecture architectures[] = {
     {"qwen3_next", "qwen3next", HYBRID_MOE | HAS_GROUPED_HEADS, 1e4},
     {"qwen3_5", "qwen35", HYBRID | HAS_DENSE | HAS_TILED_HEADS, 1e4},
     {"qwen3_5_moe", "qwen35moe", HYBRID_MOE | HAS_TILED_HEADS, 1e4},
+    {"qwen4_exp", "qwen4exp", HYBRID_MOE | HAS_TILED_HEADS | HAS_STREAMS, 1e4},
     {"smollm3", "smollm3", LLAMA | HAS_DENSE | HAS_NOPE_LAYERS | HAS_TIED_DEFAULT, 2e6},
 };
 
@@ -33,7 +35,7 @@ static const architecture architectures[] = {
 static const architecture dflash = {"DFlash", "dflash", QWEN3 | HAS_DENSE | HAS_DFLASH, 1e4};
 
 // Limits under which no product of sizes overflows.
-enum { MAX_COUNT = 1 << 14, MAX_WIDTH = 1 << 22, MAX_CTX = 1 << 30 };
+enum { MAX_STREAMS = 64, MAX_COUNT = 1 << 14, MAX_WIDTH = 1 << 22, MAX_CTX = 1 << 30 };
 
 // An integer of config.json. It is stored in a field of model_config and, if gguf_key is set,
 // written to GGUF unchanged.
@@ -65,6 +67,18 @@ static const size_setting size_settings[] = {
      MAX_COUNT},
     {HAS_HYBRID_LAYERS, "linear_key_head_dim", "ssm.state_size", FIELD(state_size), MAX_COUNT},
     {HAS_HYBRID_LAYERS, "linear_conv_kernel_dim", "ssm.conv_kernel", FIELD(conv_size), MAX_COUNT},
+    {HAS_STREAMS, "hc_count", "hyper_connection.count", FIELD(n_streams), MAX_STREAMS},
+    {HAS_STREAMS, "hc_lowrank", "hyper_connection.low_rank", FIELD(stream_rank), MAX_COUNT},
+    {HAS_STREAMS, "indexer_n_heads", "attention.indexer.head_count", FIELD(n_index_heads),
+     MAX_COUNT},
+    {HAS_STREAMS, "indexer_head_dim", "attention.indexer.key_length", FIELD(index_dim), MAX_COUNT},
+    {HAS_STREAMS, "indexer_budget", "attention.indexer.top_k", FIELD(index_top_k), MAX_CTX},
+    {HAS_STREAMS, "indexer_compress_ratio", NULL, FIELD(index_block), MAX_COUNT},
+    {HAS_STREAMS, "ngram_size", "ple.ngram_size", FIELD(ngrams.size), NGRAMS_MAX_SIZE},
+    {HAS_STREAMS, "heads_per_ngram", "ple.heads_per_ngram", FIELD(ngrams.heads_per_size),
+     NGRAMS_MAX_HEADS},
+    {HAS_STREAMS, "ple_embed_dim", NULL, FIELD(ngrams.width), MAX_WIDTH},
+    {HAS_STREAMS, "ple_conv_kernel_size", "ple.conv_kernel", FIELD(ngrams.conv_size), MAX_COUNT},
 };
 
 static bool has(const model_config *c, unsigned traits) {
@@ -110,6 +124,11 @@ static int64_t implied_size(const model_config *c, size_t field) {
     if (field == FIELD(head_dim) && c->n_heads) return c->n_embd / c->n_heads;
     if (field == FIELD(n_experts)) return json_natural(config_get(c, "num_local_experts"));
     if (field == FIELD(expert_width)) return json_natural(config_get(c, "intermediate_size"));
+    if (field == FIELD(n_streams) || field == FIELD(ngrams.conv_size)) return 4;
+    if (field == FIELD(stream_rank)) return 320;
+    if (field == FIELD(ngrams.size)) return 3;
+    if (field == FIELD(ngrams.heads_per_size)) return 8;
+    if (field == FIELD(ngrams.width)) return c->n_embd;
     return 0;
 }
 
@@ -136,6 +155,8 @@ static bool read_sizes(model_config *c, infer_error *error) {
         fault = "num_experts_per_tok exceeds the number of experts";
     else if (c->n_key_heads && c->n_value_heads % c->n_key_heads)
         fault = "linear_num_key_heads does not divide linear_num_value_heads";
+    else if (c->index_block && c->index_top_k % c->index_block)
+        fault = "indexer_compress_ratio does not divide indexer_budget";
     return !fault || FAILURE(error, INFER_ERROR_FORMAT, "%s", fault);
 }
 
@@ -174,6 +195,8 @@ static bool check_features(const model_config *c, infer_error *error) {
         return refuse_setting("a linear_value_head_dim unlike linear_key_head_dim", error);
     if (has(c, HAS_NOPE_LAYERS) && !skips_every_fourth_rope(c))
         return refuse_setting("a no_rope_layers pattern other than every fourth layer", error);
+    if (has(c, HAS_STREAMS) && !json_equals(config_get(c, "output_gate_type"), "sigmoid"))
+        return refuse_setting("an output_gate_type other than sigmoid", error);
     return true;
 }
 
@@ -192,7 +215,8 @@ static bool read_layer_types(model_config *c, infer_error *error) {
         bool is_linear = type ? json_equals(type, "linear_attention") : (i + 1) % interval != 0;
         c->is_recurrent[i] = has(c, HYBRID) && is_linear;
         c->is_windowed[i] = has(c, HAS_DFLASH) && json_equals(type, "sliding_attention");
-        if (type && !c->is_recurrent[i] && !c->is_windowed[i] &&
+        bool is_indexed = has(c, HAS_STREAMS) && json_equals(type, "indexed_attention");
+        if (type && !c->is_recurrent[i] && !c->is_windowed[i] && !is_indexed &&
             !json_equals(type, "full_attention"))
             return FAILURE(error, INFER_ERROR_UNSUPPORTED, "the layer type %.40s is not supported",
                            json_string(type, "?"));
@@ -236,10 +260,10 @@ static bool read_rope(model_config *c, infer_error *error) {
     // Model cards tell users to add rope_scaling for long contexts, so rope_scaling overrides
     // rope_parameters.
     const json *parameters = config_get(c, "rope_parameters");
-    double base, share;
+    double base, share, usual_share = has(c, HYBRID) && !has(c, HAS_STREAMS) ? 0.25 : 1;
     c->rope = parameters;
     if (!read_positive(c, "rope_theta", c->architecture->rope_base, &base, error) ||
-        !read_positive(c, "partial_rotary_factor", has(c, HYBRID) ? 0.25 : 1, &share, error))
+        !read_positive(c, "partial_rotary_factor", usual_share, &share, error))
         return false;
     c->rope = get_either(config_get(c, "rope_scaling"), parameters);
     c->rope_type = json_string(json_get(c->rope, "rope_type"),
@@ -263,6 +287,7 @@ static bool read_settings(model_config *c, infer_error *error) {
     if (!read_positive(c, "rms_norm_eps", 1e-6, &c->norm_epsilon, error)) return false;
     if (!read_layer_types(c, error)) return false;
     if (!read_rope(c, error)) return false;
+    if (has(c, HAS_STREAMS) && !ngrams_read_settings(c, error)) return false;
     return !has(c, HAS_DFLASH) || dflash_read(c, error);
 }
 
@@ -338,4 +363,8 @@ void config_write(const model_config *c, bool has_mtp_layer, metadata *m) {
     if (!has(c, HYBRID)) return;
     metadata_u32(m, "ssm.inner_size", c->n_value_heads * c->state_size);
     write_layer_types(c, n_blocks, m);
+    if (!has(c, HAS_STREAMS)) return;
+    metadata_array(m, "attention.compress_ratios", METADATA_I32, (uint64_t)n_blocks);
+    for (int i = 0; i < n_blocks; i++)
+        metadata_put_u32(&m->bytes, c->is_recurrent[i] ? 0 : (uint32_t)c->index_block);
 }

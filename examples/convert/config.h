@@ -22,6 +22,9 @@ enum {
     HAS_DFLASH = 1 << 11,       // a DFlash drafter, which uses its target model's vocabulary
     HAS_NOPE_LAYERS = 1 << 12,  // every fourth layer has no RoPE
     HAS_TIED_DEFAULT = 1 << 13, // tie_word_embeddings is true unless config.json says otherwise
+    HAS_STREAMS = 1 << 14,      // qwen4exp: several residual streams, indexers and an n-gram table
+    HAS_ONE_STREAM = 1 << 15,   // this layer has an RMSNorm before each block instead
+    HAS_NGRAMS = 1 << 16,       // this layer reads the n-gram table
 };
 
 typedef struct architecture {
@@ -30,7 +33,7 @@ typedef struct architecture {
     double rope_base; // if config.json gives none
 } architecture;
 
-enum { CONFIG_MAX_LAYERS = 512 };
+enum { CONFIG_MAX_LAYERS = 512, NGRAMS_MAX_SIZE = 16, NGRAMS_MAX_HEADS = 256 };
 
 typedef struct dflash_settings {
     int64_t block_size, mask_token, n_target_layers;
@@ -38,6 +41,14 @@ typedef struct dflash_settings {
     int64_t window;                           // 0 if no layer has one
     bool is_causal; // in windowed layers, a row sees no later row of its block
 } dflash_settings;
+
+typedef struct ngram_settings {
+    int64_t layer, eos;
+    int64_t size; // of the longest n-gram; the shortest has 2 tokens
+    int64_t heads_per_size, n_heads;
+    int64_t width; // of the rows of all the heads together
+    int64_t conv_size;
+} ngram_settings;
 
 typedef struct model_config {
     json *root;
@@ -52,12 +63,15 @@ typedef struct model_config {
     int64_t n_heads, n_kv_heads, head_dim, n_rotated;
     int64_t n_experts, n_experts_used, expert_width, shared_width;
     int64_t n_key_heads, n_value_heads, state_size, conv_size; // of the delta nets
+    int64_t n_streams, stream_rank;
+    int64_t n_index_heads, index_dim, index_top_k, index_block; // the last two count tokens
     double norm_epsilon;
 
     const char *rope_type; // "default", "linear", "yarn" or "llama3"
     double rope_base, rope_factor, rope_n_ctx, rope_low, rope_high;
 
     dflash_settings dflash;
+    ngram_settings ngrams;
 } model_config;
 
 // Reads and checks config.json. Call config_free whether or not this succeeds.

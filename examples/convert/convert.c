@@ -41,6 +41,7 @@ static void describe_model(conversion *c, const char *folder) {
     metadata_u32(m, "file_type", c->mapping.encoding->file_type);
     metadata_u32(m, "quantization_version", 2);
     config_write(&c->config, c->mapping.has_mtp_layer, m);
+    if (c->config.architecture->traits & HAS_STREAMS) ngrams_write(&c->mapping.hash, &c->config, m);
 }
 
 // Builds the GGUF header, and returns the size of the whole file.

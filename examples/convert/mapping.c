@@ -14,7 +14,7 @@ typedef struct tensor_name {
 
 // The prefixes and the suffix that complete the tensor names in a table of rules.
 typedef struct scope {
-    char source[32], target[32]; // prefixes
+    char source[64], target[32]; // prefixes
     const char *suffix;
 } scope;
 
@@ -79,10 +79,48 @@ static bool claim_experts(mapping *m, mapped_tensor *t, const scope *s, infer_er
     return true;
 }
 
+// The n-gram table is one tensor, or shards that are numbered from 0. It may have more rows than
+// its hash reaches, so its height is known only once they are claimed.
+static bool claim_shards(mapping *m, mapped_tensor *t, const scope *s, infer_error *error) {
+    const tensor_name whole = make_name(s->source, t->rule->source, 0, s->suffix);
+    const bool is_whole = checkpoint_find(m->checkpoint, whole.text);
+    const tensor_name stem = make_name(s->source, t->rule->source, 0, "");
+    t->n_rows = 0;
+    for (int i = 0; i == 0 || !is_whole; i++) {
+        const tensor_name name = is_whole ? whole : make_name(stem.text, ".shard_#", i, s->suffix);
+        const stored_tensor *shard = checkpoint_find(m->checkpoint, name.text);
+        if (!shard && t->n_rows >= m->hash.n_rows) break;
+        const int64_t n_rows = shard && shard->rank > 1 ? shard->shape[0] : 1;
+        if (!claim(m, name.text, (int64_t[]){1, n_rows, t->columns}, 0, error)) return false;
+        t->n_rows += n_rows;
+    }
+    return t->n_rows >= m->hash.n_rows ||
+           FAILURE(error, INFER_ERROR_FORMAT,
+                   "the tensor %s has %" PRId64 " rows, but its hash reaches %" PRId64, whole.text,
+                   t->n_rows, m->hash.n_rows);
+}
+
+static bool claim_halves(mapping *m, const mapped_tensor *t, const scope *s, infer_error *error) {
+    const tensor_name stem = make_name(s->source, t->rule->source, 0, "");
+    const int64_t shape[] = {1, t->n_rows, t->columns / 2};
+    return claim(m, make_name(stem.text, "embedding", 0, s->suffix).text, shape, 0, error) &&
+           claim(m, make_name(stem.text, "hidden", 0, s->suffix).text, shape, 0, error);
+}
+
+static bool claim_sources(mapping *m, mapped_tensor *t, const scope *s, infer_error *error) {
+    const mapping_rule *rule = t->rule;
+    if (rule->change == CHANGE_ROPE_DIVISORS) return true;
+    if (rule->change == CHANGE_JOIN_SHARDS) return claim_shards(m, t, s, error);
+    if (rule->change == CHANGE_JOIN_COLUMNS) return claim_halves(m, t, s, error);
+    if (strchr(rule->source, '#')) return claim_experts(m, t, s, error);
+    const int64_t shape[] = {1, rule_dimension(m->config, rule_source_rows(rule)), t->columns};
+    return claim(m, make_name(s->source, rule->source, 0, s->suffix).text, shape, 0, error);
+}
+
 // Vectors, MoE routers and convolutions are small and sensitive, so they stay F32.
 static const encoding *choose_encoding(const mapping *m, const mapped_tensor *t) {
-    if (t->rank == 1 || t->rule->rows == EXPERTS || t->rule->columns == DELTA_CONV)
-        return encoding_named("F32");
+    bool is_convolution = t->rule->columns == DELTA_CONV || t->rule->columns == NGRAM_CONV;
+    if (t->rank == 1 || t->rule->rows == EXPERTS || is_convolution) return encoding_named("F32");
     return (size_t)t->columns % m->encoding->block ? encoding_named("F16") : m->encoding;
 }
 
@@ -97,19 +135,11 @@ static bool add_tensor(mapping *m, const mapping_rule *rule, const scope *s, inf
                        .rule = rule,
                        .first_source = m->sources.size / sizeof(source)};
     snprintf(t.name, sizeof t.name, "%.63s", make_name(s->target, rule->target, 0, s->suffix).text);
+    if (!claim_sources(m, &t, s, error)) return false;
     t.shape[0] = is_vector ? t.n_rows : t.columns;
     t.shape[1] = t.n_rows;
     t.shape[2] = t.n_matrices;
     t.encoding = choose_encoding(m, &t);
-
-    bool is_part = rule->change == CHANGE_TAKE_QKV || rule->change == CHANGE_TAKE_Z;
-    int64_t shape[] = {1, is_part ? rule_dimension(m->config, DELTA_QKVZ) : t.n_rows, t.columns};
-    if (is_experts) {
-        if (!claim_experts(m, &t, s, error)) return false;
-    } else if (rule->change != CHANGE_ROPE_DIVISORS) {
-        if (!claim(m, make_name(s->source, rule->source, 0, s->suffix).text, shape, 0, error))
-            return false;
-    }
     buffer_add(&m->tensors, &t, sizeof t);
     return !(m->tensors.failed || m->sources.failed) || FAILURE_MEMORY(error);
 }
@@ -130,19 +160,59 @@ static bool add_rules(mapping *m, const mapping_rule *rules, unsigned traits, sc
     return true;
 }
 
+// A scope within another.
+static scope nested(const scope *outer, const char *from, const char *to) {
+    scope s = *outer;
+    size_t n_from = strlen(s.source), n_to = strlen(s.target);
+    snprintf(s.source + n_from, sizeof s.source - n_from, "%s", from);
+    snprintf(s.target + n_to, sizeof s.target - n_to, "%s", to);
+    return s;
+}
+
+static bool add_layer(mapping *m, unsigned traits, const scope *s, infer_error *error) {
+    const scope mixers[] = {nested(s, "attn_hyper_connection.", "hc_attn_"),
+                            nested(s, "mlp_hyper_connection.", "hc_ffn_")};
+    for (size_t i = 0; i < LENGTH_OF(mixers); i++)
+        if (!add_rules(m, mixer_rules, traits, mixers[i], error) ||
+            !add_rules(m, inject_rules, traits, mixers[i], error))
+            return false;
+    return add_rules(m, layer_rules, traits, *s, error);
+}
+
 static bool add_layers(mapping *m, infer_error *error) {
     const model_config *c = m->config;
+    const bool has_streams = c->architecture->traits & HAS_STREAMS;
+    const unsigned traits = c->architecture->traits | (has_streams ? 0 : HAS_ONE_STREAM);
     scope s = {0};
     int64_t n_blocks = m->has_mtp_layer ? c->n_layers + 1 : c->n_layers;
     for (int i = 0; i < n_blocks; i++) {
         bool is_mtp = i == c->n_layers;
         snprintf(s.source, sizeof s.source, "%slayers.%d.", is_mtp ? "mtp." : "", is_mtp ? 0 : i);
         snprintf(s.target, sizeof s.target, "blk.%d.", i);
-        unsigned mixer = c->is_recurrent[i] ? HAS_DELTA_NET : HAS_ATTENTION;
-        if (!add_rules(m, layer_rules, c->architecture->traits | mixer, s, error)) return false;
+        unsigned own = c->is_recurrent[i] ? HAS_DELTA_NET : HAS_ATTENTION;
+        if (has_streams && i == c->ngrams.layer) own |= HAS_NGRAMS;
+        if (!add_layer(m, traits | own, &s, error)) return false;
     }
+    if (!m->has_mtp_layer) return true;
     snprintf(s.source, sizeof s.source, "mtp.");
-    return !m->has_mtp_layer || add_rules(m, mtp_rules, 0, s, error);
+    return add_rules(m, mtp_rules, traits, s, error) &&
+           add_rules(m, mixer_rules, traits,
+                     nested(&s, "hyper_connection_mixer.", "nextn.hc_head_"), error);
+}
+
+// What a model with several streams has outside its layers: the mixer that stands for the last
+// RMSNorm, and the n-gram table.
+static bool add_stream_ends(mapping *m, infer_error *error) {
+    static const mapping_rule table = {.source = "ple.ple_embedding.ngram_embedding",
+                                       .target = "per_layer_token_embd",
+                                       .columns = NGRAM_HEAD,
+                                       .change = CHANGE_JOIN_SHARDS};
+    static const scope mixer = {.source = "hyper_connection_mixer.", .target = "output_hc_"};
+    scope layer = {.suffix = ".weight"};
+    snprintf(layer.source, sizeof layer.source, "layers.%" PRId64 ".", m->config->ngrams.layer);
+    return add_rules(m, mixer_rules, HAS_STREAMS, mixer, error) &&
+           ngrams_read_hash(&m->hash, m->config, m->checkpoint, error) &&
+           add_tensor(m, &table, &layer, error);
 }
 
 // Returns whether two tensors have the same bytes. A read that fails here fails again during
@@ -185,7 +255,9 @@ static bool add_model(mapping *m, infer_error *error) {
     if (!add_tensor(m, has_only_lm_head ? &tied_embedding : &embedding, &top, error)) return false;
     if (has_divisors && !add_tensor(m, &divisors, &top, error)) return false;
     if (!add_layers(m, error)) return false;
-    if (!add_tensor(m, &norm, &top, error)) return false;
+    bool has_streams = m->config->architecture->traits & HAS_STREAMS;
+    if (!(has_streams ? add_stream_ends(m, error) : add_tensor(m, &norm, &top, error)))
+        return false;
     return is_tied || add_tensor(m, &lm_head, &top, error);
 }
 
@@ -195,7 +267,8 @@ bool mapping_make(mapping *m, const model_config *config, const checkpoint *weig
     // Only the tensors show whether there is an MTP layer: qwen3_next's config.json does not
     // mention it, and fine-tunes keep the key but drop the tensors.
     m->has_mtp_layer = (config->architecture->traits & HAS_HYBRID_LAYERS) &&
-                       checkpoint_find(weights, "mtp.fc.weight");
+                       (checkpoint_find(weights, "mtp.fc.weight") ||
+                        checkpoint_find(weights, "mtp.fc_hidden.weight"));
     if (!add_model(m, error)) return false;
     const stored_tensor *unknown = checkpoint_first_unused(weights);
     return !unknown || FAILURE(error, INFER_ERROR_UNSUPPORTED,
@@ -208,6 +281,32 @@ void mapping_free(mapping *m) {
     buffer_free(&m->sources);
 }
 
+// Reads `count` values from the `first` on.
+static bool read_values(const stored_tensor *from, int64_t first, int64_t count, float *values,
+                        void *scratch, infer_error *error) {
+    if (!stored_read(from, (uint64_t)first, (size_t)count, scratch, error)) return false;
+    from->encoding->decode(scratch, (size_t)count, values);
+    return true;
+}
+
+// The same, from shards that follow each other.
+static bool read_shards(const source *shard, int64_t first, int64_t count, float *values,
+                        void *scratch, infer_error *error) {
+    for (; count > 0; shard++) {
+        const int64_t size = (int64_t)(shard->tensor->bytes / shard->tensor->encoding->block_bytes);
+        if (first >= size) {
+            first -= size;
+            continue;
+        }
+        const int64_t n = size - first < count ? size - first : count;
+        if (!read_values(shard->tensor, first, n, values, scratch, error)) return false;
+        values += n;
+        count -= n;
+        first = 0;
+    }
+    return true;
+}
+
 bool mapping_read(const mapping *m, const mapped_tensor *t, int64_t matrix, int64_t first,
                   int64_t count, float *values, void *scratch, infer_error *error) {
     const model_config *c = m->config;
@@ -216,17 +315,25 @@ bool mapping_read(const mapping *m, const mapped_tensor *t, int64_t matrix, int6
         return true;
     }
     const source *from = (const source *)m->sources.data + t->first_source;
+    if (t->rule->change == CHANGE_JOIN_SHARDS)
+        return read_shards(from, first * t->columns, count * t->columns, values, scratch, error);
+    if (t->rule->change == CHANGE_JOIN_COLUMNS) {
+        const int64_t half = t->columns / 2;
+        for (int64_t i = 0; i < 2 * count; i++)
+            if (!read_values(from[i % 2].tensor, (first + i / 2) * half, half, values + i * half,
+                             scratch, error))
+                return false;
+        return true;
+    }
     if (!t->matrix_stride) from += matrix;
     int64_t base = from->first_row + matrix * t->matrix_stride;
     for (int64_t done = 0, run; done < count; done += run) { // one read for each run of rows
         int64_t row = rule_source_row(t->rule, c, first + done);
         for (run = 1; done + run < count; run++)
             if (rule_source_row(t->rule, c, first + done + run) != row + run) break;
-        size_t n_values = (size_t)(run * t->columns);
-        if (!stored_read(from->tensor, (uint64_t)((base + row) * t->columns), n_values, scratch,
-                         error))
+        if (!read_values(from->tensor, (base + row) * t->columns, run * t->columns,
+                         values + done * t->columns, scratch, error))
             return false;
-        from->tensor->encoding->decode(scratch, n_values, values + done * t->columns);
     }
     rule_change_values(t->rule, c, values, count, scratch);
     return true;

@@ -3,6 +3,7 @@
 #define MAPPING_H
 
 #include "convert/config.h"
+#include "convert/ngrams.h"
 #include "convert/safetensors.h"
 
 typedef struct mapped_tensor {
@@ -23,7 +24,8 @@ typedef struct mapping {
     const checkpoint *checkpoint;
     const encoding *encoding; // of the large matrices
     bool has_mtp_layer;
-    buffer tensors; // of mapped_tensor
+    ngram_hash hash; // if the model has an n-gram table
+    buffer tensors;  // of mapped_tensor
     buffer sources;
 } mapping;
 

@@ -11,6 +11,7 @@ typedef enum metadata_type {
     METADATA_BOOL = 7,
     METADATA_STRING = 8,
     METADATA_ARRAY = 9,
+    METADATA_U64 = 10,
 } metadata_type;
 
 typedef struct metadata {

@@ -13,14 +13,18 @@ enum {
     QWEN_MOE = HAS_EXPERTS | HAS_QK_NORM,
     MIXTRAL = HAS_EXPERTS | HAS_LLAMA_LAYOUT,
     SHARING = HAS_SHARED_EXPERT,
+    SINGLE = HAS_ONE_STREAM,
+    SINGLE_HYBRID = HAS_ONE_STREAM | HAS_HYBRID_LAYERS,
+    INDEXED = HAS_ATTENTION | HAS_STREAMS,
+    NGRAMS = HAS_NGRAMS,
 };
 
 // Names get ".weight", unless they end in "$". An expert's number takes the place of "#".
 // clang-format off
 const mapping_rule layer_rules[] = {
-    {0,                 "input_layernorm",          "attn_norm",           WIDTH, ONE, CHANGE_NORM},
-    {HAS_PLAIN_LAYERS,  "post_attention_layernorm", "ffn_norm",            WIDTH, ONE, CHANGE_NORM},
-    {HAS_HYBRID_LAYERS, "post_attention_layernorm", "post_attention_norm", WIDTH, ONE, CHANGE_NORM},
+    {SINGLE,           "input_layernorm",          "attn_norm",           WIDTH, ONE, CHANGE_NORM},
+    {HAS_PLAIN_LAYERS, "post_attention_layernorm", "ffn_norm",            WIDTH, ONE, CHANGE_NORM},
+    {SINGLE_HYBRID,    "post_attention_layernorm", "post_attention_norm", WIDTH, ONE, CHANGE_NORM},
 
     {ATTN,   "self_attn.q_proj", "attn_q",      QUERIES, WIDTH,    CHANGE_PAIR_ROWS},
     {ATTN,   "self_attn.k_proj", "attn_k",      KEYS,    WIDTH,    CHANGE_PAIR_ROWS},
@@ -28,6 +32,20 @@ const mapping_rule layer_rules[] = {
     {ATTN,   "self_attn.o_proj", "attn_output", WIDTH,   ATTENDED, CHANGE_NONE},
     {NORMED, "self_attn.q_norm", "attn_q_norm", HEAD,    ONE,      CHANGE_NORM},
     {NORMED, "self_attn.k_norm", "attn_k_norm", HEAD,    ONE,      CHANGE_NORM},
+
+    {INDEXED, "self_attn.indexer.index_qk_proj", "indexer.q_proj", INDEX_QUERIES, WIDTH,
+     CHANGE_TAKE_INDEX_Q},
+    {INDEXED, "self_attn.indexer.index_qk_proj", "indexer.k_proj", INDEX_HEAD, WIDTH,
+     CHANGE_TAKE_INDEX_K},
+    {INDEXED, "self_attn.indexer.q_layernorm",   "indexer.q_norm", INDEX_HEAD, ONE, CHANGE_NORM},
+    {INDEXED, "self_attn.indexer.k_layernorm",   "indexer.k_norm", INDEX_HEAD, ONE, CHANGE_NORM},
+
+    {NGRAMS, "ple.key_proj",   "ple_key",        STREAMS_WIDTH, NGRAM_WIDTH, CHANGE_NONE},
+    {NGRAMS, "ple.value_proj", "ple_value",      WIDTH,         NGRAM_WIDTH, CHANGE_NONE},
+    {NGRAMS, "ple.norm_key",   "ple_norm_key",   STREAMS_WIDTH, ONE,         CHANGE_NORM},
+    {NGRAMS, "ple.norm_query", "ple_norm_query", STREAMS_WIDTH, ONE,         CHANGE_NORM},
+    {NGRAMS, "ple.norm_conv",  "ple_norm_conv",  STREAMS_WIDTH, ONE,         CHANGE_NORM},
+    {NGRAMS, "ple.conv1d",     "ple_conv1d",     STREAMS_WIDTH, NGRAM_CONV,  CHANGE_NONE},
 
     {GROUPED, "linear_attn.in_proj_qkvz", "attn_qkv",  DELTA_QKV,    WIDTH, CHANGE_TAKE_QKV},
     {GROUPED, "linear_attn.in_proj_qkvz", "attn_gate", DELTA_VALUES, WIDTH, CHANGE_TAKE_Z},
@@ -66,10 +84,26 @@ const mapping_rule layer_rules[] = {
 
 // The tensors that the MTP block has besides those of a layer.
 const mapping_rule mtp_rules[] = {
-    {0, "fc",                    "nextn.eh_proj",          WIDTH, TWO_WIDTHS, CHANGE_NONE},
-    {0, "pre_fc_norm_embedding", "nextn.enorm",            WIDTH, ONE,        CHANGE_NORM},
-    {0, "pre_fc_norm_hidden",    "nextn.hnorm",            WIDTH, ONE,        CHANGE_NORM},
-    {0, "norm",                  "nextn.shared_head_norm", WIDTH, ONE,        CHANGE_NORM},
+    {SINGLE, "fc",                    "nextn.eh_proj",          WIDTH, TWO_WIDTHS, CHANGE_NONE},
+    {0,      "pre_fc_norm_embedding", "nextn.enorm",            WIDTH, ONE,        CHANGE_NORM},
+    {SINGLE, "pre_fc_norm_hidden",    "nextn.hnorm",            WIDTH, ONE,        CHANGE_NORM},
+    {SINGLE, "norm",                  "nextn.shared_head_norm", WIDTH, ONE,        CHANGE_NORM},
+
+    {HAS_STREAMS, "fc_",                "nextn.eh_proj", WIDTH, TWO_WIDTHS,  CHANGE_JOIN_COLUMNS},
+    {HAS_STREAMS, "pre_fc_norm_hidden", "nextn.hnorm",   STREAMS_WIDTH, ONE, CHANGE_NORM},
+    {0},
+};
+
+const mapping_rule mixer_rules[] = {
+    {HAS_STREAMS, "hc_norm",               "norm", STREAMS_WIDTH, ONE,           CHANGE_NORM},
+    {HAS_STREAMS, "input_mix_weight_down", "down", STREAMS_RANK,  STREAMS_WIDTH, CHANGE_NONE},
+    {HAS_STREAMS, "input_mix_weight_up",   "up",   STREAMS_WIDTH, STREAMS_RANK,  CHANGE_NONE},
+    {0},
+};
+
+// A layer's mixers also weigh the block's output for each stream.
+const mapping_rule inject_rules[] = {
+    {HAS_STREAMS, "block_inject_weight", "inject", STREAMS, STREAMS_WIDTH, CHANGE_NONE},
     {0},
 };
 
@@ -106,8 +140,27 @@ int64_t rule_dimension(const model_config *c, dimension d) {
     case DELTA_QKV: return (2 * c->n_key_heads + c->n_value_heads) * c->state_size;
     case DELTA_QKVZ: return 2 * (c->n_key_heads + c->n_value_heads) * c->state_size;
     case DELTA_CONV: return c->conv_size;
+    case STREAMS: return c->n_streams;
+    case STREAMS_WIDTH: return c->n_streams * c->n_embd;
+    case STREAMS_RANK: return c->stream_rank;
+    case INDEX_HEAD: return c->index_dim;
+    case INDEX_QUERIES: return c->n_index_heads * c->index_dim;
+    case INDEX_QK: return (c->n_index_heads + 1) * c->index_dim;
+    case NGRAM_HEAD: return c->ngrams.width / c->ngrams.n_heads;
+    case NGRAM_WIDTH: return c->ngrams.width;
+    case NGRAM_CONV: return c->ngrams.conv_size;
     }
     return 1;
+}
+
+dimension rule_source_rows(const mapping_rule *rule) {
+    switch (rule->change) {
+    case CHANGE_TAKE_QKV:
+    case CHANGE_TAKE_Z: return DELTA_QKVZ;
+    case CHANGE_TAKE_INDEX_Q:
+    case CHANGE_TAKE_INDEX_K: return INDEX_QK;
+    default: return rule->rows;
+    }
 }
 
 // Maps an index in GGUF's order to the checkpoint's. A checkpoint keeps the value heads of each key
@@ -146,6 +199,7 @@ int64_t rule_source_row(const mapping_rule *rule, const model_config *c, int64_t
     case CHANGE_DECAY: return untile(c, rule->rows, row);
     case CHANGE_TAKE_QKV: return regroup(c, row);
     case CHANGE_TAKE_Z: return regroup(c, rule_dimension(c, DELTA_QKV) + row);
+    case CHANGE_TAKE_INDEX_K: return rule_dimension(c, INDEX_QUERIES) + row;
     default: return row;
     }
 }

@@ -27,20 +27,33 @@ typedef enum dimension {
     DELTA_QKV,
     DELTA_QKVZ,
     DELTA_CONV,
+    STREAMS,       // the number of residual streams
+    STREAMS_WIDTH, // all of them
+    STREAMS_RANK,  // the hidden size of the gate that mixes them
+    INDEX_HEAD,
+    INDEX_QUERIES,
+    INDEX_QK,
+    NGRAM_HEAD,  // a row of the table
+    NGRAM_WIDTH, // the rows of all the heads
+    NGRAM_CONV,
 } dimension;
 
 typedef enum tensor_change {
     CHANGE_NONE,
-    CHANGE_NORM,          // add the 1 that hybrid models leave out of RMSNorm weights
-    CHANGE_PAIR_ROWS,     // llama: put the two rows that RoPE rotates as a pair side by side
-    CHANGE_TILE_ROWS,     // qwen35: value heads from grouped order to tiled
-    CHANGE_TILE_COLUMNS,  // qwen35: the same reordering, of columns
-    CHANGE_DECAY,         // tile the rows, and turn A_log into -exp(A_log)
-    CHANGE_TAKE_QKV,      // qwen3next: all q, all k and all v from rows that go by key head
-    CHANGE_TAKE_Z,        // qwen3next: all z from the same rows
-    CHANGE_GATE_EXPERTS,  // stack the experts, or take the first halves of gate_up_proj
-    CHANGE_UP_EXPERTS,    // stack the experts, or take the second halves of gate_up_proj
-    CHANGE_DOWN_EXPERTS,  // stack the experts, or take all of the stacked down_proj
+    CHANGE_NORM,         // add the 1 that hybrid models leave out of RMSNorm weights
+    CHANGE_PAIR_ROWS,    // llama: put the two rows that RoPE rotates as a pair side by side
+    CHANGE_TILE_ROWS,    // qwen35: value heads from grouped order to tiled
+    CHANGE_TILE_COLUMNS, // qwen35: the same reordering, of columns
+    CHANGE_DECAY,        // tile the rows, and turn A_log into -exp(A_log)
+    CHANGE_TAKE_QKV,     // qwen3next: all q, all k and all v from rows that go by key head
+    CHANGE_TAKE_Z,       // qwen3next: all z from the same rows
+    CHANGE_TAKE_INDEX_Q, // qwen4exp: the indexer's queries from rows that end with its key
+    CHANGE_TAKE_INDEX_K, // qwen4exp: that key
+    CHANGE_JOIN_SHARDS,  // qwen4exp: the n-gram table, whole or in shards, with all the rows it has
+    CHANGE_JOIN_COLUMNS, // qwen4exp: fc_embedding and fc_hidden, side by side
+    CHANGE_GATE_EXPERTS, // stack the experts, or take the first halves of gate_up_proj
+    CHANGE_UP_EXPERTS,   // stack the experts, or take the second halves of gate_up_proj
+    CHANGE_DOWN_EXPERTS, // stack the experts, or take all of the stacked down_proj
     CHANGE_ROPE_DIVISORS, // no source tensor: computed from config.json
 } tensor_change;
 
@@ -54,7 +67,13 @@ typedef struct mapping_rule {
 // Each table ends with a rule that has no target.
 extern const mapping_rule layer_rules[], mtp_rules[], dflash_rules[];
 
+// A mixer makes a block's input from the residual streams. Its names complete a prefix.
+extern const mapping_rule mixer_rules[], inject_rules[];
+
 int64_t rule_dimension(const model_config *c, dimension d);
+
+// The rows of the source tensor, of which a rule may take a part.
+dimension rule_source_rows(const mapping_rule *rule);
 
 // The row of the source that becomes `row`.
 int64_t rule_source_row(const mapping_rule *rule, const model_config *c, int64_t row);

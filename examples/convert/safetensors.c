@@ -51,10 +51,16 @@ static const char *short_name(const char *name) {
     return name;
 }
 
+static const encoding integers = {.name = "I64", .block = 1, .block_bytes = sizeof(int64_t)};
+
+bool stored_is_integer(const stored_tensor *t) { return t->encoding == &integers; }
+
 static bool parse_tensor(const shard *s, const json *entry, stored_tensor *t, infer_error *error) {
     const char *type = json_string(json_get(entry, "dtype"), "missing");
-    t->encoding = encoding_named(type);
-    if (!t->encoding || !t->encoding->decode)
+    // The constants of an n-gram hash are the only integers. No weight has such a name.
+    bool is_constant = strstr(t->name, ".ple_embedding.") && !string_ends(t->name, ".weight");
+    t->encoding = is_constant && strcmp(type, "I64") == 0 ? &integers : encoding_named(type);
+    if (!t->encoding || !(t->encoding->decode || stored_is_integer(t)))
         return FAILURE(error, INFER_ERROR_UNSUPPORTED,
                        "its dtype is %.20s; only F32, F16 and BF16 can be converted", type);
     const json *shape = json_get(entry, "shape");

@@ -36,6 +36,9 @@ void checkpoint_close(checkpoint *c);
 stored_tensor *checkpoint_find(const checkpoint *c, const char *name);
 const stored_tensor *checkpoint_first_unused(const checkpoint *c);
 
+// Whether the values are I64. The encoding of such a tensor does not decode.
+bool stored_is_integer(const stored_tensor *t);
+
 // Reads `count` values, from the `first` on, as they are stored.
 bool stored_read(const stored_tensor *t, uint64_t first, size_t count, void *bytes,
                  infer_error *error);

@@ -15,6 +15,7 @@ static const struct fixture {
     {"qwen3next", "qwen3next"},
     {"qwen35", "qwen35"},
     {"qwen35moe", "qwen35moe-00001-of-00003"},
+    {"qwen4exp-head", "qwen4exp-head"},
     {"smollm3", "smollm3"},
 };
 

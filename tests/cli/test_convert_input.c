@@ -16,6 +16,7 @@
 #define TOKENIZER "tokenizer.json"
 #define WEIGHTS "model.safetensors"
 #define INDEX "model.safetensors.index.json"
+#define QWEN4 "qwen4exp-head"
 #define DFLASH "../drafts/dflash-causal"
 
 static disk_path folder, outputs, output;
@@ -107,6 +108,21 @@ static void test_refusals(void) {
         {"smollm3", CONFIG, "    1,\n    0\n", "    1\n", "no_rope_layers pattern"},
         {"smollm3", CONFIG, "4,\n  \"no_rope_layers\"", "2, \"x\"", "no_rope_layers pattern"},
         {"smollm3", CONFIG, "full_attention", "sliding_attention", "layer type sliding_attention"},
+        {QWEN4, CONFIG, "\"sigmoid\"", "\"silu\"", "output_gate_type"},
+        {QWEN4, CONFIG, "indexer_budget\": 16", "indexer_budget\": 18", "divide indexer_budget"},
+        {QWEN4, CONFIG, "ple_layer_ids\": [", "ple_layer_ids\": [1,", "ple_layer_ids must list"},
+        {QWEN4, CONFIG, "ple_layer_ids", "ple_layer_ids\": [2], \"x", "ple_layer_ids must list"},
+        {QWEN4, CONFIG, "eos_token_id", "x", "eos_token_id must be a token"},
+        {QWEN4, CONFIG, "ngram_size\": 3", "ngram_size\": 1", "give 0 heads"},
+        {QWEN4, CONFIG, "per_ngram\": 2", "per_ngram\": 3", "give 6 heads"},
+        {QWEN4, CONFIG, "per_ngram\": 2", "per_ngram\": 4", "must be 8 values in I64"},
+        {QWEN4, WEIGHTS, "I64\",\"shape\":[3]", "F32\",\"shape\":[6]", "must be 3 values in I64"},
+        {QWEN4, WEIGHTS, "layer_multipliers", "x", "layer_multipliers is missing"},
+        {QWEN4, WEIGHTS, "shard_4.", "shard_40.", "shard_4.weight is missing"},
+        {QWEN4, WEIGHTS, "embedding.shard_0.", "embedding.", "has 23 rows, but its hash reaches"},
+        {QWEN4, WEIGHTS, "[23,32]", "[46,16]", "shard_0.weight is 46 x 16"},
+        {QWEN4, WEIGHTS, "fc_embedding", "x", "mtp.fc_embedding.weight is missing"},
+        {"llama", WEIGHTS, "BF16", "I64", "dtype is I64"},
         {"llama", WEIGHTS, NULL, NULL, "model.safetensors: No such file"},
         {"llama", WEIGHTS, NULL, "", "cut short"},
         {"llama", WEIGHTS, NULL, "<html>Not found</html>", "not safetensors"},
@@ -176,6 +192,10 @@ static void test_equivalent_folders(void) {
         {"qwen35", CONFIG, "layer_types", "x"},
         {"qwen35", WEIGHTS, "\"mtp.", "\"model.mtp."},
         {"qwen35", WEIGHTS, "language_model.", ""},
+        {QWEN4, CONFIG, "indexed_attention", "full_attention"},
+        {QWEN4, CONFIG, "hc_count", "x"},
+        {QWEN4, CONFIG, "ngram_size", "x"},
+        {QWEN4, CONFIG, "\"eos_token_id\": 293", "\"eos_token_id\": [293, 295]"},
         {DFLASH, CONFIG, "\"dflash_config\": {",
          "\"block_size\": 4, \"dflash_config\": {\"block_size\": 8,"},
     };
@@ -357,6 +377,24 @@ static void test_damaged_weights(void) {
     free(bytes);
 }
 
+// The hash's constants come first in the file, and the multipliers first among them.
+static void test_damaged_hash(void) {
+    static const int64_t multipliers[] = {0, -1, INT64_MAX / 300};
+    copy_fixture(QWEN4);
+    disk_path path = disk_join(folder.text, WEIGHTS, "");
+    size_t size;
+    char *bytes = check_read_file(path.text, &size);
+    REQUIRE(bytes, "%s", path.text);
+    uint64_t header;
+    memcpy(&header, bytes, sizeof header);
+    for (size_t i = 0; i < LENGTH_OF(multipliers); i++) {
+        memcpy(bytes + sizeof header + header, &multipliers[i], sizeof *multipliers);
+        scratch_write(path.text, bytes, size);
+        expect_refusal("layer_multipliers holds");
+    }
+    free(bytes);
+}
+
 static void test_output(void) {
     copy_fixture("llama");
     infer_error error = {0};
@@ -423,6 +461,7 @@ int main(void) {
     RUN(test_suppressed_tokens);
     RUN(test_sentencepiece);
     RUN(test_damaged_weights);
+    RUN(test_damaged_hash);
     RUN(test_output);
     RUN(test_rounding);
     scratch_remove(scratch.text);
