@@ -52,9 +52,11 @@ void cursor_truncate(session_cursor *c, int n) {
 // ---- The state
 
 // The row of the next step before which the checkpoint is taken, or -1. If the place that was
-// wanted has passed, an existing checkpoint stays, and a missing one is taken at once.
+// wanted has passed, an existing checkpoint stays, and a missing one is taken at once. So is one
+// that the windows have left behind.
 static int cursor_checkpoint_row(session_cursor *c, int n_rows) {
-    if (c->checkpoint && c->next_checkpoint < c->n_evaluated) c->next_checkpoint = 0;
+    const bool has_checkpoint = c->checkpoint && cursor_can_rewind(c, c->checkpoint);
+    if (has_checkpoint && c->next_checkpoint < c->n_evaluated) c->next_checkpoint = 0;
     int row = max_int(c->next_checkpoint - c->n_evaluated, 0);
     return c->next_checkpoint && row < n_rows ? row : -1;
 }

@@ -66,7 +66,7 @@ static bool session_file_put_snapshots(infer_session *s, store_writer *w, int en
                                        infer_error *err) {
     const record_layout *layout = &s->model->records;
     const session_cursor *c = &s->cursor;
-    if (c->limits.is_recurrent && c->checkpoint > 0) {
+    if (c->limits.is_recurrent && c->checkpoint > 0 && cursor_can_rewind(c, c->checkpoint)) {
         record_header h = record_describe(layout, RECORD_CHECKPOINT, c->checkpoint, c->checkpoint);
         if (!session_file_put(s, w, h, TRANSFER_CHECKPOINT, err)) return false;
     }

@@ -32,6 +32,8 @@ bool record_is_sound(const record_layout *l, const record_header *h) {
     if (h->start != ours.start || h->size != ours.size) return false;
     if (h->drafter == ours.drafter && h->draft_size != ours.draft_size) return false;
     if (h->kind == RECORD_PAGE) return h->first == h->start;
+    // A checkpoint uses the windows of the snapshot that follows it.
+    if (h->kind == RECORD_CHECKPOINT) return l->recurrent_bytes > 0 && h->first == h->end;
     return h->first <= record_window_start(l, h->end, 0) &&
            h->first >= record_window_start(l, h->end, l->most_spare);
 }

@@ -32,8 +32,7 @@ static bool session_reader_expects(const session_reader *in, const record_header
     if (in->n_paged < in->n_saved)
         return h->kind == RECORD_PAGE && h->first == in->n_paged &&
                h->end == min_int(in->n_paged + RECORD_PAGE_TOKENS, in->n_saved);
-    if (h->kind == RECORD_CHECKPOINT)
-        return in->layout->recurrent_bytes > 0 && h->end <= in->n_saved;
+    if (h->kind == RECORD_CHECKPOINT) return h->end <= in->n_saved;
     return h->kind == RECORD_SNAPSHOT && h->end == in->n_saved;
 }
 

@@ -9,6 +9,12 @@
 
 enum { CONTEXT = 8192, MIB = 1 << 20 };
 
+// These keep histories of their last rows. The first two have sliding windows as well.
+static const char *const history_paths[] = {
+    FIXTURES "models/deepseek4.gguf", FIXTURES "models/inkling2_loop.gguf",
+    FIXTURES "models/qwen4exp.gguf", FIXTURES "models/glm5-next.gguf"};
+enum { N_WINDOWED_HISTORIES = 2 };
+
 static test_worker *worker;
 static disk_path folder;
 static char last_warning[1200];
@@ -112,6 +118,14 @@ static void test_tool_loops(void) {
                                 check_full() || (i == 0 && p == BACKEND_CPU) ? 30 : 3);
 }
 
+static void test_tool_loops_with_histories(void) {
+    for (int i = 0; i < COUNT_OF(history_paths); i++)
+        for (interlude between = OTHERS; between <= RESTART; between++)
+            for (backend p = BACKEND_CPU; p <= BACKEND_WORKER; p++)
+                if (check_full() || (int)p == (i + (int)between) % 2)
+                    check_tool_loop(history_paths[i], p, between, check_full() ? 10 : 2);
+}
+
 static void test_tool_loops_on_a_gpu(void) {
     if (!backend_exists(BACKEND_GPU)) {
         check_skip("there is no Vulkan device");
@@ -157,6 +171,43 @@ static void test_edits_cost_little(void) {
     check_edits(HYBRID_MODEL, BACKEND_WORKER);
     if (check_full()) check_edits(HYBRID_MODEL, BACKEND_CPU);
     check_edits(WINDOWED_MODEL, BACKEND_CPU);
+    for (int i = 0; i < COUNT_OF(history_paths) && check_full(); i++)
+        check_edits(history_paths[i], (backend)(i % 2));
+}
+
+// The windows have then moved too far to go back to the checkpoint.
+static void test_a_reply_longer_than_the_slack(void) {
+    enum { N_PROMPT = 203, N_REPLY = 530, LAST_SNAPSHOT = N_PROMPT - CURSOR_CHECKPOINT_DISTANCE };
+    static conversation c;
+    for (int i = 0; i < 2 * N_WINDOWED_HISTORIES; i++) {
+        const char *path = history_paths[i / 2];
+        const bool has_cache = i % 2;
+        infer_model *cold = open_cold(path);
+        infer_model *model = model_open(
+            path, (infer_model_options){.n_threads = 1,
+                                        .n_batch = 64,
+                                        .device = "cpu",
+                                        .prompt_cache_limit = has_cache ? 64 * (uint64_t)MIB : 0});
+        infer_session *s = model_session(model);
+        c = (conversation){.seed = 12};
+        converse(&c, model, N_PROMPT + N_REPLY + 3);
+        infer_session_sync(s, c.tokens, N_PROMPT, NULL);
+        infer_session_append(s, c.tokens + N_PROMPT, N_REPLY, NULL);
+        if (has_cache) {
+            c.tokens[N_PROMPT - 2] ^= 1;
+            c.n = N_PROMPT + 20;
+        } else { // a few more tokens get a checkpoint that is of use
+            infer_session_sync(s, c.tokens, c.n, NULL);
+            c.tokens[c.n - 1] ^= 1;
+        }
+        const int n_reused = infer_session_sync(s, c.tokens, c.n, NULL);
+        CHECK(n_reused == (has_cache ? LAST_SNAPSHOT : N_PROMPT + N_REPLY) &&
+                  agrees_with_cold_run(cold, s, true),
+              "%s, cache %d: %d were reused", path, has_cache, n_reused);
+        infer_session_free(s);
+        infer_model_free(model);
+        infer_model_free(cold);
+    }
 }
 
 // Drafts must not step over the place.
@@ -445,6 +496,11 @@ static void test_sessions_are_saved(void) {
         check_saving(paths[i], "f16", (backend)(i % 2), (backend)(1 - i % 2));
     check_saving(BUNDLED_MODEL, "q8_0", BACKEND_CPU, BACKEND_CPU);
     check_saving(BUNDLED_MODEL, "q4_0", BACKEND_WORKER, BACKEND_CPU);
+    static const char *const types[] = {"i16", "q8_0", "q4_0", "f16"};
+    for (int i = 0; i < COUNT_OF(history_paths); i++)
+        for (int t = 0; t < COUNT_OF(types); t++)
+            if (check_full() || t == i)
+                check_saving(history_paths[i], types[t], (backend)(t % 2), (backend)(1 - t % 2));
 }
 
 static void test_sessions_move_between_cpu_and_gpu(void) {
@@ -509,8 +565,10 @@ int main(void) {
     worker = worker_start((infer_worker_options){.device = "cpu"});
     folder = scratch_make();
     RUN(test_tool_loops);
+    RUN(test_tool_loops_with_histories);
     RUN(test_tool_loops_on_a_gpu);
     RUN(test_edits_cost_little);
+    RUN(test_a_reply_longer_than_the_slack);
     RUN(test_a_long_reply_leaves_snapshots);
     RUN(test_limits_hold);
     RUN(test_a_full_cache_keeps_what_is_of_use);

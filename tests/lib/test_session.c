@@ -5,8 +5,15 @@
 #include <pthread.h>
 
 enum { CONTEXT = 300 };
-static const char *const paths[] = {DENSE_MODEL, HYBRID_MODEL, SPLIT_MODEL};
-enum { N_PATHS = sizeof paths / sizeof *paths };
+static const char *const paths[] = {DENSE_MODEL,
+                                    FIXTURES "models/glm4moe.gguf",
+                                    HYBRID_MODEL,
+                                    SPLIT_MODEL,
+                                    FIXTURES "models/qwen4exp.gguf",
+                                    FIXTURES "models/deepseek4.gguf",
+                                    FIXTURES "models/glm5-next.gguf",
+                                    FIXTURES "models/inkling2_loop.gguf"};
+enum { N_PATHS = sizeof paths / sizeof *paths, FIRST_RECURRENT = 2 };
 
 static infer_model *open_small(const char *path) {
     return model_open(path,
@@ -17,7 +24,7 @@ static void test_sync_reuses(void) {
     static const struct {
         const char *name;
         int length, changed_at; // of the second prompt; the first has 40 tokens
-        int reused[2];          // by a dense model, and by a hybrid one
+        int reused[2];          // without recurrent state, and with it
     } cases[] = {
         {"the same", 40, -1, {40, 40}},
         {"longer", 50, -1, {40, 40}},
@@ -28,8 +35,8 @@ static void test_sync_reuses(void) {
         {"cut at the checkpoint", 32, -1, {31, 0}},
         {"all new", 20, 0, {0, 0}},
     };
-    for (int hybrid = 0; hybrid < 2; hybrid++) {
-        infer_model *model = open_small(paths[hybrid]);
+    for (int p = 0; p < N_PATHS; p++) {
+        infer_model *model = open_small(paths[p]);
         for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
             infer_token tokens[50];
             model_random_tokens(model, &(uint64_t){i}, tokens, 50);
@@ -37,8 +44,9 @@ static void test_sync_reuses(void) {
             CHECK(infer_session_sync(s, tokens, 40, NULL) == 0, "%s", cases[i].name);
             if (cases[i].changed_at >= 0) tokens[cases[i].changed_at] ^= 1;
             int reused = infer_session_sync(s, tokens, cases[i].length, NULL);
-            CHECK(reused == cases[i].reused[hybrid], "%s: reused %d", cases[i].name, reused);
-            CHECK(model_agrees(model, s), "%s of %s", cases[i].name, paths[hybrid]);
+            CHECK(reused == cases[i].reused[p >= FIRST_RECURRENT], "%s: reused %d", cases[i].name,
+                  reused);
+            CHECK(model_agrees(model, s), "%s of %s", cases[i].name, paths[p]);
             infer_session_free(s);
         }
         infer_model_free(model);

@@ -10,6 +10,11 @@
 
 enum { N_PROMPT = 40, N_REPLY = 150, N_ALL = N_PROMPT + N_REPLY };
 
+// These keep histories of their last rows.
+static const char *const history_paths[] = {
+    FIXTURES "models/deepseek4.gguf", FIXTURES "models/inkling2_loop.gguf",
+    FIXTURES "models/qwen4exp.gguf", FIXTURES "models/glm5-next.gguf"};
+
 static test_worker *worker;
 
 typedef struct transcript {
@@ -117,6 +122,15 @@ static void test_lookup_keeps_the_text(void) {
             check_rejections(paths[i], (infer_model_options){.speculation = "ngram"}, p);
 }
 
+static void test_histories_undo_rejected_rows(void) {
+    for (int i = 0; i < COUNT_OF(history_paths); i++)
+        for (backend p = BACKEND_CPU; p <= BACKEND_WORKER; p++)
+            if (check_full() || (int)p == i % 2)
+                check_rejections(
+                    history_paths[i],
+                    (infer_model_options){.speculation = "draft", .draft_path = DENSE_MODEL}, p);
+}
+
 static void test_a_small_model_keeps_the_text(void) {
     static const char *const pairs[][2] = {
         {HYBRID_MODEL, DENSE_MODEL}, {WINDOWED_MODEL, HYBRID_MODEL}, {SPLIT_MODEL, WINDOWED_MODEL}};
@@ -134,8 +148,9 @@ static void test_heads_keep_the_text(void) {
             if (check_full() || (int)p == i % 2)
                 check_rejections(
                     draft_cases[i].target,
-                    (infer_model_options){.speculation = draft_cases[i].draft ? "dflash" : "mtp",
-                                          .draft_path = draft_cases[i].draft},
+                    (infer_model_options){
+                        .speculation = strstr(draft_cases[i].name, "dflash") ? "dflash" : "mtp",
+                        .draft_path = draft_cases[i].draft},
                     p);
 }
 
@@ -452,19 +467,42 @@ static void test_several_users(void) {
     }
 }
 
+// Another session takes the history over from a file, and then from the prompt cache.
+static void check_handing_over(infer_model *cold, infer_session *s, const char *saved) {
+    const session_cursor *c = &s->cursor;
+    const int n_settled = c->n_evaluated - c->n_replayed;
+    infer_session *other = model_session(s->model);
+    infer_error error = {0};
+    CHECK(infer_session_save(s, saved, &error) && infer_session_restore(other, saved, &error) &&
+              other->cursor.n_evaluated == n_settled && agrees_with_cold_run(cold, other, true),
+          "%s, a file of %d: %s", cold->info.architecture, n_settled, error.message);
+    infer_session_free(other);
+    other = model_session(s->model);
+    CHECK(infer_session_remember(s, NULL) &&
+              infer_session_sync(other, oracle.truth->tokens, n_settled + 1, NULL) == n_settled &&
+              agrees_with_cold_run(cold, other, true),
+          "%s, a cached prompt of %d", cold->info.architecture, n_settled);
+    infer_session_free(other);
+}
+
 // Whatever follows a round finds the history that was generated, and not the one that was drafted.
-static void test_edits_between_rounds(void) {
-    const transcript plain = generate_plainly(HYBRID_MODEL, false);
-    infer_model *cold = open_plain(HYBRID_MODEL),
+static void check_edits_between_rounds(const char *path, bool has_cache, int n_turns) {
+    const disk_path folder = scratch_make(), saved = disk_join(folder.text, "session", "");
+    const transcript plain = generate_plainly(path, false);
+    infer_model *cold = open_plain(path),
                 *model = model_open(
-                    HYBRID_MODEL,
-                    (infer_model_options){.n_ctx = N_ALL, .device = "cpu", .n_draft = 6});
+                    path, (infer_model_options){.n_ctx = N_ALL,
+                                                .n_sessions = 2,
+                                                .device = "cpu",
+                                                .prompt_cache_limit = has_cache ? 1 << 26 : 0,
+                                                .n_draft = 6});
     infer_session *s = model_session(model);
     infer_sampler *sampler =
         infer_sampler_new(model, &(infer_sampler_options){.user = &s, .mask = force_text}, NULL);
     uint64_t seed = 4;
+    int n_with_replays = 0;
     consult_oracle(model, &plain);
-    for (int turn = 0, n = N_PROMPT; turn < 150; turn++) {
+    for (int turn = 0, n = N_PROMPT; turn < n_turns; turn++) {
         if (turn % 2) n = max_int(n - check_below(&seed, 6), 1);
         if (n >= N_ALL - 1) n = N_PROMPT;
         if (turn % 2 || n != s->cursor.n_tokens)
@@ -473,13 +511,26 @@ static void test_edits_between_rounds(void) {
             infer_session_append(s, plain.tokens + n++, 1, NULL);
         for (int left = check_below(&seed, 12); left > 0 && n < N_ALL; left--, n++)
             infer_session_generate(s, sampler, NULL);
+        n_with_replays += s->cursor.n_replayed > 0;
+        if (has_cache && s->cursor.n_replayed > 0) check_handing_over(cold, s, saved.text);
         if (turn % 3 == 0)
-            CHECK(s->cursor.n_tokens == n && agrees_with_cold_run(cold, s, true), "turn %d", turn);
+            CHECK(s->cursor.n_tokens == n && agrees_with_cold_run(cold, s, true), "%s, turn %d",
+                  path, turn);
     }
+    CHECK(n_with_replays >= 4, "%s: %d turns ended in a draft", path, n_with_replays);
     infer_sampler_free(sampler);
     infer_session_free(s);
     infer_model_free(model);
     infer_model_free(cold);
+    scratch_remove(folder.text);
+}
+
+static void test_edits_between_rounds(void) {
+    check_edits_between_rounds(HYBRID_MODEL, false, 150);
+    for (int i = 0; i < COUNT_OF(history_paths); i++) {
+        check_edits_between_rounds(history_paths[i], true, check_full() ? 150 : 12);
+        if (check_full()) check_edits_between_rounds(history_paths[i], false, 150);
+    }
 }
 
 static void test_refusals(void) {
@@ -493,6 +544,9 @@ static void test_refusals(void) {
         {HYBRID_MODEL, NULL, BUNDLED_MODEL, "vocabulary"},
         {HYBRID_MODEL, NULL, BUNDLED_MTP, "a model of"},
         {HYBRID_MODEL, NULL, "nowhere.gguf", "nowhere.gguf"},
+        {FIXTURES "models/deepseek4.gguf", NULL, FIXTURES "drafts/qwen4exp-mtp.gguf",
+         "cannot draft for this model"},
+        {HYBRID_MODEL, "draft", FIXTURES "models/inkling2_loop.gguf", "cannot be a drafter"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         infer_error error = {0};
@@ -544,6 +598,7 @@ static void test_each_allocation_fails(void) {
 int main(void) {
     worker = worker_start((infer_worker_options){.device = "cpu"});
     RUN(test_lookup_keeps_the_text);
+    RUN(test_histories_undo_rejected_rows);
     RUN(test_a_small_model_keeps_the_text);
     RUN(test_heads_keep_the_text);
     RUN(test_a_gpu_undoes_rejected_rows);
