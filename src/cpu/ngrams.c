@@ -12,9 +12,9 @@ static infer_token ngrams_token(const cpu_job *j, int row, int back) {
                    : s->contexts[place.span].tokens[NGRAM_MAX_SIZE - 1 + at];
 }
 
-// Finds where each head's row is in the file. An n-gram's hash is the XOR of its tokens, each times
-// its multiplier.
-static void ngrams_find(const cpu_job *j, int row, uint64_t *offsets) {
+// Finds each head's row of the table. An n-gram's hash is the XOR of its tokens, each times its
+// multiplier.
+static void ngrams_find(const cpu_job *j, int row, int *indices) {
     const ngram_table *t = j->cpu->net->ngrams;
     uint64_t hash = (uint64_t)ngrams_token(j, row, 0) * t->multipliers[0];
     bool is_past_boundary = false;
@@ -22,10 +22,8 @@ static void ngrams_find(const cpu_job *j, int row, uint64_t *offsets) {
         const infer_token token = ngrams_token(j, row, back);
         is_past_boundary |= token < 0 || token == t->boundary;
         hash ^= (uint64_t)(is_past_boundary ? t->boundary : token) * t->multipliers[back];
-        for (int i = 0; i < t->heads_per_length; i++, head++) {
-            const int index = t->first_rows[head] + (int)(hash % (uint64_t)t->n_rows[head]);
-            offsets[head] = weight_row_offset(t->rows, 0, index);
-        }
+        for (int i = 0; i < t->heads_per_length; i++, head++)
+            indices[head] = t->first_rows[head] + (int)(hash % (uint64_t)t->n_rows[head]);
     }
 }
 
@@ -35,7 +33,7 @@ void cpu_ngrams(const cpu_job *j) {
     const file *f = table->tensor->file;
     const int n_heads = ngram_heads(j->cpu->net->ngrams);
     const size_t size = weight_row_bytes(table);
-    uint64_t offsets[NGRAM_MAX_HEADS] = {0};
+    int indices[NGRAM_MAX_HEADS] = {0};
     uint8_t bytes[NGRAM_MAX_WIDTH * sizeof(float)];
     int found = -1;
     if (!j->cpu->step->contexts) return;
@@ -43,11 +41,17 @@ void cpu_ngrams(const cpu_job *j) {
     for_each_task (task, j->thread, j->n_rows * n_heads) {
         const int row = task / n_heads, head = task % n_heads;
         float *out = job_row(j, j->op->out[0], row) + (size_t)head * (size_t)table->n_in;
-        if (row != found) ngrams_find(j, row, offsets);
+        if (row != found) ngrams_find(j, row, indices);
         found = row;
+        const int index = indices[head];
+        const uint64_t offset = weight_row_offset(table, 0, index);
+        const uint8_t *held = cpu_stored_panel(j->cpu, table, 0, index / PANEL_ROWS);
         if (j->thread->stage == 0)
-            file_read_ahead(f, offsets[head], size);
-        else if (file_read(f, bytes, offsets[head], size, &j->ws->fault))
+            file_read_ahead(f, offset, size);
+        else if (held) // the model was loaded from memory
+            format_to_floats(table->format, held + (size_t)(index % PANEL_ROWS) * size, out,
+                             table->n_in);
+        else if (file_read(f, bytes, offset, size, &j->ws->fault))
             format_to_floats(table->format, bytes, out, table->n_in);
     }
 }

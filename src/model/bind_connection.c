@@ -4,6 +4,8 @@
 
 // ---- N-gram embeddings
 
+enum { NGRAM_MAX_ROWS = 1 << 30 };
+
 // The key `name`, which must be `n` integers; or NULL on failure.
 static const gguf_value *bind_list(binder *b, const char *name, int n) {
     const gguf_value *v = bind_key(b, name);
@@ -24,7 +26,7 @@ static int bind_ngram_heads(binder *b, ngram_table *t) {
     for (int i = 0; i < ngram_heads(t); i++) {
         const double first = gguf_number_at(offsets, (uint64_t)i);
         const double n = gguf_number_at(sizes, (uint64_t)i);
-        bind_require(b, first >= 0 && n >= 1 && first + n <= INT_MAX, INFER_ERROR_FORMAT,
+        bind_require(b, first >= 0 && n >= 1 && first + n <= NGRAM_MAX_ROWS, INFER_ERROR_FORMAT,
                      "n-gram head %d cannot have %.0f rows from row %.0f", i, n, first);
         if (b->failed) break;
         t->first_rows[i] = (int)first;
@@ -34,7 +36,8 @@ static int bind_ngram_heads(binder *b, ngram_table *t) {
     return end;
 }
 
-// The table may be padded with rows that no head reaches.
+// The table may be padded with rows that no head reaches. It stays on disk, unless the model comes
+// from the caller's memory, which may be freed after the load.
 void bind_ngram_table(binder *b) {
     ngram_table *t = bind_key(b, "ple.layers") ? bind_alloc(b, 1, sizeof *t) : NULL;
     if (!t) return;
@@ -46,10 +49,13 @@ void bind_ngram_table(binder *b) {
         bind_int(b, "embedding_length_per_layer_input", 1, NGRAM_MAX_WIDTH, BIND_REQUIRED);
     int n_rows = bind_ngram_heads(b, t);
     const gguf_tensor *stored = bind_find(b, "per_layer_token_embd");
-    if (stored) n_rows = max_int(n_rows, (int)min_u64(stored->dims[1], INT_MAX));
+    if (stored) n_rows = max_int(n_rows, (int)min_u64(stored->dims[1], NGRAM_MAX_ROWS));
     t->rows = bind_matrix(b, "per_layer_token_embd", width, n_rows);
     if (!t->rows) return;
-    b->net->weights[t->rows->id].role = WEIGHT_ON_DISK;
+    bind_require(b, !t->rows->scales && !t->rows->bias, INFER_ERROR_UNSUPPORTED,
+                 "per_layer_token_embd may have neither a scale nor a bias");
+    const bool is_in_memory = !t->rows->tensor->file->is_open && !b->gguf->fetch;
+    b->net->weights[t->rows->id].role = is_in_memory ? WEIGHT_TABLE : WEIGHT_ON_DISK;
     b->net->ngrams = t;
 }
 
