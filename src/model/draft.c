@@ -75,9 +75,10 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     bind_require(b, net->n_layers == target->n_layers, INFER_ERROR_ARGUMENT,
                  "it is the MTP head of a model of %d layers, not of %d", net->n_layers,
                  target->n_layers);
-    bind_require(b, net->residual == target->residual && !arch->compressed &&
-                    net->residual != RESIDUAL_DEPTH, INFER_ERROR_UNSUPPORTED,
-                 "MTP heads of %s cannot draft for this model", arch->name);
+    bind_require(
+        b,
+        net->residual == target->residual && !arch->compressed && net->residual != RESIDUAL_DEPTH,
+        INFER_ERROR_UNSUPPORTED, "MTP heads of %s cannot draft for this model", arch->name);
     if (net->residual == RESIDUAL_SINKHORN) { // GLM's MTP layer has a plain residual
         net->residual = RESIDUAL_PLAIN;
         net->n_streams = 0;
@@ -88,10 +89,12 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     d->projection = bind_matrix(b, "nextn.eh_proj", 2 * net->n_embd, net->n_embd);
     d->token_norm = bind_vector(b, "nextn.enorm.weight", net->n_embd);
     for (int i = 0; i < d->n_features / net->n_embd; i++)
-        d->feature_norms[i] = bind_vector_part(b, "nextn.hnorm.weight", d->n_features, i * net->n_embd, net->n_embd);
+        d->feature_norms[i] =
+            bind_vector_part(b, "nextn.hnorm.weight", d->n_features, i * net->n_embd, net->n_embd);
     network_add(b, BLOCK_JOIN, NULL);
     network_add_layer(b, &dense, false);
-    if (!bind_find(b, "nextn.hc_head_norm")) b->layer = -1; // older files name it as the model's own
+    // Older MTP files name the last connection as a model names its own.
+    if (!draft_has_first_layer(b->gguf) && !bind_find(b, "nextn.hc_head_norm")) b->layer = -1;
     network_connect(b, arch, BEFORE_LM_HEAD);
     b->layer = net->n_layers;
     residual_block *lm_head = network_add_lm_head(b, "nextn.shared_head_norm.weight");

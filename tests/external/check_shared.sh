@@ -41,6 +41,10 @@ damaged_files() {
             --run "$INFER run -m {} -p hello -n 2 -c 64"
 }
 
+damaged_fixture() {
+    python3 "$tools/check_files.py" "tests/fixtures/models/$1.gguf" --run "$INFER run -m {} -p hello -n 2 -c 64"
+}
+
 # split_goldens N_WORKERS PATTERN FLAG...
 split_goldens() {
     start_workers "$1" && shift && goldens "$@" --rpc "$workers"
@@ -78,5 +82,8 @@ for preset in $presets; do
         check "same bits for $preset in $type" same_bits tiny-$preset $type
     done
     check "damaged files of $preset" damaged_files tiny-$preset
+done
+for name in qwen4exp ${CHECK_FULL:+deepseek4 glm5-next inkling2_loop glm4moe}; do
+    check "damaged files of $name" damaged_fixture $name
 done
 summary

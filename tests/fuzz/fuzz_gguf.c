@@ -5,7 +5,7 @@
 #include "model/gguf.h"
 #include "models.h"
 
-enum { WEIGHT_BYTES = 600 << 10 }; // more than any fixture has
+enum { WEIGHT_BYTES = 700 << 10 }; // more than any fixture has
 
 static uint8_t weights[WEIGHT_BYTES];
 static int n_arguments;

@@ -83,6 +83,19 @@ static void test_unsupported_models(void) {
         {"deepseek2", ".rope.dimension_count=64", "latent heads of 0"},
         {"glm-dsa", ".attention.indexer.top_k=[89]", "different numbers of positions"},
         {"gpt-oss", ".rope.scaling.type=longrope", "'longrope' is not one of"},
+        {"qwen4exp", ".embedding_length=48", "streams of 48 are not a multiple of 32"},
+        {"qwen4exp", ".attention.compress_ratios=1", "not in runs of 1"},
+        {"qwen4exp", ".attention.compress_ratios=3 .attention.indexer.top_k=33", "runs of 3"},
+        {"qwen4exp", ".attention.indexer.key_length=16", "pooled keys need heads"},
+        {"qwen4exp", ".ple.layers=", "has no place"},
+        {"deepseek4", ".attention.compress_ratios={0,4,96,4}", "not in runs of 96"},
+        {"deepseek4", ".attention.output_group_count=3", "4 heads of 64 in 3 groups"},
+        {"deepseek4", ".expert_gating_func=1", "hash routing with a softmax"},
+        {"deepseek4", ".swiglu_clamp_shexp=7.0", "clamped differently"},
+        {"glm5-next", ".kda.head_dim=48", "heads of 48 are not a multiple of 32"},
+        {"inkling2_loop", ".attention.relative_length=6", "a relative bias of 6 values"},
+        {"inkling2_loop", ".attention.sliding_window=16777216", "for 16777216 distances"},
+        {"inkling2_loop", ".block_count=40", "21 streams; the most is 16"},
     };
     check_refusals(cases, COUNT_OF(cases), INFER_ERROR_UNSUPPORTED);
 }
@@ -121,9 +134,62 @@ static void test_impossible_keys(void) {
         {"gpt-oss", ".attention.sliding_window=", "sliding_window is missing"},
         {"gpt-oss", ".rope.scaling.type= .rope.scaling.factor=", "rope.scaling.type is missing"},
         {"qwen3", "tokenizer.ggml.suppress_tokens=all", "suppress_tokens must be a list"},
-        {"minimax-m2", ".expert_gating_func=4", "expert_gating_func is 4"},
+        {"minimax-m2", ".expert_gating_func=5", "expert_gating_func is 5"},
+        {"qwen4exp", ".hyper_connection.count=2", "count is 2"},
+        {"qwen4exp", ".attention.indexer.top_k=30", "not whole runs of 4"},
+        {"qwen4exp", ".ple.layers=4", "names layer 4, of 4"},
+        {"qwen4exp", ".ple.layers=[02]", "ple.layers must be 1 integer"},
+        {"qwen4exp", ".ple.ngram_size=2", "layer_multipliers must be 2 integers"},
+        {"qwen4exp", ".ple.eos_token_id=301", "eos_token_id is 301"},
+        {"qwen4exp", ".ple.head_vocab_sizes={53,0,61,67}", "head 1 cannot have 0 rows"},
+        {"qwen4exp", ".ple.head_offsets={0,53,-1,173}", "from row -1"},
+        {"qwen4exp", ".ple.head_offsets={0,53,112,2147483500}", "head 3 cannot have"},
+        {"qwen4exp", ".ple.head_offsets={0,53,112,190}", "makes it [32, 257, 1, 1]"},
+        {"deepseek4", ".attention.compress_ratios=[04]", "one for each layer"},
+        {"deepseek4", ".hash_layer_count=3", "blk.2.ffn_gate_tid2eid.weight is missing"},
+        {"deepseek4", ".hyper_connection.sinkhorn_iterations=1001", "iterations is 1001"},
+        {"deepseek4", ".hyper_connection.epsilon=0.0", "epsilon is 0"},
+        {"glm5-next", ".rope.dimension_count=32", "dimension_count is 32"},
+        {"glm5-next", ".kda.gate_lower_bound=1.0", "gate_lower_bound is 1"},
+        {"glm5-next", ".attention.indexer.kpool_select_tail=0", "kpool_select_tail is 0"},
+        {"inkling2_loop", ".loop.end=5", "not whole blocks of 2"},
+        {"inkling2_loop", ".loop.end=8", "loop.end is 8"},
+        {"inkling2_loop", ".loop.count=9", "loop.count is 9"},
+        {"inkling2_loop", ".vocab_size_unpadded=321", "vocab_size_unpadded is 321"},
     };
     check_refusals(cases, COUNT_OF(cases), INFER_ERROR_FORMAT);
+}
+
+// Each key takes each value in turn. The model must be refused as a bad file, or run within a small
+// budget.
+static void test_absurd_values(const fixture *f) {
+    static const char *const values[] = {
+        "0",        "1",          "65536",   "2147483647",
+        "{-1}",     "1.0e38",     "2",       "3",
+        "8",        "256",        "1024",    "1048576",
+        "16777216", "4294967295", "1.0e-38", "{1,0,2,65536,1,0,2,1}"};
+    const infer_model_options o = {.device = "cpu", .n_batch = 16, .memory_limit = 64 << 20};
+    arena a = {0};
+    const infer_bytes whole = variant_of(f->name, "");
+    const gguf g = variant_tables(whole, &a);
+    const size_t prefix = strlen(f->name); // each of these is named after its architecture
+    for (const gguf_value *v = g.values; v < g.values + g.n_values; v++) {
+        if (v->name.size <= prefix || memcmp(v->name.data, f->name, prefix) != 0) continue;
+        for (int i = 0; i < (check_full() ? COUNT_OF(values) : 4); i++) {
+            char edit[128];
+            snprintf(edit, sizeof edit, "%.*s=%s", TEXT_ARGS(v->name), values[i]);
+            infer_error error = {0};
+            const infer_bytes bytes = variant_of(f->name, edit);
+            float *logits = variant_logits(bytes, o, 9, &error);
+            CHECK(logits || error.code == INFER_ERROR_FORMAT ||
+                      error.code == INFER_ERROR_UNSUPPORTED,
+                  "%s: %s", edit, error.message);
+            free(logits);
+            free((void *)bytes.data);
+        }
+    }
+    arena_free(&a);
+    free((void *)whole.data);
 }
 
 static void test_impossible_rope_divisors(void) {
@@ -187,6 +253,8 @@ int main(void) {
     RUN(test_spellings);
     RUN(test_unsupported_models);
     RUN(test_impossible_keys);
+    fixtures_run_some("absurd values", " qwen4exp deepseek4 glm5-next inkling2_loop glm4moe ",
+                      test_absurd_values);
     RUN(test_impossible_rope_divisors);
     RUN(test_indexers_of_glm_5_2);
     RUN(test_gemma_scales_only_global_rope);

@@ -32,6 +32,18 @@ static const struct {
     {"gpt-oss", "", ""},
     {"gpt-oss-fused", "", ""},
     {"smollm3", "", ""},
+    {"qwen4exp", "", ""},
+    {"qwen4exp-head", "", ""},
+    {"deepseek4", "", ""},
+    {"deepseek4-ds4", "", ""},
+    {"glm5-next", "", ""},
+    {"inkling2_loop", "", ""},
+    // These two are copies of the model's own, which GLM-4.6 leaves out.
+    {"glm4moe",
+     " nextn.embed_tokens.weight nextn.shared_head_head.weight "
+     "blk.2.nextn.embed_tokens.weight blk.2.nextn.shared_head_head.weight ",
+     ""},
+    {"glm4moe-air", "", ""},
 };
 
 static bool is_listed(const char *list, text name) {
@@ -75,6 +87,15 @@ static bool loads_without(infer_bytes whole, const gguf *g, text gone, bool has_
     return ok;
 }
 
+// An MTP layer attends to all positions, so it does not use its indexer.
+static bool is_indexer_of_head(const gguf *g, text name) {
+    const text rest = name_in_layer(name);
+    char projection[NAME_SIZE];
+    snprintf(projection, sizeof projection, "%.*snextn.eh_proj.weight",
+             (int)(name.size - rest.size), name.data);
+    return rest.size > 7 && memcmp(rest.data, "indexer", 7) == 0 && gguf_find_tensor(g, projection);
+}
+
 static void test_missing_tensors(void) {
     for (int i = 0; i < COUNT_OF(models); i++) {
         arena a = {0};
@@ -87,8 +108,10 @@ static void test_missing_tensors(void) {
             const text names[] = {t->name, name_in_layer(t->name)};
             for (int j = 0; j < COUNT_OF(names); j++) {
                 bool ok = loads_without(whole, &g, names[j], has_head, &error);
-                CHECK(ok == is_listed(models[i].tensors, names[j]), "%s without %.*s: %s",
-                      models[i].model, TEXT_ARGS(names[j]), ok ? "it loads" : error.message);
+                CHECK(ok == (is_listed(models[i].tensors, names[j]) ||
+                             is_indexer_of_head(&g, names[j])),
+                      "%s without %.*s: %s", models[i].model, TEXT_ARGS(names[j]),
+                      ok ? "it loads" : error.message);
             }
         }
         arena_free(&a);
