@@ -118,7 +118,8 @@ static double prediction_tensor_step(const placement_request *r, int n_rows) {
     const network *net = r->plan->net;
     const double n_values = (double)n_rows * net->n_embd;
     const double small_message = prediction_broadcast(r, 0);
-    double seconds = prediction_broadcast(r, n_values * sizeof(float)) + small_message;
+    const double input_bytes = (double)n_rows * r->shards[0].plan.carried * sizeof(float);
+    double seconds = prediction_broadcast(r, input_bytes) + small_message;
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = &net->blocks[i];
         bool has_two_parts = block_norms_all_heads(b);

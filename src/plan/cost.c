@@ -36,14 +36,28 @@ static void cost_add_state(op_cost *cost, const op *o, const step_span *span) {
     }
 }
 
+// The multiply-adds for each row, of an op that has vectors or a history but no matrix.
+static double cost_of_row(const op *o) {
+    const double width = o->out[0].width;
+    if (o->kind == OP_SHORT_CONV) return width * CONV_TAPS;
+    if (o->kind == OP_RELATIVE_BIAS) return width * o->attention->relative.table->n_experts;
+    if (o->kind == OP_POOL) return width * (o->history.depth + 1) / attention_ratio(o->attention);
+    if (o->kind == OP_DEPTH_MIX) return 3.0 * o->in[0].width; // its norms, scores and sum
+    return 0;
+}
+
 static int cost_rows(const op *o, const step *s) {
     return o->outputs_only ? s->n_outputs : s->n_rows;
 }
 
 op_cost cost_of_op(const op *o, const step *s) {
     const int n_rows = cost_rows(o, s);
-    op_cost cost = {.is_float = o->kind == OP_ATTEND || o->kind == OP_DELTA_RULE};
+    op_cost cost = {.multiply_adds = cost_of_row(o) * n_rows};
+    cost.is_float = o->kind == OP_ATTEND || o->kind == OP_DELTA_RULE || cost.multiply_adds > 0;
     if (n_rows == 0) return cost;
+    for (int i = 0; i < OP_MAX_VECTORS; i++)
+        if (o->vectors[i])
+            cost.bytes += (double)sizeof(float) * o->vectors[i]->n_out * o->vectors[i]->n_experts;
     for (int i = 0; i < OP_MAX_SLICES; i++)
         cost.bytes += (double)sizeof(float) * n_rows * (o->in[i].width + o->out[i].width);
     for (int i = 0; i < o->n_matrices; i++)
