@@ -31,13 +31,33 @@ static void print_machine(const infer_gpu_info *gpu) {
     if (*gpu->name) printf("  driver        %s\n", gpu->driver);
 }
 
+// The library counts a loop as one layer, which has a feed-forward block for each layer of each
+// pass. Only the first pass has weights.
+static void print_layers(const infer_model_info *info) {
+    int loop = -1, n_own = 0, n_all = 0;
+    for (int i = 0; i < info->n_blocks; i++) {
+        const infer_block_info *block = info->blocks[i];
+        if (strcmp(block->kind, "feed-forward") != 0 && strcmp(block->kind, "experts") != 0)
+            continue;
+        n_all++;
+        n_own += block->weight_bytes > 0;
+        if (block->weight_bytes == 0) loop = block->layer;
+    }
+    printf("  layers        %d, of width %d\n", n_own, info->n_hidden);
+    if (loop < 0) return;
+    const int n_looped = n_own - info->n_layers + 1;
+    printf("  loop          layers %d-%d run %d times; below and in flags they count as one, layer "
+           "%d\n",
+           loop, loop + n_looped - 1, 1 + (n_all - n_own) / n_looped, loop);
+}
+
 static void print_model(const infer_model_info *info) {
     bool billions = info->n_parameters >= 1000000000;
     printf("\nmodel\n  architecture  %s\n", info->architecture);
     printf("  parameters    %.2f %s\n", (double)info->n_parameters * (billions ? 1e-9 : 1e-6),
            billions ? "billion" : "million");
     printf("  file          %s\n", size_text(info->file_bytes).text);
-    printf("  layers        %d, of width %d\n", info->n_layers, info->n_hidden);
+    print_layers(info);
     printf("  vocabulary    %d\n", info->n_vocab);
     printf("  context       %d, of %d trained\n", info->n_ctx, info->n_ctx_train);
     printf("  batch         %d\n", info->n_batch);

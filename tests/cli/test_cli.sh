@@ -378,7 +378,9 @@ check 'speculation keeps the text' speculates
 
 informs() {
     gives 0 info && prints kernels && ! prints blocks &&
-        gives 0 info -m $TINY -c 99 && prints 'delta net  *2  0-2 .* KiB  cpu' && prints '99, of 2048'
+        gives 0 info -m $TINY -c 99 && prints 'delta net  *2  0-2 .* KiB  cpu' && prints '99, of 2048' &&
+        ! prints '  loop' && gives 0 info -m tests/fixtures/models/inkling2_loop.gguf &&
+        prints 'layers  *7, of' && prints 'layers 2-5 run 3 times'
 }
 check 'info' informs
 
