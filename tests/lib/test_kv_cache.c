@@ -46,6 +46,12 @@ static void test_bytes_of_a_token(void) {
         // An indexer's keys, of 40 and of 16, stay in f16. Four of the seven layers have one.
         {"glm-dsa", "q4_0", NULL, 2 * (3 * Q4 + 40 * 2)},
         {"glm-dsa-shared", NULL, NULL, (7 * (32 + 8) + 4 * 16) * 2},
+        // Keys that are pooled in fours. Runs of 128 have not filled their first chunk.
+        {"qwen4exp", "q8_0", "q4_0", 2 * (2 * (Q8 + Q4) + F16 / 4)},
+        {"glm5-next", "f16", NULL, 2 * 2 * F16 + F16 / 4}, // with its MTP layer
+        {"deepseek4", "q8_0", NULL, 2 * (2 * Q8 + 2 * F16) / 4},
+        // One global layer, and two in a loop of three passes.
+        {"inkling2_loop", "f16", NULL, (1 + 2 * 3) * 2 * (F16 + F16)},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         infer_model_options o = caches(cases[i].keys, cases[i].values);
@@ -159,6 +165,39 @@ static void test_quantized_error(void) {
     }
 }
 
+// No indexer's choice can flip either. Hash routing cannot use all experts, so they are muted.
+static void test_error_of_listed_and_convolved_keys(void) {
+    enum { TOKENS = 140 };
+    static const char *const types[] = {"f16", "q8_0", "q4_0"};
+    static const struct {
+        const char *model, *edits;
+        double tolerances[3]; // against i16
+    } cases[] = {
+        {"qwen4exp", ".expert_used_count=4 .attention.indexer.top_k=256", {4e-8, 9e-6, 1.4e-3}},
+        {"glm5-next", ".expert_used_count=5 .attention.indexer.top_k=256", {6e-7, 7e-5, 1.2e-2}},
+        {"deepseek4",
+         ".expert_weights_scale=1.0e-9 .attention.indexer.top_k=256",
+         {3.3e-6, 4e-4, 5.5e-2}},
+        {"inkling2_loop", ".expert_used_count=4", {2e-5, 3.4e-3, 0.29}},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        infer_error error;
+        infer_bytes bytes = variant_of(cases[i].model, cases[i].edits);
+        float *expected =
+            model_expect(variant_logits(bytes, caches(NULL, NULL), TOKENS, &error), &error);
+        for (int t = 0; t < COUNT_OF(types); t++) {
+            float *actual = model_expect(
+                variant_logits(bytes, caches(types[t], types[t]), TOKENS, &error), &error);
+            double nmse = model_nmse(actual, expected, variant_logit_count(TOKENS));
+            CHECK(nmse > 0 && nmse < cases[i].tolerances[t], "%s in %s: NMSE %.3g", cases[i].model,
+                  types[t], nmse);
+            free(actual);
+        }
+        free(expected);
+        free((void *)bytes.data);
+    }
+}
+
 static void test_quantized_same_bits(void) {
     static const struct {
         const char *model, *keys, *values;
@@ -167,6 +206,9 @@ static void test_quantized_same_bits(void) {
         {"minimax-m2", "q8_0", "q4_0", 300}, {"gemma4-dense", "q4_0", "q8_0", 800},
         {"gpt-oss", "f16", "q8_0", 300},     {"deepseek2-legacy", "q8_0", "f16", 300},
         {"glm-dsa", "q4_0", "f16", 560},     {"qwen35", "q4_0", "f16", 300},
+        {"qwen4exp", "q8_0", "q4_0", 100},   {"qwen4exp", "f16", "f16", 100},
+        {"deepseek4", "q4_0", "q4_0", 270},  {"deepseek4", "f16", "f16", 140},
+        {"glm5-next", "q8_0", "q8_0", 100},  {"inkling2_loop", "q4_0", "q8_0", 110},
     };
     static const struct {
         const char *isa;
@@ -250,6 +292,7 @@ int main(void) {
     RUN(test_going_back);
     RUN(test_rotation_is_hadamard);
     RUN(test_quantized_error);
+    RUN(test_error_of_listed_and_convolved_keys);
     RUN(test_quantized_same_bits);
     RUN(test_a_nan_passes_through);
     RUN(test_refused_formats);

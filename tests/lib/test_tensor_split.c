@@ -3,7 +3,7 @@
 #include "workers.h"
 
 #include "cluster/all_reduce.h"
-#include "decode/decode.h"
+#include "decode/drafters.h"
 #include "scratch.h"
 #include "tiny_transport.h"
 
@@ -16,8 +16,16 @@ static infer_model *open_alone(const char *path) {
     return model_open(path, (infer_model_options){.n_threads = 1});
 }
 
-static bool can_be_cut(const fixture *f) {
-    return !strstr(f->name, "deepseek") && !strstr(f->name, "glm") && !strstr(f->name, "gemma");
+// A word of the message that refuses a fixture, or NULL if it can be cut.
+static const char *obstacle(const fixture *f) {
+    static const char *const reasons[][2] = {{"deepseek", "latent"},
+                                             {"glm-dsa", "latent"},
+                                             {"glm5", "latent"},
+                                             {"gemma", "norms"},
+                                             {"inkling", "convolves"}};
+    for (int i = 0; i < COUNT_OF(reasons); i++)
+        if (strstr(f->name, reasons[i][0])) return reasons[i][1];
+    return NULL;
 }
 
 // A batch of 150 has two lanes, and one of 7 goes the way of decoding.
@@ -25,9 +33,9 @@ static void test_reference(const fixture *f) {
     for (int n_machines = 2; n_machines <= 4; n_machines += 2) {
         infer_model_options o = worker_set_options(peers, n_machines);
         infer_error error = {0};
-        if (!can_be_cut(f)) {
+        if (obstacle(f)) {
             CHECK(!infer_model_load(f->path, &o, &error) && error.code == INFER_ERROR_UNSUPPORTED &&
-                      strstr(error.message, strstr(f->name, "gemma") ? "norms" : "latent"),
+                      strstr(error.message, obstacle(f)),
                   "%s", error.message);
             return;
         }
@@ -119,10 +127,10 @@ static void test_any_range_of_a_cut_weight(void) {
 }
 
 // Spans and checkpoints fall on both sides of the cut between the lanes.
-static void test_sessions(void) {
-    infer_model_options o = worker_set_options(peers, 2);
+static void check_sessions(const char *path, int n_machines) {
+    infer_model_options o = worker_set_options(peers, n_machines);
     o.n_sessions = 3;
-    infer_model *model = model_open(BUNDLED_MODEL, o);
+    infer_model *model = model_open(path, o);
     infer_session *a = model_session(model), *b = model_session(model);
     infer_token tokens[300];
     model_random_tokens(model, &(uint64_t){1}, tokens, 300);
@@ -134,13 +142,13 @@ static void test_sessions(void) {
         CHECK(infer_step(spans, 2, NULL) && model_agrees(model, a) && model_agrees(model, b), "%d",
               n);
     }
-    infer_model *alone = open_alone(BUNDLED_MODEL);
+    infer_model *alone = open_alone(path);
     infer_session *c = model_session(alone);
     float hidden[2][40 * 128];
     CHECK(infer_session_sync(a, NULL, 0, NULL) == 0 &&
               infer_step(&(infer_span){a, tokens, 70, 40, NULL, hidden[0]}, 1, NULL) &&
               infer_step(&(infer_span){c, tokens, 70, 40, NULL, hidden[1]}, 1, NULL) &&
-              model_nmse(hidden[0], hidden[1], COUNT_OF(hidden[0])) < 1e-3,
+              model_nmse(hidden[0], hidden[1], 40 * (size_t)alone->info.n_hidden) < 1e-3,
           "hidden states");
     infer_session_free(a);
     infer_session_free(b);
@@ -149,15 +157,20 @@ static void test_sessions(void) {
     infer_model_free(model);
 }
 
+static void test_sessions(void) {
+    check_sessions(BUNDLED_MODEL, 2);
+    check_sessions(MODEL("qwen4exp"), 4);
+}
+
 // Takes `from`'s state to `to` through a file, and compares what both make of more tokens.
 static double error_after_moving(infer_model *from, infer_model *to, const char *path) {
     infer_session *a = model_session(from), *b = model_session(to);
-    infer_token tokens[303];
-    model_random_tokens(from, &(uint64_t){2}, tokens, 303);
-    bool ok = infer_session_sync(a, tokens, 300, NULL) == 0 && infer_session_save(a, path, NULL) &&
+    infer_token tokens[305];
+    model_random_tokens(from, &(uint64_t){2}, tokens, 305);
+    bool ok = infer_session_sync(a, tokens, 301, NULL) == 0 && infer_session_save(a, path, NULL) &&
               infer_session_restore(b, path, NULL) &&
-              infer_session_sync(a, tokens, 303, NULL) == 300 &&
-              infer_session_sync(b, tokens, 303, NULL) == 300;
+              infer_session_sync(a, tokens, 305, NULL) == 301 &&
+              infer_session_sync(b, tokens, 305, NULL) == 301;
     double nmse = ok ? model_nmse(infer_session_logits(a, NULL), infer_session_logits(b, NULL),
                                   model_row_bytes(to) / sizeof(float))
                      : NAN;
@@ -167,7 +180,8 @@ static double error_after_moving(infer_model *from, infer_model *to, const char 
 }
 
 static void test_state_is_that_of_one_machine(void) {
-    static const char *const paths[] = {HYBRID_MODEL, MODEL("qwen3next"), MODEL("gpt-oss")};
+    static const char *const paths[] = {HYBRID_MODEL, MODEL("qwen3next"), MODEL("gpt-oss"),
+                                        MODEL("qwen4exp")};
     const disk_path folder = scratch_make(), saved = disk_join(folder.text, "session", "");
     const char *path = saved.text;
     for (int i = 0; i < 2 * COUNT_OF(paths); i++) {
@@ -183,19 +197,25 @@ static void test_state_is_that_of_one_machine(void) {
     scratch_remove(folder.text);
 }
 
-static void test_the_prompt_cache(void) {
-    infer_model_options o = worker_set_options(peers, 2);
+static void check_the_prompt_cache(const char *path, int n_machines) {
+    infer_model_options o = worker_set_options(peers, n_machines);
     o.n_sessions = 3;
     o.prompt_cache_limit = 16 << 20;
-    infer_model *model = model_open(BUNDLED_MODEL, o);
+    infer_model *model = model_open(path, o);
     infer_session *a = model_session(model), *b = model_session(model);
     infer_token tokens[320];
     model_random_tokens(model, &(uint64_t){3}, tokens, 320);
-    CHECK(infer_session_sync(a, tokens, 300, NULL) == 0 && infer_session_remember(a, NULL), "kept");
-    CHECK(infer_session_sync(b, tokens, 320, NULL) == 300 && model_agrees(model, b), "resumed");
+    CHECK(infer_session_sync(a, tokens, 302, NULL) == 0 && infer_session_remember(a, NULL), "kept");
+    CHECK(infer_session_sync(b, tokens, 320, NULL) == 302 && model_agrees(model, b), "resumed");
     infer_session_free(a);
     infer_session_free(b);
     infer_model_free(model);
+}
+
+static void test_the_prompt_cache(void) {
+    check_the_prompt_cache(BUNDLED_MODEL, 2);
+    check_the_prompt_cache(MODEL("qwen4exp"), 2);
+    check_the_prompt_cache(MODEL("qwen4exp-head"), 4);
 }
 
 enum { N_REPLY = 48 };
@@ -268,10 +288,13 @@ static void test_speculation(void) {
     static const struct {
         const char *model, *draft, *type;
         int n_machines;
+        bool is_ever_right;
     } cases[] = {
-        {BUNDLED_MODEL, "models/bundled-mtp.gguf", "mtp", 2},
-        {HYBRID_MODEL, NULL, "ngram", 4},
-        {HYBRID_MODEL, FIXTURES "drafts/dflash.gguf", "dflash", 4},
+        {BUNDLED_MODEL, "models/bundled-mtp.gguf", "mtp", 2, true},
+        {HYBRID_MODEL, NULL, "ngram", 4, true},
+        {HYBRID_MODEL, FIXTURES "drafts/dflash.gguf", "dflash", 4, false},
+        {MODEL("qwen4exp"), FIXTURES "drafts/qwen4exp-mtp-shared.gguf", "mtp", 2, false},
+        {MODEL("qwen4exp-head"), NULL, "mtp", 4, false},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         infer_token expected[N_REPLY], actual[N_REPLY];
@@ -285,7 +308,8 @@ static void test_speculation(void) {
         o.n_draft = 3;
         model = model_open(cases[i].model, o);
         uint64_t n_accepted = reply(model, (infer_sampler_options){0}, BY_GENERATING, actual);
-        CHECK(memcmp(actual, expected, sizeof actual) == 0 && (n_accepted > 0 || i == 2),
+        CHECK(memcmp(actual, expected, sizeof actual) == 0 &&
+                  (n_accepted > 0 || !cases[i].is_ever_right),
               "%s: %" PRIu64 " guesses were right", cases[i].type, n_accepted);
         infer_model_free(model);
     }
@@ -313,6 +337,33 @@ static void test_a_drafter_gets_the_sums(void) {
     CHECK(model_nmse(actual, expected, n) < 1e-5, "NMSE %g", model_nmse(actual, expected, n));
     free(actual);
     free(expected);
+}
+
+// An MTP head reads all the streams, which each rank keeps for itself.
+static void test_a_head_gets_the_streams(void) {
+    enum { N_TOKENS = 100 };
+    float logits[2][301];
+    for (int i = 0; i < 2; i++) {
+        infer_model_options o =
+            i ? worker_set_options(peers, 2) : (infer_model_options){.n_threads = 1};
+        o.n_draft = 1;
+        o.speculation = "mtp";
+        infer_model *model = model_open(MODEL("qwen4exp-head"), o);
+        infer_session *s = model_session(model);
+        infer_sampler *sampler = infer_sampler_new(model, NULL, NULL);
+        infer_token tokens[N_TOKENS];
+        model_random_tokens(model, &(uint64_t){4}, tokens, N_TOKENS);
+        CHECK(infer_session_sync(s, tokens, N_TOKENS, NULL) == 0 &&
+                  infer_session_generate(s, sampler, NULL) >= 0 &&
+                  infer_session_generate(s, sampler, NULL) >= 0 && s->info.n_drafted == 1,
+              "a draft");
+        memcpy(logits[i], model->speculator.network->logits, sizeof logits[i]);
+        infer_sampler_free(sampler);
+        infer_session_free(s);
+        infer_model_free(model);
+    }
+    const double nmse = model_nmse(logits[1], logits[0], COUNT_OF(logits[0]));
+    CHECK(nmse < 1e-5, "NMSE %g", nmse);
 }
 
 static void test_what_travels(void) {
@@ -401,13 +452,15 @@ static void test_the_checksum_follows_the_choices(void) {
 
 int main(void) {
     peers = worker_set_start((infer_worker_options){0});
-    fixtures_run_some("tensor split",
-                      check_full()
-                          ? NULL
-                          : " llama-awkward llama-fused-qkv llama-mixed qwen3moe-fused "
-                            "qwen3next-ssm-in qwen35moe smollm3 llama-nvfp4 qwen35moe-nvfp4 "
-                            "qwen35-mixed minimax-m2 gpt-oss deepseek2 gemma4-dense ",
-                      test_reference);
+    fixtures_run_some(
+        "tensor split",
+        check_full()
+            ? NULL
+            : " llama-awkward llama-fused-qkv llama-mixed qwen3moe-fused "
+              "qwen3next-ssm-in qwen35moe smollm3 llama-nvfp4 qwen35moe-nvfp4 "
+              "qwen35-mixed minimax-m2 gpt-oss deepseek2 gemma4-dense qwen4exp qwen4exp-mixed "
+              "glm4moe-air deepseek4 glm5-next inkling2_loop ",
+        test_reference);
     RUN(test_memory_is_shared_out);
     RUN(test_only_the_shard_is_sent);
     RUN(test_any_range_of_a_cut_weight);
@@ -417,6 +470,7 @@ int main(void) {
     RUN(test_candidates_give_the_same_text);
     RUN(test_speculation);
     RUN(test_a_drafter_gets_the_sums);
+    RUN(test_a_head_gets_the_streams);
     RUN(test_what_travels);
     RUN(test_full_streams_do_not_deadlock);
     RUN(test_routes_that_differ_are_an_error);
