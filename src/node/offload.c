@@ -4,9 +4,10 @@
 
 // Whether a block counts toward `-ngl`, `--n-cpu-moe` and the evictions. Under tensor parallelism a
 // rank also counts the blocks that it has no part of, so that all ranks put a block on the same
-// kind of device.
+// kind of device. A loop's later passes do not count, as they go where their weights go.
 static bool offload_counts(const node_config *config, const bool *blocks, int index) {
-    return blocks[index] || config->cpu.plan->net->is_shard;
+    const network *net = config->cpu.plan->net;
+    return (blocks[index] || net->is_shard) && !net->blocks[index].first_visit;
 }
 
 // As in llama.cpp, `-ngl` gives the GPU the last layers, of which the LM head counts as one. The
@@ -43,7 +44,6 @@ static void offload_mark_cpu_moe(const node_config *config, offload_marks *m) {
 }
 
 static bool offload_is_in_round(const network *net, const residual_block *b, eviction_round round) {
-    if (b->first_visit) return false; // it goes where its weights go
     switch (round) {
     case EVICT_EMBEDDING: return b->kind == BLOCK_EMBEDDING;
     case EVICT_EXPERTS: return block_is_routed(b);
