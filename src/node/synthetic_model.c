@@ -4,7 +4,7 @@
 #include "base/hash.h"
 #include "base/number.h"
 
-enum { SYNTHETIC_KEYS = 48, SYNTHETIC_TENSORS = 4096, SYNTHETIC_NAME = 96 };
+enum { SYNTHETIC_KEYS = 48, SYNTHETIC_TENSORS = 4096, SYNTHETIC_NAME = 96, SYNTHETIC_ITEMS = 64 };
 enum { SYNTHETIC_BLOCKS = 61, SYNTHETIC_BLOCK_BYTES = 256 }; // a matrix repeats these blocks
 
 typedef struct synthetic_model {
@@ -15,7 +15,7 @@ typedef struct synthetic_model {
     int n_invented;
     gguf_value values[SYNTHETIC_KEYS];
     char keys[SYNTHETIC_KEYS][SYNTHETIC_NAME], names[SYNTHETIC_TENSORS][SYNTHETIC_NAME];
-    uint8_t items[SYNTHETIC_KEYS][SYNTHETIC_NAME];
+    uint8_t items[SYNTHETIC_KEYS][SYNTHETIC_ITEMS * sizeof(int32_t)];
     gguf_tensor tensors[SYNTHETIC_TENSORS], any;
     file files[SYNTHETIC_TENSORS];
 
@@ -38,8 +38,8 @@ static const gguf_tensor *synthetic_invent(void *user, const char *name, const u
         if (strcmp(s->names[i], name) == 0) return &s->tensors[i];
     if (at == SYNTHETIC_TENSORS) return NULL;
     while (!strstr(name, s->shape.formats[rule].part)) rule++;
-    bool is_exact =
-        dims[1] == 1 || dims[0] < GROUP || strstr(name, "gate_inp") || strstr(name, ".bias");
+    bool is_exact = dims[1] == 1 || dims[0] < GROUP || strstr(name, "gate_inp") ||
+                    strstr(name, ".bias") || strstr(name, "clip");
     const format_id usual = is_exact ? FORMAT_F32 : s->shape.formats[rule].id;
     const format *f = format_find(strstr(name, "tid2eid") ? FORMAT_I32 : usual);
     snprintf(s->names[at], SYNTHETIC_NAME, "%s", name);
@@ -142,7 +142,7 @@ network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err)
     char *at = (char *)shape->keys;
     for (at += strspn(at, " "); *at; at += strspn(at, " ")) {
         text key = {at, strcspn(at, "=")};
-        int32_t items[SYNTHETIC_NAME / sizeof(int32_t)];
+        int32_t items[SYNTHETIC_ITEMS];
         size_t n = 0;
         for (at += key.size; n == 0 || *at == ','; n++) items[n] = (int32_t)strtol(at + 1, &at, 10);
         gguf_value *v =

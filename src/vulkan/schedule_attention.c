@@ -69,7 +69,7 @@ void schedule_rope_store(gpu_scheduler *s) {
                          .q_norm = schedule_vector(s, a->k_norm_bias ? a->k_norm_bias : q_vector),
                          .k_norm = schedule_vector(s, a->k_norm),
                          .y = is_traced ? schedule_writes(s, s->op->out[0]) : 0,
-                         .queries = schedule_writes_all(s, GPU_HALVES),
+                         .queries = a->n_heads ? schedule_writes_all(s, GPU_HALVES) : 0,
                          .rope_freqs = schedule_rope(s, &d.variant),
                          .stride = schedule_stride(s, in[1]),
                          .q_stride = schedule_stride(s, in[0]),

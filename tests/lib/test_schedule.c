@@ -59,6 +59,51 @@ static void test_decode_step(void) {
     paper_gpu_free(g);
 }
 
+static void test_decode_step_with_streams(void) {
+    paper_gpu *g = paper_gpu_new(real_shapes[FLASH_NEXT], 262144, 2048);
+    tally t = {.n_submits = 1};
+    paper_gpu_run(g, true, (gpu_pass){.n_rows = 1, .n_spans = 1, .n_outputs = 1, .depth = 262144},
+                  count, &t);
+    CHECK(t.n_dispatches <= 816 && t.n_barriers <= 740 && t.n_submits == 1,
+          "%d dispatches and %d barriers in %d submits", t.n_dispatches, t.n_barriers, t.n_submits);
+    paper_gpu_free(g);
+}
+
+// ---- Limits
+
+// A file may give each of its tensors another format.
+static int count_tensors(const op *o) {
+    int n = 0;
+    for (int i = 0; i < o->n_matrices; i++) {
+        int first = 0;
+        while (o->matrices[first]->tensor != o->matrices[i]->tensor) first++;
+        n += first == i;
+    }
+    return n;
+}
+
+// Some drivers allocate at most 2 GiB at once, and shaders find a state's floats by 32 bits.
+static void test_real_shapes_fit(void) {
+    for (int model = 0; model < N_REAL_SHAPES; model++) {
+        paper_gpu *g = paper_gpu_new(real_shapes[model], 1 << 20, 4096);
+        const gpu_layout *l = &g->places.layout;
+        const plan *p = &g->plan;
+        const char *name = real_shapes[model]->architecture;
+        for (int i = 0; i < p->net->n_blocks; i++)
+            CHECK(gpu_can_run(p, i) == (i > 0 || model != FLASH_NEXT), "%s: block %d", name, i);
+        for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
+            CHECK(count_tensors(o) <= GPU_MAX_FORMATS, "%s: %s has %d tensors", name, op_name(o),
+                  count_tensors(o));
+        for (int i = 0; i < GPU_N_BUFFERS; i++)
+            CHECK(l->sizes[i] <= INT32_MAX, "%s: buffer %d has %.0f MiB", name, i,
+                  in_mib(l->sizes[i]));
+        CHECK(gpu_state_bytes(l) <= INT32_MAX && l->page_bytes <= INT32_MAX,
+              "%s: a state of %.0f MiB, and pages of %.0f", name, in_mib(gpu_state_bytes(l)),
+              in_mib(l->page_bytes));
+        paper_gpu_free(g);
+    }
+}
+
 // ---- Submits and grids
 
 typedef struct meter {
@@ -180,13 +225,20 @@ static void test_attention(void) { for_each_pass(check_attention); }
 
 // ---- Barriers
 
-// Sets of buffers, of which the first is the sessions' state.
+// Sets of buffers, of which the first is the sessions' state. Its slots are told apart later.
 typedef struct usage {
     uint64_t reads, writes;
 } usage;
 
 static uint64_t at(uint64_t address) {
     return address ? UINT64_C(1) << (address >> PAPER_BUFFER_SHIFT) : 0;
+}
+
+static usage find_row_op_usage(const gpu_row_op *a, uint64_t state) {
+    usage u = {state, 0};
+    for (int i = 0; i < COUNT_OF(a->slices); i++)
+        *(i < GPU_ROW_OP_INPUTS ? &u.reads : &u.writes) |= at(a->slices[i]);
+    return u;
 }
 
 // What each shader does with the addresses that it is given, whatever the schedule declared.
@@ -210,22 +262,33 @@ static usage find_usage(const gpu_dispatch *d) {
     case SHADER_gemm:
         return (usage){at(a->gemm.x) | at(a->gemm.scales) | at(a->gemm.tiles) | at(a->gemm.sorted),
                        at(a->gemm.y)};
-    case SHADER_route:
-        return (usage){at(a->route.scores) | at(a->route.dense_scores), at(a->route.choices)};
+    case SHADER_route: return (usage){at(a->route.scores), at(a->route.choices)};
     case SHADER_sort: return (usage){at(a->sort.choices), at(a->sort.sorted) | at(a->sort.tiles)};
     case SHADER_gather: return (usage){at(a->gather.x) | at(a->gather.choices), at(a->gather.y)};
     case SHADER_rope_store:
         return (usage){at(a->rope_store.q) | at(a->rope_store.k) | at(a->rope_store.v),
                        at(a->rope_store.y) | at(a->rope_store.queries) | state};
     case SHADER_attend:
-        return (usage){at(a->attend.queries) | at(a->attend.selections) | state,
+        return (usage){at(a->attend.queries) | at(a->attend.selections) | at(a->attend.bias) |
+                           at(a->attend.sinks) | state,
                        at(a->attend.partials) | at(a->attend.y)};
-    case SHADER_merge: return (usage){at(a->attend.partials), at(a->attend.y)};
+    case SHADER_merge:
+        return (usage){at(a->attend.partials) | at(a->attend.sinks), at(a->attend.y)};
     case SHADER_score:
         return (usage){at(a->index.queries) | at(a->index.gates) | state, at(a->index.ranks)};
     case SHADER_top_k: return (usage){at(a->index.ranks), at(a->index.y)};
     case SHADER_conv_history:
     case SHADER_delta_rule: return (usage){at(a->delta.x), at(a->delta.y) | state};
+    case SHADER_remember: return (usage){at(a->row_op.slices[0]), state};
+    case SHADER_pool:
+    case SHADER_short_conv: return find_row_op_usage(&a->row_op, state);
+    case SHADER_depth_mix:
+    case SHADER_gate_message:
+    case SHADER_gate_ngrams:
+    case SHADER_gate_streams:
+    case SHADER_relative_bias:
+    case SHADER_update_streams:
+    case SHADER_weigh_streams: return find_row_op_usage(&a->row_op, 0);
     case SHADER_peak:
     case GPU_N_SHADERS: break;
     }
@@ -241,11 +304,23 @@ static bool slices_meet(const slice *a, const slice *b, buffer_id buffer) {
     return false;
 }
 
+static int state_slot(const op *o) {
+    if (o->history.depth) return o->history.slot;
+    return o->attention ? o->attention->state_slot : o->state.slot;
+}
+
+static bool uses_state_of(const op *user, const op *writer) {
+    const attention *compressed = user->kind == OP_ATTEND ? user->attention->compressed : NULL;
+    return state_slot(user) == state_slot(writer) ||
+           (compressed && compressed->state_slot == state_slot(writer));
+}
+
 // Whether `a` writes what `b` uses. The plan says which columns of its own buffers that is, and the
 // GEMMs of an op write side by side.
 static bool disturbs(const gpu_dispatch *a, const gpu_dispatch *b) {
     usage theirs = find_usage(b);
     uint64_t written = find_usage(a).writes;
+    if (!uses_state_of(b->op, a->op)) written &= ~UINT64_C(1);
     uint64_t read = written & theirs.reads, rewritten = written & theirs.writes;
     if (a->op == b->op && a->variant.shader == SHADER_gemm && b->variant.shader == SHADER_gemm)
         return read || a->arguments.gemm.y == b->arguments.gemm.y;
@@ -310,6 +385,8 @@ static void test_short_session_takes_a_whole_page(void) {
 int main(void) {
     RUN(test_short_session_takes_a_whole_page);
     RUN(test_decode_step);
+    RUN(test_decode_step_with_streams);
+    RUN(test_real_shapes_fit);
     RUN(test_submits);
     RUN(test_pieces);
     RUN(test_attention);

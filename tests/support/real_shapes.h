@@ -17,6 +17,10 @@ enum {
     GLM,
     GEMMA_26B,
     GPT_OSS,
+    FLASH_NEXT,
+    DEEPSEEK_V4,
+    GLM_FLASH,
+    INKLING,
     N_REAL_SHAPES
 };
 
