@@ -129,7 +129,7 @@ INFER_PRIVATE uint64_t expert_cache_find(const expert_cache *c, const weight *w,
 
 // ---- expert_step.c
 
-// Runs `up` and the OP_FFN_DOWN after it, once `pass` has brought back the block's residual and
+// Runs `up` and the OP_FFN_DOWN after it, once `pass` has brought back the block's input and
 // choices. It sets the pass's adds_experts for the ops that follow.
 INFER_PRIVATE bool gpu_run_stored_experts(gpu *g, const step *s, const op *up, gpu_pass *pass,
                                           infer_error *err);

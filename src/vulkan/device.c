@@ -156,7 +156,8 @@ static bool gpu_run_stored_blocks(gpu *g, const step *s, gpu_pass *pass, infer_e
         if (!gpu_has_stored_experts(&g->config, o->block) || n_rows == 0) continue;
         gpu_pass part = *pass;
         part.end_op = (int)(o - ops);
-        part.gives_residual = n_rows;
+        part.gives_residual = 0;
+        part.gives_inputs = n_rows;
         part.gives_choices = n_rows * (o->feed_forward->n_used + 1);
         if (!gpu_run_pass(g, &part, err)) return false;
         gpu_report_times(g, s, &part);

@@ -135,7 +135,7 @@ static bool expert_step_share(const expert_step *x, int n_missing, infer_error *
                                 .n_picks = n_missing,
                                 .x = (const float *)g->readback.mapped,
                                 .y = (float *)(g->host_input.mapped + gpu_host_input_residual(g)),
-                                .stride = g->places.layout.strides[BUFFER_RESIDUAL]};
+                                .stride = g->places.layout.expert_stride};
     if (!gpu_start_pass(g, &pass, err)) return false;
     memset(batch.y, 0, (size_t)x->n_rows * batch.stride * sizeof *batch.y);
     if (n_missing > 0) g->config.store->compute(g->config.store->user, &batch);

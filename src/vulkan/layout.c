@@ -174,6 +174,7 @@ void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     for (int i = 0; i < N_BUFFERS; i++) l->strides[i] = (uint32_t)p->widths[i];
     l->strides[GPU_LOGITS] = (uint32_t)gpu_padded(p->net->n_vocab);
     l->strides[GPU_HIDDEN] = l->strides[BUFFER_RESIDUAL];
+    l->expert_stride = (uint32_t)gpu_padded(p->net->n_embd);
     layout_need(l, (gpu_buffer)BUFFER_RESIDUAL, n_rows,
                 l->strides[BUFFER_RESIDUAL] * sizeof(float));
     layout_need(l, GPU_SCALES, n_rows, sizeof(float));

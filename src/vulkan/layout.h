@@ -41,6 +41,7 @@ typedef struct gpu_layout {
     uint32_t strides[GPU_HIDDEN + 1];
     bool has_compact_rows; // four compact values must be of one head, which odd sizes rule out
     uint64_t host_input_bytes, readback_bytes; // each buffer ends with a serial number
+    uint32_t expert_stride;                    // of the rows that the CPU's experts take and give
     uint64_t chunk_bytes;                      // half of GPU_STREAM
     uint64_t stored_rows_bytes;                // of the most that one read of an expert_store gives
 
@@ -76,7 +77,8 @@ INFER_INLINE bool gpu_is_compact(const gpu_layout *l, int id, int n_rows) {
 INFER_INLINE uint32_t gpu_attend_shared_bytes(const attention *a, int n_queries) {
     const int of_queries = n_queries * (gpu_padded_dim(a->head_dim) / 8 + 1);
     const int of_strips = 4 * (max_int(n_queries, 32) * 5 + 2), of_weights = n_queries * 9;
-    return (uint32_t)(16 * (of_queries + of_strips + of_weights) + 12 * n_queries + 16);
+    const int of_list = attention_lists_keys(a) ? GPU_KV_TILE : 0;
+    return (uint32_t)(16 * (of_queries + of_strips + of_weights + of_list) + 12 * n_queries + 32);
 }
 
 // Returns the KV cache bytes of one position of one KV head.
@@ -140,6 +142,12 @@ INFER_INLINE bool gpu_is_stored(const gpu_config *config, const weight *w) {
     const glu *routed = &b->feed_forward.routed;
     return gpu_has_stored_experts(config, b) &&
            (w == routed->gate || w == routed->up || w == routed->down);
+}
+
+// The CPU's experts need only the start of each row of the residual. If there is more, as with
+// several streams, that start is gathered in GPU_SCRATCH for them.
+INFER_INLINE bool gpu_gathers_expert_inputs(const gpu_layout *l) {
+    return l->strides[BUFFER_RESIDUAL] > l->expert_stride;
 }
 
 // The size of one expert's matrix, and of the slabs of all experts.

@@ -119,9 +119,14 @@ typedef struct record_output {
 enum { RECORD_N_OUTPUTS = 4 };
 
 static void record_list_outputs(const gpu *g, const gpu_pass *pass, record_output *outputs) {
+    const gpu_layout *l = &g->places.layout;
     const uint64_t row_bytes = gpu_row_bytes(g, BUFFER_RESIDUAL),
                    n = (uint64_t)pass->n_lm_head_rows;
     outputs[0] = (record_output){BUFFER_RESIDUAL, 0, (uint64_t)pass->gives_residual * row_bytes};
+    if (pass->gives_inputs)
+        outputs[0] =
+            (record_output){gpu_gathers_expert_inputs(l) ? GPU_SCRATCH : BUFFER_RESIDUAL, 0,
+                            (uint64_t)pass->gives_inputs * l->expert_stride * sizeof(float)};
     outputs[1] = (record_output){GPU_CHOICES, gpu_readback_choices(g),
                                  (uint64_t)pass->gives_choices * sizeof(gpu_choice)};
     outputs[2] = (record_output){GPU_LOGITS, 0, n * gpu_row_bytes(g, GPU_LOGITS)};

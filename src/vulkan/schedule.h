@@ -88,6 +88,7 @@ typedef struct gpu_pass {
     int gives_choices;                  // MoE choices of the last block that go back to the host
 
     // The rest is for blocks with stored experts.
+    int gives_inputs; // rows of the experts' input that go back in place of the residual
     int adds_experts; // first adds the CPU's rows to the output of the OP_FFN_DOWN before first_op
     // While experts are streamed, a pass multiplies some of an op's n_tiles, by the slabs in one
     // half of GPU_STREAM, and copies the next chunk into the other.
@@ -101,7 +102,7 @@ typedef struct gpu_places {
     uint64_t buffers[GPU_N_BUFFERS], slabs;
     uint32_t *first_slab;           // each weight's index in the table of slabs
     uint64_t *vectors;              // the address of each weight that is a vector
-    uint64_t host_rows;             // where the host puts rows of the residual's width
+    uint64_t host_rows;             // where the host puts the residual, or its experts' results
     const bool *has_stored_experts; // as in gpu_config
 } gpu_places;
 

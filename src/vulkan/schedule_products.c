@@ -68,6 +68,16 @@ static bool products_has_stored_experts(const gpu_scheduler *s) {
     return flags && flags[s->op->block - s->plan->net->blocks];
 }
 
+static void products_gather_inputs(gpu_scheduler *s) {
+    const slice x = s->op->in[0];
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
+    d.arguments.prepare = (gpu_prepare){
+        .from = {.x = schedule_reads(s, x), .stride = schedule_stride(s, x), .width = x.width},
+        .y = schedule_writes_all(s, GPU_SCRATCH),
+        .stride = s->places->layout.expert_stride};
+    schedule_dispatch(s, d);
+}
+
 // The host needs the choices among stored experts before OP_FFN_UP, so the router's op makes them.
 void schedule_matmul(gpu_scheduler *s) {
     if (schedule_is_few(s))
@@ -75,6 +85,7 @@ void schedule_matmul(gpu_scheduler *s) {
     else
         gemm_matmul(s);
     if (!s->op->feed_forward || !products_has_stored_experts(s)) return;
+    if (gpu_gathers_expert_inputs(&s->places->layout)) products_gather_inputs(s);
     s->op++;
     products_route(s);
     s->op--;
@@ -123,12 +134,11 @@ void schedule_add_experts(gpu_scheduler *s) {
     const slice out = s->op->out[0];
     gpu_dispatch d = {.variant = gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
     d.variant.mode = GPU_ADD;
-    d.arguments.prepare =
-        (gpu_prepare){.from = {.x = s->places->host_rows,
-                               .stride = s->places->layout.strides[BUFFER_RESIDUAL],
-                               .width = out.width},
-                      .y = schedule_writes(s, out),
-                      .stride = schedule_stride(s, out)};
+    d.arguments.prepare = (gpu_prepare){.from = {.x = s->places->host_rows,
+                                                 .stride = s->places->layout.expert_stride,
+                                                 .width = out.width},
+                                        .y = schedule_writes(s, out),
+                                        .stride = schedule_stride(s, out)};
     schedule_dispatch(s, d);
 }
 

@@ -96,6 +96,37 @@ static void check_results(const synthetic_shape *shape, int n_slots, double tole
     close_model(on_cpu);
 }
 
+// Its blocks replace the residual, and its first layer routes by the token.
+static const synthetic_shape hashed_experts = {
+    "deepseek4",
+    SMALL EXPERTS
+    "embedding_length=64 expert_feed_forward_length=64 expert_shared_count=1 swiglu_clamp_exp=1 "
+    "hyper_connection.count=4 hyper_connection.sinkhorn_iterations=3 hyper_connection.epsilon=1 "
+    "attention.q_lora_rank=32 attention.key_length=64 rope.dimension_count=32 "
+    "attention.sliding_window=24 attention.compress_ratios=0,0 attention.output_group_count=1 "
+    "attention.compress_rope_freq_base=160000 attention.output_lora_rank=32 hash_layer_count=1",
+    "", N_VOCAB, .formats = {{"", FORMAT_F16}}};
+
+// The loop's second pass uses the first's copies of experts, and each result is convolved.
+static const synthetic_shape looped_experts = {
+    "inkling2_loop",
+    SMALL EXPERTS
+    "embedding_length=64 expert_feed_forward_length=64 feed_forward_length=64 "
+    "attention.sliding_window=24 attention.sliding_window_pattern=2 attn_res.block_size=1 "
+    "loop.start=1 loop.end=2 loop.count=2 loop.gate_rank=32 activation.situ_beta=1 "
+    "activation.situ_linear_beta=2 attention.qk_clip=3 attention.relative_clip=4 "
+    "attention.relative_length=16 attention.relative_extent=100 attention.log_scale_floor=100 "
+    "attention.log_scale_alpha=1",
+    "", N_VOCAB, .formats = {{"", FORMAT_F16}}};
+
+// Single rows of the first differ by up to 4e-5 through rounding, wherever its experts are.
+static void test_results_with_streams(void) {
+    for (int n_slots = 0; n_slots <= 3; n_slots += 3) {
+        check_results(&hashed_experts, n_slots, 1e-4);
+        check_results(&looped_experts, n_slots, GPU_TOLERANCE);
+    }
+}
+
 static void test_results(void) {
     static const struct {
         synthetic_shape shape;
@@ -167,6 +198,20 @@ static void test_each_expert_crosses_once(void) {
     }
 }
 
+// With streams, a row of the residual is several times as wide as the experts' input. Two such rows
+// are copied anyway: the embedding from the CPU, and the hidden state beside the logits.
+static void test_only_the_input_comes_back(void) {
+    node_model *m = open_model(&hashed_experts, 8);
+    run_rows(m, random_tokens(), 300, 300);
+    shim.n_copied = 0;
+    run_rows(m, random_tokens(), 300, 300);
+    const size_t residual_bytes = (size_t)m->plan.carried * sizeof(float);
+    const double for_experts =
+        (double)shim.n_copied / 300 - 2 * (double)residual_bytes - N_VOCAB * sizeof(float);
+    CHECK(for_experts < (double)residual_bytes, "%.0f bytes of each row", for_experts);
+    close_model(m);
+}
+
 // A run of one token chooses the same experts again and again. A quarter of the experts have slots.
 static void test_slots_follow_the_routing(void) {
     node_model *m = open_model(&many_experts, 8);
@@ -184,6 +229,8 @@ int main(void) {
     if (!gpu_is_here("stored experts")) return check_summary();
     RUN(test_results);
     RUN(test_each_expert_crosses_once);
+    if (check_full()) RUN(test_results_with_streams);
+    if (check_full()) RUN(test_only_the_input_comes_back);
     RUN(test_slots_follow_the_routing);
     return check_summary();
 }
