@@ -31,6 +31,7 @@ const uint WEIGHTS = STRIPS + 4 * STRIP, FACTORS = WEIGHTS + TOKENS * WEIGHT_STR
 
 shared uvec4 tile[MAX(FACTORS + TOKENS / 4, 16 * SUM_STRIDE)];
 shared vec2 totals[TOKENS];
+shared int64_t listed[LISTS_KEYS ? 2 * GPU_KV_TILE : 1]; // this tile's and the next's; see list_tile
 shared uint rescaled_until; // the end of the last tile in which some query's `top` moved
 
 #include "tiles.glsl"
@@ -92,11 +93,25 @@ uint find_listed(uint at) {
 
 // Positions before the window or after the last key may never have been written, and a weight of 0
 // times a NaN is a NaN, so the nearest visible key is read in their place.
+uint nearest_key(uint key) { return clamp(key, find_keys(run, 0).x, run.end_key - 1); }
+
+// Looks up the 64 items of the list from `key` on, once for all their squares. An entry has the
+// distance of the item's tile from the session's state, and below that its place in the tile. The
+// last threads do it, as they have no part in the softmax of a few queries.
+void list_tile(uint key) {
+    if (!LISTS_KEYS || thread < THREADS - GPU_KV_TILE) return;
+    const uint at = key + thread % GPU_KV_TILE, position = find_listed(nearest_key(at));
+    listed[at % listed.length()] = int64_t(kv_tile - run.span.state) * GPU_KV_TILE + position % GPU_KV_TILE;
+}
+
 void fetch_positions(uint format, uint first_key, uint square, uint octet) {
     [[unroll]] for (uint i = 0; i < 4; i++) {
-        uint position = clamp(first_key + i, find_keys(run, 0).x, run.end_key - 1);
-        if (LISTS_KEYS) position = find_listed(position);
-        fetched[i] = fetch_octet(format, kv_tile + square, position, octet);
+        if (LISTS_KEYS) {
+            const int64_t entry = listed[first_key % listed.length() + i];
+            fetched[i] = fetch_octet(format, run.span.state + square + uint64_t(entry >> 6), uint(entry), octet);
+        } else {
+            fetched[i] = fetch_octet(format, kv_tile + square, nearest_key(first_key + i), octet);
+        }
     }
 }
 
@@ -180,28 +195,36 @@ void score(uint key) {
             store_fragment(i, SCORES, warp_strip + (warp_row + 16 * i) * SCORE_STRIDE, SCORE_STRIDE);
 }
 
-// The relative bias of the thread's query for four keys, if the query is the last of `n` tokens.
-vec4 find_bias(uint key, uint n) {
-    if (key + 3 + SIZE < n) return vec4(0);
+// Adds the relative bias to the thread's scores, from `key` on, if its query is the last of `n`
+// tokens. The keys do not start at a whole vector of the bias, so each four take parts of two.
+void add_bias(inout vec4 scores[PART_QUADS], uint key, uint n) {
+    const int first = int(key + SIZE - n);
+    if (first <= -4 * int(PART_QUADS)) return;
     const uvec2 place = find_query(run, kv_head, query);
-    vec4 bias;
-    [[unroll]] for (uint i = 0; i < 4; i++) {
-        const uint at = key + i + SIZE - n;
-        const float value = load_value(input_row(args.bias, place.x, args.stride), place.y * SIZE + min(at, SIZE - 1));
-        bias[i] = at < SIZE ? value : 0;
+    const uint64_t row = input_row(args.bias, place.x, args.stride);
+    vec4 bias[PART_QUADS + 1];
+    [[unroll]] for (uint i = 0; i <= PART_QUADS; i++) {
+        const uint at = uint(first >> 2) + i;
+        bias[i] = float(at < SIZE / 4) * load_vector(row, place.y * (SIZE / 4) + min(at, SIZE / 4 - 1));
     }
-    return bias;
+    [[unroll]] for (uint i = 0; i < PART_QUADS; i++) {
+        const vec4 front = mix(bias[i], vec4(bias[i].zw, bias[i + 1].xy), bvec4((first & 2) != 0));
+        const float last = (first & 2) != 0 ? bias[i + 1].z : bias[i + 1].x;
+        scores[i] += mix(front, vec4(front.yzw, last), bvec4((first & 1) != 0));
+    }
 }
 
 // Turns the scores into softmax weights, and stores the factor for each query's earlier sums.
 void online_softmax(uint key) {
     const uvec2 seen = find_keys(run, query);
     vec4 scores[PART_QUADS], tops = vec4(LOWEST);
+    [[unroll]] for (uint i = 0; i < PART_QUADS; i++)
+        scores[i] = uintBitsToFloat(tile[STRIPS + (part * (PART_QUADS / 4) + i / 4) * STRIP + query * SCORE_STRIDE + i % 4]);
+    if (SIZE > 0) add_bias(scores, key + 4 * part * PART_QUADS, seen.y);
     [[unroll]] for (uint i = 0; i < PART_QUADS; i++) {
         uint quad = part * PART_QUADS + i;
         bvec4 is_seen = lessThan(key + 4 * quad + uvec4(0, 1, 2, 3) - seen.x, uvec4(seen.y - seen.x));
-        uvec4 bits = tile[STRIPS + (part * (PART_QUADS / 4) + i / 4) * STRIP + query * SCORE_STRIDE + i % 4];
-        scores[i] = mix(vec4(LOWEST), SIZE > 0 ? uintBitsToFloat(bits) + find_bias(key + 4 * quad, seen.y) : uintBitsToFloat(bits), is_seen);
+        scores[i] = mix(vec4(LOWEST), scores[i], is_seen);
         tops = max(tops, scores[i]);
     }
     float largest = max(max(tops.x, tops.y), max(tops.z, tops.w)), shrink = 1;
@@ -285,6 +308,8 @@ void main() {
     const uint end = min(first + run.split_keys, run.end_key);
     if (first >= end) return;
     find_tile(first);
+    list_tile(first);
+    if (LISTS_KEYS) barrier();
     fetch_keys(first, 0);
     stage_queries();
     if (thread == 0) rescaled_until = 0;
@@ -293,6 +318,7 @@ void main() {
     for (uint key = first; key < end; key += GPU_KV_TILE) {
         score(key);
         barrier();
+        list_tile(key + GPU_KV_TILE);
         if (query < TOKENS) online_softmax(key);
         barrier();
         add_values(key);

@@ -14,7 +14,8 @@ layout(constant_id = GPU_ID_RUN) const uint RUN = 1;
 const uint N_ROWS = MODE == GPU_FFN_UP ? 2 * OUTPUTS : OUTPUTS, K_SLICES = 256 / N_ROWS;
 
 // The groups of each token that are staged at once as int8. A quarter as many fit as floats.
-const uint CHUNK = TOKENS <= 2 ? 128 : 64;
+// A chunk holds the longest run of every slice.
+const uint CHUNK = TOKENS <= 2 ? MAX(128, 8 * K_SLICES) : 64;
 
 // The staged input, as [token][group][quad]. gather_sums() reuses it for the slices' sums.
 shared uvec4 staged[TOKENS * CHUNK * 2];

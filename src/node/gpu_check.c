@@ -97,6 +97,10 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
          " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
          "ffn_down_exps.bias ",
          300, .formats = {{"", FORMAT_F16}}, .cache_types = {"q8_0", "q4_0"}},
+        {"qwen3", // a few long rows
+         "context_length=256 block_count=2 embedding_length=20 feed_forward_length=8448 "
+         "attention.head_count=1",
+         "", 77, .formats = {{"blk.0", FORMAT_F32}, {"", FORMAT_Q8_0}}},
         {"qwen4exp",
          GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 full_attention_interval=2 attention.head_count=6 attention.key_length=64 "

@@ -175,7 +175,9 @@ GPU_STRUCT(gpu_matvec) {
     gpu_input from;
     uint64_t slabs, y;
     uint32_t stride, n_rows, expert_slabs;
-    uint32_t parts[6], ends[6]; // each matrix's first slab, and the column after its last
+    // Each matrix's first slab, and the column after its last. That includes its padding, unless a
+    // workgroup has less than a panel.
+    uint32_t parts[6], ends[6];
 };
 
 // For experts.comp and combine.comp.

@@ -5,7 +5,8 @@
 
 #ifdef INFER_VULKAN
 
-enum { MATVEC_THREADS = 256, MATVEC_MOST_ROWS = 128 }; // of a workgroup
+enum { MATVEC_THREADS = 256, MATVEC_FEWEST_ROWS = 4, MATVEC_MOST_ROWS = 128 }; // of a workgroup
+enum { MATVEC_LONG_ROW = 4096, MATVEC_FEW_WORKGROUPS = 32 };
 
 // Starts a dispatch that multiplies by `n` matrices, of which some may be NULL.
 static gpu_dispatch matvec_begin(const gpu_scheduler *s, gpu_shader shader,
@@ -45,6 +46,14 @@ static uint32_t matvec_rows(const gpu_scheduler *s, const gpu_variant *v, const 
     return (uint32_t)rows;
 }
 
+// A few long rows, as in a connection, would leave most of the GPU idle while a few workgroups wait
+// for one load after another. For a single token, shared memory has room to split them further.
+static uint32_t matvec_narrow_rows(const gpu_scheduler *s, int rows, int n_rows) {
+    if (s->n_rows > 1 || s->op->matrices[0]->n_in <= MATVEC_LONG_ROW) return (uint32_t)rows;
+    while (rows > MATVEC_FEWEST_ROWS && n_rows / rows < MATVEC_FEW_WORKGROUPS) rows /= 2;
+    return (uint32_t)rows;
+}
+
 static uint32_t matvec_first_slab(const gpu_scheduler *s, const weight *w) {
     return w ? s->places->first_slab[w->id] : 0;
 }
@@ -60,6 +69,7 @@ void matvec_matmul(gpu_scheduler *s) {
     v->cap = float_to_bits(op_cap(s->plan, o));
     v->size = o->n_matrices;
     v->outputs = matvec_rows(s, v, first, first->n_in, out.width, GPU_PANEL_ROWS);
+    v->outputs = matvec_narrow_rows(s, (int)v->outputs, out.width);
     d.count[2] = first->n_experts;
     d.arguments.matvec = (gpu_matvec){.from = schedule_input(s, v),
                                       .slabs = s->places->slabs,
@@ -70,7 +80,8 @@ void matvec_matmul(gpu_scheduler *s) {
     for (int i = 0; i < o->n_matrices; i++) {
         const weight *w = o->matrices[i];
         d.arguments.matvec.parts[i] = matvec_first_slab(s, w);
-        d.arguments.matvec.ends[i] = o->out[i].first + gpu_padded(w->n_out) - out.first;
+        const int n_out = v->outputs < GPU_PANEL_ROWS ? w->n_out : gpu_padded(w->n_out);
+        d.arguments.matvec.ends[i] = o->out[i].first + n_out - out.first;
         d.count[0] += divide_up(gpu_padded(w->n_out), (int)v->outputs);
         d.load += schedule_product_load(s, w, s->n_rows * w->n_experts);
     }
