@@ -123,7 +123,7 @@ op_check_of_architectures() {
     kill $! 2>/dev/null
     wait $!
     ! grep -A 2 '^rdna: ' "$TMP/messages" && ! grep 'WRONG$' "$TMP/ops" &&
-        grep -q '^  gpt-oss .* ok$' "$TMP/ops" && grep -q '^  qwen3moe ' "$TMP/ops"
+        grep -q '^  inkling2_loop .* ok$' "$TMP/ops" && grep -q '^  qwen3moe ' "$TMP/ops"
 }
 
 # The counts show that shaders ran, and in waves of the right size.
@@ -138,6 +138,7 @@ emulated_goldens() {
 
 # way PATTERN SUBGROUP_SIZE FLAG...: PATTERN picks the fixtures without CHECK_FULL, or - for none.
 spread="llama|llama-awkward-f16|qwen3next|qwen35moe|minimax-m2|deepseek2|glm-dsa|gemma4-routed|gpt-oss"
+spread="$spread|qwen4exp|deepseek4|glm5-next|inkling2_loop|glm4moe"
 way() {
     [ -n "$CHECK_FULL" ] || [ "$1" != - ] || return 0
     cases=$1 size=$2

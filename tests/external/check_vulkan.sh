@@ -94,7 +94,7 @@ way() {
 }
 
 check "the validation layer checks synchronization, and there are matrices" layer_is_there
-way qwen35moe 8 goldens --device vulkan
+way 'qwen35moe|qwen4exp' 8 goldens --device vulkan
 way 'qwen35-mixed|llama-low-bit' 8 goldens --device vulkan -b 1
 way 'llama-mixed|llama-low-bit' 4 goldens --device vulkan:no-matrix
 way - 4 goldens --device vulkan:no-matrix -b 1

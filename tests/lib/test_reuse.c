@@ -506,9 +506,17 @@ static void test_sessions_are_saved(void) {
 static void test_sessions_move_between_cpu_and_gpu(void) {
     static const struct {
         const char *path, *type;
-    } cases[] = {{HYBRID_MODEL, "f16"},   {WINDOWED_MODEL, "f16"},
-                 {INDEXED_MODEL, "f16"},  {FIXTURES "models/llama-awkward.gguf", "f16"},
-                 {BUNDLED_MODEL, "q8_0"}, {BUNDLED_MODEL, "q4_0"}};
+    } cases[] = {{HYBRID_MODEL, "f16"},
+                 {WINDOWED_MODEL, "f16"},
+                 {INDEXED_MODEL, "f16"},
+                 {FIXTURES "models/llama-awkward.gguf", "f16"},
+                 {BUNDLED_MODEL, "q8_0"},
+                 {BUNDLED_MODEL, "q4_0"},
+                 {FIXTURES "models/qwen4exp.gguf", "f16"},
+                 {FIXTURES "models/deepseek4.gguf", "f16"},
+                 {FIXTURES "models/glm5-next.gguf", "f16"},
+                 {FIXTURES "models/inkling2_loop.gguf", "f16"},
+                 {FIXTURES "models/deepseek4.gguf", "q8_0"}};
     if (!backend_exists(BACKEND_GPU)) {
         check_skip("there is no Vulkan device");
         return;

@@ -165,8 +165,15 @@ static void test_a_gpu_undoes_rejected_rows(void) {
         check_skip("there is no Vulkan device");
         return;
     }
-    for (int i = 0; i < (check_full() ? 3 : 1); i++) {
-        const char *path = i < 2 ? HYBRID_MODEL : WINDOWED_MODEL;
+    static const char *const paths[] = {HYBRID_MODEL,
+                                        HYBRID_MODEL,
+                                        WINDOWED_MODEL,
+                                        FIXTURES "models/qwen4exp.gguf",
+                                        FIXTURES "models/deepseek4.gguf",
+                                        FIXTURES "models/glm5-next.gguf",
+                                        FIXTURES "models/inkling2_loop.gguf"};
+    for (int i = 0; i < (check_full() ? COUNT_OF(paths) : 1); i++) {
+        const char *path = paths[i];
         const transcript plain = generate_plainly(path, false);
         infer_model *cold = open_plain(path),
                     *model = model_open(

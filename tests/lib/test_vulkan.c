@@ -15,7 +15,8 @@ enum { LONG_CONTEXT = 4200 }; // a KV page holds 4,096 positions
 
 #define ROUTED_FIXTURES                                                                            \
     " deepseek2 gemma4-routed glm-dsa gpt-oss llama-experts minimax-m2 qwen35moe qwen3moe "        \
-    "qwen3moe-mixed qwen3moe-mxfp4 qwen35moe-nvfp4 qwen3next "
+    "qwen3moe-mixed qwen3moe-mxfp4 qwen35moe-nvfp4 qwen3next qwen4exp deepseek4 glm5-next "        \
+    "inkling2_loop inkling2_loop-nvfp4 glm4moe "
 
 // ---- Results
 
@@ -186,6 +187,28 @@ static void test_flags(void) {
               "case %d: %s%s", i, log.notices, log.warnings);
         double error = gpu_model_error(model, SPLIT_MODEL);
         CHECK(error < GPU_TOLERANCE, "case %d: NMSE %.3g", i, error);
+        infer_model_free(model);
+    }
+}
+
+// The flags count a looped layer once, and all its passes run where its weights are.
+static void test_flags_with_a_loop(void) {
+    const char *path = FIXTURES "models/inkling2_loop.gguf";
+    infer_model_options o = {.device = "vulkan", .scope = INFER_LOAD_PLAN};
+    infer_model *model = model_open(path, o);
+    const int n_layers = infer_model_describe(model)->n_layers;
+    infer_model_free(model);
+    for (int n = 1; n < n_layers; n++) {
+        o.n_cpu_moe = n;
+        o.n_gpu_layers = n_layers; // the LM head takes the first layer's place
+        model = model_open(path, o);
+        const infer_model_info *info = infer_model_describe(model);
+        for (int i = 0; i < info->n_blocks; i++) {
+            const infer_block_info *b = info->blocks[i];
+            const int first_on_gpu = strcmp(b->kind, "experts") ? 1 : n;
+            CHECK(b->layer < 0 || (*b->device == 'v') == (b->layer >= first_on_gpu),
+                  "with %d, %s of layer %d is on %s", n, b->kind, b->layer, b->device);
+        }
         infer_model_free(model);
     }
 }
@@ -389,6 +412,7 @@ int main(void) {
     RUN(test_ops);
     fixtures_run_some("logits", check_full() ? NULL : " llama-awkward qwen35moe ", test_reference);
     RUN(test_flags);
+    RUN(test_flags_with_a_loop);
     RUN(test_automatic_fit);
     fixtures_run_some("logits on a small GPU", check_full() ? ROUTED_FIXTURES : " gpt-oss ",
                       test_reference_on_a_small_gpu);
