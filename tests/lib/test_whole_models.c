@@ -191,6 +191,49 @@ static void test_missing_keys(void) {
     }
 }
 
+// ---- MTP files
+
+static bool drafts_for_qwen4exp(infer_bytes whole, const gguf_tensor *tensors, int n,
+                                infer_error *error) {
+    const disk_path folder = scratch_make(), path = disk_join(folder.text, "mtp.gguf", "");
+    const infer_bytes bytes = variant_with_tensors(whole, tensors, n);
+    scratch_write(path.text, bytes.data, bytes.size);
+    const infer_model_options o = {
+        .scope = INFER_LOAD_PLAN, .device = "cpu", .n_threads = 1, .draft_path = path.text};
+    infer_model *model = infer_model_load(FIXTURES "models/qwen4exp.gguf", &o, error);
+    const bool ok = model != NULL;
+    infer_model_free(model);
+    scratch_remove(folder.text);
+    free((void *)bytes.data);
+    return ok;
+}
+
+static void test_an_mtp_file(void) {
+    static const char *const older_names[][2] = {
+        {"blk.4.nextn.hc_head_norm.weight", "output_hc_norm.weight"},
+        {"blk.4.nextn.hc_head_down.weight", "output_hc_down.weight"},
+        {"blk.4.nextn.hc_head_up.weight", "output_hc_up.weight"}};
+    arena a = {0};
+    infer_error error = {0};
+    const infer_bytes whole = variant_of("../drafts/qwen4exp-mtp-shared", "");
+    const gguf g = variant_tables(whole, &a);
+    const size_t size = (size_t)g.n_tensors * sizeof *g.tensors;
+    gguf_tensor *kept = arena_alloc(&a, size, 1, NULL);
+    for (int i = 0; i < g.n_tensors; i++) {
+        memcpy(kept, g.tensors, size);
+        kept[i] = kept[g.n_tensors - 1];
+        CHECK(drafts_for_qwen4exp(whole, kept, g.n_tensors - 1, &error) ==
+                  is_indexer_of_head(&g, g.tensors[i].name),
+              "without %.*s", TEXT_ARGS(g.tensors[i].name));
+    }
+    memcpy(kept, g.tensors, size);
+    for (int i = 0; i < COUNT_OF(older_names); i++)
+        kept[gguf_find_tensor(&g, older_names[i][0]) - g.tensors].name = text_of(older_names[i][1]);
+    CHECK(drafts_for_qwen4exp(whole, kept, g.n_tensors, &error), "older names: %s", error.message);
+    arena_free(&a);
+    free((void *)whole.data);
+}
+
 // ---- DFlash models
 
 static infer_model *open_with_drafter(infer_bytes bytes, infer_error *error) {
@@ -272,6 +315,7 @@ int main(void) {
     RUN(test_missing_tensors);
     RUN(test_refusals_name_the_tensor);
     RUN(test_missing_keys);
+    RUN(test_an_mtp_file);
     RUN(test_missing_keys_of_dflash);
     RUN(test_deepest_dflash);
     return check_summary();
