@@ -24,8 +24,8 @@ static void history_keep(const cpu_job *j, int span, int first_row, int end, int
     const int start = j->cpu->step->spans[span].position;
     for (int position = max_int(start + end - n, 0); position < start + end; position++) {
         const int at = position - start;
-        const float *from = at < 0 ? history_find(j, first_row, -at)
-                                   : job_row(j, j->op->in[0], first_row + at);
+        const float *from =
+            at < 0 ? history_find(j, first_row, -at) : job_row(j, j->op->in[0], first_row + at);
         float *to = history_stored(j, span, to_checkpoint, position);
         if (to != from)
             memcpy(to + columns.first, from + columns.first, (size_t)columns.width * sizeof *to);

@@ -61,7 +61,8 @@ static void cpu_state_copy_kv(const pool_thread *thread, const cpu_state_io *io,
     const key_range keys = transfer_keys(x, a);
     const int n = keys.end - keys.first;
     const size_t n_used = (size_t)a->n_kv_heads * (size_t)n * row_bytes;
-    if (!x->is_inward && thread->index == 0) memset(bytes + n_used, 0, transfer_op_bytes(x, o) - n_used);
+    if (!x->is_inward && thread->index == 0)
+        memset(bytes + n_used, 0, transfer_op_bytes(x, o) - n_used);
     const int first = pool_share(thread, thread->index, n);
     const int end = pool_share(thread, thread->index + 1, n);
     for (int head = 0; head < a->n_kv_heads; head++) {

@@ -14,8 +14,8 @@ static size_t pipeline_residual_bytes(const plan *p, int n_workers) {
 
 memory_overhead pipeline_overhead(const plan *p, int n_workers) {
     const uint64_t n_slots = (uint64_t)pipeline_count_slots(n_workers);
-    const uint64_t row_bytes = sizeof(step_span) + sizeof(step_context) + sizeof(infer_token) + 3 * sizeof(void *) +
-                               pipeline_residual_bytes(p, n_workers);
+    const uint64_t row_bytes = sizeof(step_span) + sizeof(step_context) + sizeof(infer_token) +
+                               3 * sizeof(void *) + pipeline_residual_bytes(p, n_workers);
     return (memory_overhead){.fixed = n_slots * 12 * CACHE_LINE, .per_row = n_slots * row_bytes};
 }
 
@@ -30,11 +30,12 @@ static bool pipeline_allocate(pending_step *slot, size_t n_rows, size_t residual
     slot->hidden = arena_reserve(a, n_rows, sizeof *slot->hidden, err);
     slot->step = (step){.spans = slot->spans,
                         .tokens = slot->tokens,
-.contexts = slot->contexts,
+                        .contexts = slot->contexts,
                         .logits = slot->logits,
                         .hidden = slot->hidden,
                         .residual = residual};
-    return residual && slot->spans && slot->drafts && slot->tokens && slot->contexts && slot->logits && slot->hidden;
+    return residual && slot->spans && slot->drafts && slot->tokens && slot->contexts &&
+           slot->logits && slot->hidden;
 }
 
 // The LM head is a stage of its own if workers run the last layers, or if a drafter reads the rows

@@ -11,16 +11,16 @@
 #define ARCHITECTURE_DEEPSEEK                                                                      \
     .feed_forward_norm = "ffn_norm.weight", .keys = "rope.freq_base rope.dimension_count",         \
     .router_keys = "expert_weights_scale expert_shared_count", .latent = true,                     \
-    .adjacent_rope = true, .yarn_scales_scores = true, .gating = GATING_SIGMOID,                     \
+    .adjacent_rope = true, .yarn_scales_scores = true, .gating = GATING_SIGMOID,                   \
     .unnormalised_router = true, .choice_bias = true, .shared_expert = true
 
 // Published files spell this architecture's name in two ways.
-#define ARCHITECTURE_GLM5_NEXT \
-    .feed_forward_norm = "ffn_norm.weight", .keys = "leading_dense_block_count", \
-    .router_keys = "expert_weights_scale expert_shared_count", .residual = RESIDUAL_SINKHORN, \
-    .activation = ACTIVATION_LIMITED, .gating = GATING_SIGMOID, .untied_output = true, \
-    .delta_nets = true, .sigmoid_delta_gate = true, .channel_decay = true, .latent = true, \
-    .indexed = true, .pooled_index = true, .no_rope = true, .choice_bias = true, \
+#define ARCHITECTURE_GLM5_NEXT                                                                     \
+    .feed_forward_norm = "ffn_norm.weight", .keys = "leading_dense_block_count",                   \
+    .router_keys = "expert_weights_scale expert_shared_count", .residual = RESIDUAL_SINKHORN,      \
+    .activation = ACTIVATION_LIMITED, .gating = GATING_SIGMOID, .untied_output = true,             \
+    .delta_nets = true, .sigmoid_delta_gate = true, .channel_decay = true, .latent = true,         \
+    .indexed = true, .pooled_index = true, .no_rope = true, .choice_bias = true,                   \
     .shared_expert = true
 
 static const architecture architecture_table[] = {

@@ -17,7 +17,7 @@ typedef struct architecture {
 
     residual_kind residual;
     activation activation;
-    gating gating; // the default of expert_gating_func
+    gating gating;     // the default of expert_gating_func
     int window_period; // every nth layer has full attention, and the rest a sliding window; 0: none
     int no_rope_period; // every nth layer of GQA has no RoPE (NoPE); 0: all have it
 
@@ -30,13 +30,13 @@ typedef struct architecture {
     bool miscounts_mtp;    // a file may count an MTP layer that it does not have
 
     // A layer
-    bool delta_nets;        // most layers have a gated delta net in place of attention
-    bool tiled_value_heads; // see delta_net.tiled
+    bool delta_nets;         // most layers have a gated delta net in place of attention
+    bool tiled_value_heads;  // see delta_net.tiled
     bool sigmoid_delta_gate; // see delta_net.has_sigmoid_gate
     bool channel_decay;      // the delta nets are KDA, and are the layers that have no KV heads
     bool short_convs;        // keys, values and each block's result have short convolutions
-    bool post_norms;        // each block's result is normed: post_attention_norm, post_ffw_norm
-    bool layer_scale;       // the residual is multiplied by layer_output_scale after each layer
+    bool post_norms;         // each block's result is normed: post_attention_norm, post_ffw_norm
+    bool layer_scale;        // the residual is multiplied by layer_output_scale after each layer
 
     // Attention
     bool latent;               // MLA instead of GQA
@@ -144,7 +144,11 @@ INFER_PRIVATE void bind_streams(binder *b, const architecture *arch);
 INFER_PRIVATE void bind_ngram_table(binder *b);
 
 // The block that a connection makes the input of.
-typedef enum connection_place { BEFORE_MIXER, BEFORE_FEED_FORWARD, BEFORE_LM_HEAD } connection_place;
+typedef enum connection_place {
+    BEFORE_MIXER,
+    BEFORE_FEED_FORWARD,
+    BEFORE_LM_HEAD
+} connection_place;
 
 // Appends a connection, unless the residual is plain.
 INFER_PRIVATE void network_connect(binder *b, const architecture *arch, connection_place place);

@@ -190,8 +190,8 @@ static short_conv bind_head_conv(binder *b, const attention *a, const char *name
 static void bind_relative_positions(binder *b, attention *a) {
     const int n_embd = b->net->n_embd, n_heads = a->n_heads;
     const int size = bind_int(b, "attention.relative_length", 4, RELATIVE_MAX_SIZE, BIND_REQUIRED);
-    const int extent = a->window ? a->window
-                                 : bind_int(b, "attention.relative_extent", 1, INT_MAX, BIND_REQUIRED);
+    const int extent =
+        a->window ? a->window : bind_int(b, "attention.relative_extent", 1, INT_MAX, BIND_REQUIRED);
     bind_require(b, size % 4 == 0 && extent % 4 == 0 && extent <= NETWORK_MAX_WIDTH / n_heads,
                  INFER_ERROR_UNSUPPORTED,
                  "a relative bias of %d values for %d distances is not supported", size, extent);
@@ -296,8 +296,9 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
     int n_in = q_rank ? q_rank : n_embd;
     a->q = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){0, n_plain, head},
                      n_heads * n_plain);
-    if (n_rotated > 0) a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
-                             n_heads * n_rotated);
+    if (n_rotated > 0)
+        a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1,
+                                 (row_view){n_plain, n_rotated, head}, n_heads * n_rotated);
     a->k = bind_matrix(b, "attn_kv_a_mqa", n_embd, a->head_dim);
     a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_head_dim);
     bind_absorbers(b, a, n_plain, n_values);

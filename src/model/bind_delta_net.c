@@ -81,6 +81,7 @@ delta_net bind_delta_net(binder *b, const architecture *arch) {
     d.decay_rate = bind_vector(b, "ssm_a", d.n_value_heads);
     d.alpha_bias = bind_vector(b, "ssm_dt.bias", arch->channel_decay ? n_values : d.n_value_heads);
     d.out_norm = bind_vector(b, "ssm_norm.weight", d.head_size);
-    d.out = bind_matrix(b, arch->channel_decay ? "attn_output" : "ssm_out", n_values, b->net->n_embd);
+    d.out =
+        bind_matrix(b, arch->channel_decay ? "attn_output" : "ssm_out", n_values, b->net->n_embd);
     return d;
 }

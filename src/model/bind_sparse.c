@@ -37,7 +37,8 @@ static attention *bind_new_indexer(binder *b, attention *a, bool is_pooled) {
     indexer->head_dim =
         bind_int(b, "attention.indexer.key_length", max_int(2 * a->rope->n_pairs, 1),
                  NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
-    bind_require(b, !is_pooled || (indexer->head_dim | a->head_dim | a->value_head_dim) % GROUP == 0,
+    bind_require(b,
+                 !is_pooled || (indexer->head_dim | a->head_dim | a->value_head_dim) % GROUP == 0,
                  INFER_ERROR_UNSUPPORTED, "pooled keys need heads that are multiples of %d", GROUP);
     a->indexer = indexer;
     return indexer;

@@ -129,8 +129,9 @@ static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *s
     const uint64_t spread[GGUF_MAX_DIMS] = {dims[0], 1, dims[1] * dims[2], 1};
     const uint64_t folded[GGUF_MAX_DIMS] = {dims[0], dims[1] * dims[2], 1, 1};
     bind_require(
-        b, memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0 ||
-(n0 == CONV_TAPS && memcmp(t->dims, spread, sizeof dims) == 0),
+        b,
+        memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0 ||
+            (n0 == CONV_TAPS && memcmp(t->dims, spread, sizeof dims) == 0),
         INFER_ERROR_FORMAT,
         "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]", full_name,
         (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0, n1, n2);

@@ -12,9 +12,9 @@ typedef struct binder {
     const gguf *gguf;
     network *net;
     const char *architecture; // the prefix of keys
-    int layer;         // the N of "blk.N.", and the index into keys that are arrays; -1: none
-    bool *tensor_used; // for each tensor of the file
-    int max_blocks;    // that net->blocks has room for
+    int layer;          // the N of "blk.N.", and the index into keys that are arrays; -1: none
+    bool *tensor_used;  // for each tensor of the file
+    int max_blocks;     // that net->blocks has room for
     bool is_revisiting; // in a later pass of a loop, where weights may have been bound already
     arena *arena;
     infer_error *err;
@@ -34,7 +34,8 @@ enum { BIND_REQUIRED = -1 }; // as a `fallback`, makes a missing key an error
 INFER_PRIVATE const gguf_value *bind_key(const binder *b, const char *key);
 INFER_PRIVATE int bind_int(binder *b, const char *key, int min, int max, int fallback);
 INFER_PRIVATE double bind_real(binder *b, const char *key, double fallback); // finite, not negative
-INFER_PRIVATE double bind_real_within(binder *b, const char *key, double min, double max); // required
+INFER_PRIVATE double bind_real_within(binder *b, const char *key, double min,
+                                      double max); // required
 INFER_PRIVATE const char *bind_string(binder *b, const char *key, const char *fallback);
 
 // Takes the next state slot, for a KV cache or a recurrent state that each session will hold.
@@ -57,7 +58,8 @@ INFER_PRIVATE tensor_name bind_name(const char *pattern, ...) INFER_PRINTF(1);
 // The other functions require the tensor, check its shape, and add a weight to the last block.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
-INFER_PRIVATE const weight *bind_vector_part(binder *b, const char *name, int size, int first, int n);
+INFER_PRIVATE const weight *bind_vector_part(binder *b, const char *name, int size, int first,
+                                             int n);
 INFER_PRIVATE const weight *bind_experts(binder *b, const char *name, int n_in, int n_out,
                                          int n_experts);
 

@@ -224,7 +224,7 @@ const char *block_name(const residual_block *b) {
         [BLOCK_EMBEDDING] = "embedding", [BLOCK_ATTENTION] = "attention",
         [BLOCK_DELTA_NET] = "delta net", [BLOCK_FEED_FORWARD] = "feed-forward",
         [BLOCK_LM_HEAD] = "head",        [BLOCK_CONTEXT] = "context",
-        [BLOCK_JOIN] = "join", [BLOCK_CONNECTION] = "connection",
+        [BLOCK_JOIN] = "join",           [BLOCK_CONNECTION] = "connection",
     };
     return block_is_routed(b) ? "experts" : names[b->kind];
 }

@@ -92,9 +92,8 @@ static slice plan_convolved_heads(planner *p, slice in, const weight *norm, cons
 
 // With clip(v, most) = v * min(1, most / |v|), and for each head:
 //
-//   r              = gain * clip(query_scales * queries, clip)   gain is that of attention's
-//   queries bias[distance] = r table[distance]                           0 past the end of the
-//   table
+//   r              = gain * clip(query_scales * queries, clip)   the gain of attention's queries
+//   bias[distance] = r table[distance]                           0 past the end of the table
 static slice plan_relative_bias(planner *p, const attention *a, slice queries) {
     const relative_bias *r = &a->relative;
     if (!r->table) return (slice){0};
