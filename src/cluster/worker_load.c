@@ -83,7 +83,8 @@ static bool connection_set_draft_inputs(network *net, const network_draft_inputs
               t->n_taps <= NETWORK_MAX_TAPS * t->keeps_rows &&
               (t->n_taps == 0 || net->n_embd % GROUP == 0);
     for (int i = 1; ok && i < t->n_taps; i++) ok = t->taps[i] > t->taps[i - 1];
-    ok = ok && (t->n_taps == 0 || t->taps[t->n_taps - 1] <= net->n_layers);
+    ok = ok &&
+         (t->n_taps == 0 || t->taps[t->n_taps - 1] <= network_count_visits(net, net->n_blocks));
     net->draft_inputs = *t;
     return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
 }

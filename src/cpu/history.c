@@ -50,20 +50,30 @@ void cpu_remember(const cpu_job *j) {
 
 enum { CONV_RUN = 256 }; // the most channels at a time
 
+// A row's dynamic tap of one head for the token `back` places before, or 0.
+static float conv_dynamic_tap(const cpu_job *j, int row, int head, int back) {
+    const short_conv *c = j->op->conv;
+    const int n_heads = j->op->in[1].width / c->n_taps;
+    const int index = c->is_within_span ? back * n_heads + head : head * c->n_taps + back;
+    return c->dynamic ? job_row(j, j->op->in[1], row)[index] : 0;
+}
+
 void cpu_short_conv(const cpu_job *j, int row) {
     const op *o = j->op;
     const short_conv *c = o->conv;
-    const int n_taps = min_int(j->cpu->rows[row].position / c->dilation + 1, CONV_TAPS);
-    const int width = o->in[0].width, head_size = width / max_int(o->in[1].width / CONV_TAPS, 1);
+    const struct row_place place = j->cpu->rows[row];
+    const int start = c->is_within_span ? j->cpu->step->spans[place.span].position : 0;
+    const int n_taps = min_int((place.position - start) / c->dilation + 1, c->n_taps);
+    const int width = o->in[0].width, head_size = width / max_int(o->in[1].width / c->n_taps, 1);
     const float *inputs[CONV_TAPS];
     for (int i = 0; i < n_taps; i++) inputs[i] = history_find(j, row, i * c->dilation);
     for (int at = 0, n; at < width; at += n) {
-        const float *dynamic =
-            c->dynamic ? job_row(j, o->in[1], row) + (size_t)(at / head_size) * CONV_TAPS : NULL;
-        float sums[CONV_RUN] = {0}, *out = job_row(j, o->out[0], row) + at;
+        float sums[CONV_RUN], *out = job_row(j, o->out[0], row) + at;
         n = min_int(head_size - at % head_size, CONV_RUN);
+        memset(sums, 0, (size_t)n * sizeof *sums);
         for (int i = 0; i < n_taps; i++) {
-            const float extra = (dynamic ? dynamic[i] : 0) + (i == 0 && c->adds_input ? 1.0F : 0);
+            const float extra =
+                conv_dynamic_tap(j, row, at / head_size, i) + (i == 0 && c->adds_input ? 1.0F : 0);
             j->kernels->multiply_add(sums, job_vector(j, o->vectors[i]) + at, inputs[i] + at, n);
             if (extra != 0) j->kernels->blend(sums, 1, inputs[i] + at, extra, n);
         }

@@ -91,8 +91,10 @@ typedef struct draft_network {
     const plan *target;
     device *target_device; // lends its embedding to a draft network that has none
     int target_batch;
-    float *target_norm; // the weights of its last RMSNorm
-    float *embedded, *rows, *logits, *hidden;
+    float *target_norm;                 // the weights of its last RMSNorm
+    uint8_t *predecessors, *successors; // its path selector's tables, as the file stores them
+    float *embedded, *rows, *logits;
+    float *hidden;          // of each output
     infer_sampler *sampler; // chooses for each session in turn
 } draft_network;
 

@@ -77,15 +77,23 @@ static size_t draft_network_row_bytes(const draft_network *d, const plan *target
     return (size_t)max_int(target->carried, d->plan.carried) * sizeof(float);
 }
 
-static size_t draft_network_logit_bytes(const draft_network *d) {
+// The bytes of `width` floats for each output of a pass.
+static size_t draft_network_output_bytes(const draft_network *d, int width) {
     size_t n_rows = d->net.draft.kind == DRAFT_DFLASH ? INFER_MAX_DRAFT : 1;
-    return n_rows * (size_t)d->net.n_vocab * sizeof(float);
+    return n_rows * (size_t)width * sizeof(float);
+}
+
+static uint64_t draft_network_table_bytes(const weight *w) {
+    return w ? weight_bytes(w) + CACHE_LINE : 0;
 }
 
 memory_overhead draft_network_overhead(const draft_network *d, const plan *target) {
     const size_t row_bytes = draft_network_row_bytes(d, target) + CACHE_LINE;
     return (memory_overhead){
-        .fixed = (2 * DRAFTING_ROWS + 4) * row_bytes + draft_network_logit_bytes(d) +
+        .fixed = (2 * DRAFTING_ROWS + 4) * row_bytes +
+                 draft_network_output_bytes(d, d->net.n_vocab + plan_hidden_width(&d->plan)) +
+                 draft_network_table_bytes(d->net.draft.selector.predecessors) +
+                 draft_network_table_bytes(d->net.draft.selector.successors) +
                  sampler_bytes_for_drafts(target->net->n_vocab),
         .per_session = (uint64_t)DRAFTING_ROWS * (uint64_t)d->net.draft.n_features * sizeof(float),
     };
@@ -99,9 +107,9 @@ static bool draft_network_allocate(draft_network *d, arena *a, infer_error *err)
     } buffers[] = {
         {&d->embedded, DRAFTING_ROWS * row_bytes},
         {&d->rows, DRAFTING_ROWS * row_bytes},
-        {&d->hidden, row_bytes},
+        {&d->hidden, draft_network_output_bytes(d, plan_hidden_width(&d->plan))},
         {&d->target_norm, row_bytes},
-        {&d->logits, draft_network_logit_bytes(d)},
+        {&d->logits, draft_network_output_bytes(d, d->net.n_vocab)},
     };
     for (int i = 0; i < COUNT_OF(buffers); i++) {
         *buffers[i].buffer = arena_reserve(a, buffers[i].size, 1, err);
@@ -111,6 +119,13 @@ static bool draft_network_allocate(draft_network *d, arena *a, infer_error *err)
     return d->sampler != NULL;
 }
 
+// A draft needs only a few rows of a path selector's table, which the host looks up itself.
+static bool draft_network_read_table(const weight *w, uint8_t **table, arena *a, infer_error *err) {
+    if (!w) return true;
+    *table = arena_reserve(a, (size_t)w->n_out, weight_row_bytes(w), err);
+    return *table && weight_read_rows(w, 0, 0, w->n_out, *table, weight_row_bytes(w), err);
+}
+
 bool draft_network_load(draft_network *d, const plan *target_plan, const node_config *target,
                         device *target_device, const monitor *hooks, arena *a, infer_error *err) {
     d->target = target_plan;
@@ -118,7 +133,10 @@ bool draft_network_load(draft_network *d, const plan *target_plan, const node_co
     d->target_batch = target->cpu.n_batch;
     const network *net = target_plan->net;
     const weight *norm = net->blocks[net->n_blocks - 1].norm;
+    const path_selector *selector = &d->net.draft.selector;
     if (!draft_network_allocate(d, a, err) ||
+        !draft_network_read_table(selector->predecessors, &d->predecessors, a, err) ||
+        !draft_network_read_table(selector->successors, &d->successors, a, err) ||
         (norm && !weight_read_vector(norm, d->target_norm, (uint8_t *)d->rows, err)))
         return false;
     const node_drafter description = draft_network_describe(d);

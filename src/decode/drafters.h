@@ -20,6 +20,10 @@ INFER_PRIVATE float *sampler_draft_logits(infer_sampler *s);
 INFER_PRIVATE infer_token sampler_draft(infer_sampler *s, const draft_session *ds, int n_tokens,
                                         const token_draft *draft);
 
+// Before sampler_draft: rules out all but the `most` tokens with the highest logits, and lists
+// those. Returns their number.
+INFER_PRIVATE int sampler_draft_shortlist(infer_sampler *s, int most, infer_token *tokens);
+
 // Reads the header of the draft network that the options name, or else of the target's MTP module.
 // `*d` stays NULL if there is none. Close it after a failure too.
 INFER_PRIVATE bool draft_network_open(draft_network **d, const infer_model_options *options,

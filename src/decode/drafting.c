@@ -70,9 +70,11 @@ static bool drafting_run(const draft_network *d, draft_session *ds, draft_run r,
     if (needs_tokens && !drafting_embed(d, ds, r, err)) return false;
     drafting_add_features(d, ds, r);
 
-    float *logits[INFER_MAX_DRAFT], *hidden[INFER_MAX_DRAFT] = {d->hidden};
-    for (int i = 0; i < r.n_outputs; i++)
+    float *logits[INFER_MAX_DRAFT], *hidden[INFER_MAX_DRAFT];
+    for (int i = 0; i < r.n_outputs; i++) {
         logits[i] = d->logits + (size_t)i * (size_t)d->net.n_vocab;
+        hidden[i] = d->hidden + (size_t)i * (size_t)plan_hidden_width(&d->plan);
+    }
     const step_span span = {
         .session = ds->id,
         .position = r.position - ds->origin,
@@ -133,12 +135,12 @@ void drafting_forget(draft_session *ds) {
     ds->restore = false;
 }
 
-// An MTP module reads the target's hidden state as the LM head does, after the last RMSNorm, or
-// else it reads the streams as they are.
+// The target's rows leave its device before its last RMSNorm, so that is applied here.
 static void drafting_take_features(const draft_network *d, float *to, const float *row) {
-    const size_t n = (size_t)d->net.draft.n_features;
-    memcpy(to, row + d->target->features.first, n * sizeof *to);
-    if (d->net.draft.kind != DRAFT_MTP || d->net.n_streams) return;
+    const size_t n_features = (size_t)d->net.draft.n_features, n = (size_t)d->net.n_embd;
+    memcpy(to, row + d->target->features.first, n_features * sizeof *to);
+    if (!d->net.draft.reads_last_norm) return;
+    to += n_features - n;
     float sums[8] = {0}, sum = 0;
     for (size_t i = 0; i < n; i += 8)
         for (size_t j = 0; j < 8; j++) sums[j] += to[i + j] * to[i + j];
@@ -192,11 +194,37 @@ static void drafting_spread_logits(const draft_network *d, int row, float *to) {
     memcpy(to + last, logits + gap, (size_t)(end - last) * sizeof *to);
 }
 
+static void drafting_look_up(const weight *w, const uint8_t *table, infer_token token, float *row) {
+    format_to_floats(w->format, table + (size_t)token * weight_row_bytes(w), row, w->n_in);
+}
+
+// DFlash 2's path selector. Only an output row's best few tokens stay, and their logits become:
+//
+//   softcap(logit + (query * predecessors[previous]) . successors[token])   the cap is optional
+static void drafting_rescore(const draft_network *d, int row, infer_token previous) {
+    const path_selector *s = &d->net.draft.selector;
+    const int rank = s->query->n_out;
+    const float *query = d->hidden + (size_t)row * (size_t)rank;
+    float before[SELECTOR_MAX_RANK], after[SELECTOR_MAX_RANK];
+    float *logits = sampler_draft_logits(d->sampler);
+    infer_token tokens[SELECTOR_MAX_CANDIDATES];
+    const int n = sampler_draft_shortlist(d->sampler, s->n_candidates, tokens);
+    drafting_look_up(s->predecessors, d->predecessors, previous, before);
+    for (const infer_token *token = tokens; token < tokens + n; token++) {
+        float score = logits[*token];
+        drafting_look_up(s->successors, d->successors, *token, after);
+        for (int i = 0; i < rank; i++) score += query[i] * before[i] * after[i];
+        logits[*token] = s->cap > 0 ? s->cap * tanhf(score / s->cap) : score;
+    }
+}
+
 // Adds to the draft what the session's sampler would pick from an output row. False if no token is
 // allowed.
 static bool drafting_choose(const draft_network *d, const draft_session *ds, int n_tokens, int row,
                             token_draft *draft) {
     drafting_spread_logits(d, row, sampler_draft_logits(d->sampler));
+    if (d->net.draft.selector.query)
+        drafting_rescore(d, row, row > 0 ? draft->tokens[row - 1] : ds->tokens[n_tokens - 1]);
     const infer_token token = sampler_draft(d->sampler, ds, n_tokens, draft);
     if (token < 0) return false;
     draft->tokens[draft->n++] = token;

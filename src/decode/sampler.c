@@ -542,6 +542,22 @@ uint64_t sampler_bytes_for_drafts(int n_vocab) {
 
 float *sampler_draft_logits(infer_sampler *s) { return s->logits; }
 
+int sampler_draft_shortlist(infer_sampler *s, int most, infer_token *tokens) {
+    if (sampler_find_best(s) < 0 || s->best_logit == INFINITY) return 0;
+    const sampler_candidate all = {-FLT_MAX, INT32_MAX}, cutoff = sampler_top_k(s, all, most);
+    int n = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (!sampler_keeps_any(s, all, block)) continue;
+        for (infer_token t = block * SAMPLER_BLOCK; t < (block + 1) * SAMPLER_BLOCK; t++) {
+            if (sampler_keeps(cutoff, s->logits[t], t))
+                tokens[n++] = t;
+            else
+                s->logits[t] = -INFINITY;
+        }
+    }
+    return n;
+}
+
 infer_token sampler_draft(infer_sampler *s, const draft_session *ds, int n_tokens,
                           const token_draft *draft) {
     s->options = sampler_fill_defaults(ds->sampling.options, s->n_vocab);

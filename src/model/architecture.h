@@ -35,6 +35,7 @@ typedef struct architecture {
     bool sigmoid_delta_gate; // see delta_net.has_sigmoid_gate
     bool channel_decay;      // the delta nets are KDA, and are the layers that have no KV heads
     bool short_convs;        // keys, values and each block's result have short convolutions
+    bool span_convs;         // each block's input and result have convolutions within the span
     bool post_norms;         // each block's result is normed: post_attention_norm, post_ffw_norm
     bool layer_scale;        // the residual is multiplied by layer_output_scale after each layer
 

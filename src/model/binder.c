@@ -234,8 +234,31 @@ const weight *bind_integers(binder *b, const char *name, int n_in, int n_rows) {
 }
 
 short_conv bind_conv(binder *b, const char *name, int width) {
-    short_conv c = {.dilation = 1, .scale = 1, .state_slot = bind_history_slot(b)};
+    short_conv c = {.n_taps = CONV_TAPS, .dilation = 1, .scale = 1};
+    c.state_slot = bind_history_slot(b);
     for (int i = 0; i < CONV_TAPS; i++) c.taps[i] = bind_column(b, name, CONV_TAPS, width, i);
+    return c;
+}
+
+// Both tensors go by side, and then by tap, from the current token's.
+short_conv bind_span_conv(binder *b, const char *stem, int side) {
+    enum { N_SIDES = 2, N_TAPS = 2, HEAD_UNIT = 16 };
+    const int width = b->net->n_embd;
+    const int head_size = bind_int(b, "conv_group_size", 1, width, BIND_REQUIRED);
+    bind_int(b, "conv_kernel_size", N_TAPS, N_TAPS, BIND_REQUIRED);
+    bind_require(b, head_size % HEAD_UNIT == 0 && width % head_size == 0, INFER_ERROR_UNSUPPORTED,
+                 "conv_group_size is %d; it must be a multiple of %d that divides %d", head_size,
+                 HEAD_UNIT, width);
+    short_conv c = {.n_taps = N_TAPS, .dilation = 1, .scale = 1, .is_within_span = true};
+    const gguf_tensor *base =
+        bind_tensor(b, bind_name("%s_conv_base", stem).letters, "", width, N_TAPS, N_SIDES);
+    for (int back = 0; back < N_TAPS; back++) {
+        const row_view tap = {(side * N_TAPS + back) * width, width, width};
+        c.taps[N_TAPS - 1 - back] = bind_elements(b, base, tap, width, 1);
+    }
+    const int n = N_TAPS * (width / head_size);
+    c.dynamic = bind_rows(b, bind_name("%s_conv_proj", stem).letters, width, N_SIDES * n, 1,
+                          (row_view){side * n, n, n}, n);
     return c;
 }
 

@@ -98,6 +98,10 @@ INFER_PRIVATE const weight *bind_integers(binder *b, const char *name, int n_in,
 // Binds a convolution of `width` channels that has no dilation and no further options.
 INFER_PRIVATE short_conv bind_conv(binder *b, const char *name, int width);
 
+// Binds one of DFlash 2's two convolutions around a block: `side` is 0 for its input and 1 for its
+// result. Their tensors are `stem`_conv_base and `stem`_conv_proj.
+INFER_PRIVATE short_conv bind_span_conv(binder *b, const char *stem, int side);
+
 // Reads a short vector now. Returns NULL on failure.
 INFER_PRIVATE const float *bind_values(binder *b, const char *name, int size);
 

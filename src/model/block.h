@@ -22,11 +22,13 @@ typedef struct rope {
 // equation.
 typedef struct short_conv {
     const weight *taps[CONV_TAPS]; // the oldest token's first; all NULL: there is no convolution
-    const weight *dynamic;         // makes more taps for each token, which a head's channels share
-    int dilation;                  // the tokens from one tap to the next
+    int n_taps;
+    const weight *dynamic; // makes more taps for each token, which a head's channels share
+    int dilation;          // the tokens from one tap to the next
     float scale;
     bool adds_input, has_silu;
-    int state_slot; // which of a session's states is the history of its input
+    bool is_within_span; // as in DFlash 2: it sees nothing before its span, and so has no history
+    int state_slot;      // which of a session's states is the history of its input
 } short_conv;
 
 // How a compressed KV cache pools each `ratio` tokens into one key. plan_attention.c has the
@@ -299,6 +301,7 @@ typedef struct residual_block {
     const weight *norm;      // the RMSNorm of the input
     const weight *out_norm;  // an RMSNorm of the result, before it is added
     const weight *out_scale; // multiplies the whole residual afterwards; it needs out_norm
+    short_conv in_conv;      // of the normed input, in GQA or a dense feed-forward
     short_conv out_conv;     // of the result
     int first_visit;         // in a loop: the earlier block whose weights it uses; 0: none
     union {

@@ -27,6 +27,14 @@ draft_kind network_find_draft(const gguf *g, const network *target, draft_kind w
     return draft_has_mtp_layer(g, target->n_layers) ? DRAFT_MTP : DRAFT_NONE;
 }
 
+// A view of a matrix that has a row for each of `n_tokens`, and may be padded with further rows.
+static const weight *draft_bind_token_rows(binder *b, const char *name, int n_in, int n_tokens,
+                                           row_view rows, int n_out) {
+    const gguf_tensor *t = bind_find(b, name);
+    const int n_rows = max_int(t ? (int)min_u64(t->dims[1], NETWORK_MAX_VOCAB) : 0, n_tokens);
+    return bind_rows(b, name, n_in, n_rows, 1, rows, n_out);
+}
+
 // The LM head is most of a drafter's cost, and tokens are numbered roughly by frequency. So only
 // the first `n_wanted` rows are kept, and the last few, where the control tokens are.
 static const weight *draft_bind_lm_head(binder *b, const char *name, int n_all, int n_wanted) {
@@ -38,9 +46,7 @@ static const weight *draft_bind_lm_head(binder *b, const char *name, int n_all, 
     d->n_skipped = is_whole ? 0 : n_all - n - n_last;
     b->net->n_vocab = n_all - d->n_skipped;
     row_view rows = {0, d->n_first_tokens, d->n_first_tokens + d->n_skipped};
-    const gguf_tensor *t = bind_find(b, name); // it may be padded with rows that are not tokens
-    const int n_rows = max_int(t ? (int)min_u64(t->dims[1], NETWORK_MAX_VOCAB) : 0, n_all);
-    return bind_rows(b, name, b->net->n_embd, n_rows, 1, rows, b->net->n_vocab);
+    return draft_bind_token_rows(b, name, b->net->n_embd, n_all, rows, b->net->n_vocab);
 }
 
 static const weight *draft_borrow_lm_head(binder *b, const network *target, int n_wanted) {
@@ -75,25 +81,32 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     bind_require(b, net->n_layers == target->n_layers, INFER_ERROR_ARGUMENT,
                  "it is the MTP head of a model of %d layers, not of %d", net->n_layers,
                  target->n_layers);
-    bind_require(
-        b,
-        net->residual == target->residual && !arch->compressed && net->residual != RESIDUAL_DEPTH,
-        INFER_ERROR_UNSUPPORTED, "MTP heads of %s cannot draft for this model", arch->name);
-    if (net->residual == RESIDUAL_SINKHORN) { // GLM's MTP layer has a plain residual
+    bind_require(b,
+                 net->residual == target->residual && net->residual != RESIDUAL_DEPTH &&
+                     (net->residual == RESIDUAL_GATED || arch->mixed_head) ==
+                         network_weighs_last_streams(target),
+                 INFER_ERROR_UNSUPPORTED, "MTP heads of %s cannot draft for this model",
+                 arch->name);
+    if (!network_weighs_last_streams(target)) { // GLM's MTP layer has a plain residual
         net->residual = RESIDUAL_PLAIN;
         net->n_streams = 0;
     }
     b->layer = net->n_layers;
+    if (arch->compressed) bind_int(b, "attention.compress_ratios", 0, 0, BIND_REQUIRED);
     network_add(b, BLOCK_CONTEXT, NULL);
     d->n_features = max_int(net->n_streams, 1) * net->n_embd;
     d->projection = bind_matrix(b, "nextn.eh_proj", 2 * net->n_embd, net->n_embd);
     d->token_norm = bind_vector(b, "nextn.enorm.weight", net->n_embd);
-    for (int i = 0; i < d->n_features / net->n_embd; i++)
+    d->reads_last_norm = net->n_streams == 0;
+    // Gated streams have a norm each, and others share one.
+    const int n_normed = net->residual == RESIDUAL_GATED ? d->n_features : net->n_embd;
+    for (int i = 0, at = 0; at < d->n_features; i++, at += net->n_embd)
         d->feature_norms[i] =
-            bind_vector_part(b, "nextn.hnorm.weight", d->n_features, i * net->n_embd, net->n_embd);
+            at < n_normed ? bind_vector_part(b, "nextn.hnorm.weight", n_normed, at, net->n_embd)
+                          : d->feature_norms[0];
     network_add(b, BLOCK_JOIN, NULL);
     network_add_layer(b, &dense, false);
-    // Older MTP files name the last connection as a model names its own.
+    // DeepSeek's MTP files, and older ones of Qwen's, name the last connection as a model's own.
     if (!draft_has_first_layer(b->gguf) && !bind_find(b, "nextn.hc_head_norm")) b->layer = -1;
     network_connect(b, arch, BEFORE_LM_HEAD);
     b->layer = net->n_layers;
@@ -105,25 +118,42 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     if (!lm_head->vocabulary) lm_head->vocabulary = draft_borrow_lm_head(b, target, n_vocab);
 }
 
-static void draft_bind_taps(binder *b, network_draft_inputs *t, int n_target_layers) {
-    const gguf_value *layers = bind_key(b, "target_layers");
-    bind_require(b, layers && layers->count >= 1 && layers->count <= NETWORK_MAX_TAPS,
-                 INFER_ERROR_FORMAT, "dflash.target_layers must name from 1 to %d layers",
-                 NETWORK_MAX_TAPS);
-    int least = 0;
-    for (b->layer = 0; layers && !b->failed && b->layer < (int)layers->count; b->layer++) {
-        int layer = bind_int(b, "target_layers", least, n_target_layers, BIND_REQUIRED);
-        t->taps[t->n_taps++] = (uint16_t)layer;
-        least = layer + 1;
+// Under attention over depth, a tap at the very end is the LM head's normed input.
+static void draft_bind_taps(binder *b, network_draft_inputs *t, const network *target) {
+    const int n_visits = network_count_visits(target, target->n_blocks);
+    const char *key = target->residual == RESIDUAL_DEPTH ? "target_visits" : "target_layers";
+    const gguf_value *taps = bind_key(b, key);
+    bind_require(b, taps && taps->count >= 1 && taps->count <= NETWORK_MAX_TAPS, INFER_ERROR_FORMAT,
+                 "dflash.%s must name from 1 to %d layers", key, NETWORK_MAX_TAPS);
+    int last = -1;
+    for (b->layer = 0; taps && !b->failed && b->layer < (int)taps->count; b->layer++) {
+        last = bind_int(b, key, last + 1, n_visits, BIND_REQUIRED);
+        t->taps[t->n_taps++] = (uint16_t)last;
     }
     b->layer = -1;
+    b->net->draft.reads_last_norm = target->residual == RESIDUAL_DEPTH && last == n_visits;
+}
+
+// The file does not say how gated streams become one feature. DFlash 2 takes their mean, as we do,
+// but a plain DFlash model may have been trained on a gated mix.
+static void draft_check_gated_taps(binder *b, const network_draft_inputs *t,
+                                   const network *target) {
+    bind_require(b, bind_key(b, "selector_rank"), INFER_ERROR_UNSUPPORTED,
+                 "of the DFlash models for qwen4exp, only DFlash 2 is supported");
+    for (int i = 0; i < t->n_taps && !b->failed; i++) {
+        const residual_block *first = &target->blocks[network_layer_start(target, t->taps[i])];
+        bind_require(b, first->kind != BLOCK_CONNECTION || !first->connection.ngrams.key,
+                     INFER_ERROR_UNSUPPORTED, "it reads layer %d, which takes in n-grams",
+                     t->taps[i]);
+    }
 }
 
 static void draft_add_context(binder *b, network_draft_inputs *t, const network *target) {
     network *net = b->net;
     draft_parts *d = &net->draft;
     network_add(b, BLOCK_CONTEXT, NULL);
-    draft_bind_taps(b, t, target->n_layers);
+    draft_bind_taps(b, t, target);
+    if (target->residual == RESIDUAL_GATED) draft_check_gated_taps(b, t, target);
     d->n_features = t->n_taps * net->n_embd;
     d->projection = bind_matrix(b, "fc", d->n_features, net->n_embd);
     d->feature_norms[0] = bind_vector(b, "enc.output_norm.weight", net->n_embd);
@@ -134,6 +164,31 @@ static void draft_add_context(binder *b, network_draft_inputs *t, const network 
                                   &d->mask, b->err);
     bind_require(b, d->mask >= 0, INFER_ERROR_FORMAT,
                  "key tokenizer.ggml.mask_token_id is missing");
+}
+
+static const weight *draft_bind_table(binder *b, const char *name, int rank, int n_vocab) {
+    const weight *table =
+        draft_bind_token_rows(b, name, rank, n_vocab, (row_view){0, n_vocab, n_vocab}, n_vocab);
+    if (table) b->net->weights[table->id].role = WEIGHT_ON_DISK;
+    return table;
+}
+
+// The LM head must be the last block so far.
+static void draft_bind_selector(binder *b, const network *target) {
+    network *net = b->net;
+    path_selector *s = &net->draft.selector;
+    const int most_rank = min_int(SELECTOR_MAX_RANK, net->draft.n_features);
+    const int rank = bind_int(b, "selector_rank", 0, most_rank, 0);
+    if (rank == 0) return;
+    s->n_candidates = bind_int(b, "selector_top_k", 1, SELECTOR_MAX_CANDIDATES, BIND_REQUIRED);
+    s->query = bind_matrix(b, "selector_hidden", net->n_embd, rank);
+    s->predecessors = draft_bind_table(b, "selector_predecessor", rank, target->n_vocab);
+    s->successors = draft_bind_table(b, "selector_successor", rank, target->n_vocab);
+    bind_require(b, bind_real(b, "logit_scale", 1) == 1, INFER_ERROR_UNSUPPORTED,
+                 "DFlash 2 with a logit_scale is not supported");
+    if (!bind_int(b, "selector_softcap_after_correction", 0, 1, 0)) return;
+    s->cap = net->logit_cap;
+    net->logit_cap = 0;
 }
 
 // A drafter's KV caches keep every position, even under a sliding window, so that it can rewind
@@ -164,13 +219,14 @@ static void draft_check_vocabulary(binder *b, const network *target) {
 }
 
 // DFlash has no fixed row. A file may have attention sinks, and then has them in every layer. A
-// file with sliding windows must list the layers that use them.
+// file with sliding windows must list the layers that use them. DFlash 2 adds convolutions.
 static architecture draft_dflash_architecture(const gguf *g) {
     architecture arch = {.name = "dflash",
                          .feed_forward_norm = "ffn_norm.weight",
                          .keys = "rope.freq_base",
                          .qk_norm = true};
     arch.sinks = gguf_find_tensor(g, "blk.0.attn_sinks.weight") != NULL;
+    arch.span_convs = gguf_find(g, "dflash.conv_kernel_size") != NULL;
     if (gguf_find(g, "dflash.attention.sliding_window") ||
         gguf_find(g, "dflash.attention.sliding_window_pattern")) {
         arch.keys = "rope.freq_base attention.sliding_window_pattern";
@@ -203,6 +259,8 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
         .gguf = g, .net = net, .architecture = arch->name, .layer = -1, .arena = a, .err = err};
     network_draft_inputs draft_inputs = {.n_tentative = INFER_MAX_DRAFT,
                                          .keeps_rows = kind != DRAFT_MODEL};
+    bind_require(&b, !bind_find(&b, "markov_w1"), INFER_ERROR_UNSUPPORTED,
+                 "it is a DSpark drafter, which is not supported");
     int n_declared = network_begin(&b, arch);
     if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
     bind_require(&b, kind == DRAFT_MODEL || net->n_embd == target->n_embd, INFER_ERROR_ARGUMENT,
@@ -219,6 +277,7 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
     } else {
         if (kind == DRAFT_DFLASH) draft_add_context(&b, &draft_inputs, target);
         draft_add_layers(&b, arch, target, n_all, n_vocab);
+        if (kind == DRAFT_DFLASH) draft_bind_selector(&b, target);
         network_check_unused(&b, n_declared);
     }
     draft_open_windows(&b);

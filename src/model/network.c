@@ -49,6 +49,13 @@ static short_conv network_bind_out_conv(binder *b, const char *name) {
     return c;
 }
 
+static void network_bind_span_convs(binder *b, residual_block *block, const char *stem) {
+    bind_require(b, !block_is_routed(block), INFER_ERROR_UNSUPPORTED,
+                 "convolutions around experts are not supported");
+    block->in_conv = bind_span_conv(b, stem, 0);
+    block->out_conv = bind_span_conv(b, stem, 1);
+}
+
 // Gated streams are normed as they are read, so their blocks have no norms.
 void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     const char *norm = b->net->residual == RESIDUAL_GATED ? NULL : "attn_norm.weight";
@@ -62,6 +69,7 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
         if (arch->post_norms)
             mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
         if (arch->short_convs) mixer->out_conv = network_bind_out_conv(b, "attn_post_conv");
+        if (arch->span_convs) network_bind_span_convs(b, mixer, "attn");
     }
     network_connect(b, arch, BEFORE_FEED_FORWARD);
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
@@ -69,6 +77,7 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
     if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
     if (arch->short_convs) last->out_conv = network_bind_out_conv(b, "ffn_post_conv");
+    if (arch->span_convs) network_bind_span_convs(b, last, "ffn");
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 

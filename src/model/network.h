@@ -25,15 +25,26 @@ typedef struct network_draft_inputs {
     uint16_t n_tentative;            // the most tentative rows of a span; see step_span
     uint8_t keeps_rows;              // all rows go through the last layer, for the drafter to read
     uint8_t n_taps;                  // with none, the drafter reads the last layer's output
-    uint16_t taps[NETWORK_MAX_TAPS]; // the layers whose inputs the drafter reads, in rising order
+    uint16_t taps[NETWORK_MAX_TAPS]; // the visits whose inputs the drafter reads, in rising order
 } network_draft_inputs;
 
 typedef enum draft_kind { DRAFT_NONE, DRAFT_MTP, DRAFT_MODEL, DRAFT_DFLASH } draft_kind;
+
+enum { SELECTOR_MAX_RANK = 1024, SELECTOR_MAX_CANDIDATES = 64 };
+
+// DFlash 2 rescores each position's best tokens by the token before. drafting.c has the equation.
+typedef struct path_selector {
+    const weight *query;                     // of a position's hidden state; NULL: no selector
+    const weight *predecessors, *successors; // a row for each token; no device holds them
+    int n_candidates;
+    float cap; // the softcap of the scores; 0: none
+} path_selector;
 
 // What a drafter's network has besides its layers. Its features are hidden states of the target.
 typedef struct draft_parts {
     draft_kind kind;
     int n_features;
+    bool reads_last_norm; // the last n_embd features go through the RMSNorm of the target's LM head
     const weight *projection; // of the features; in MTP, of the token's embedding and the features
     const weight *token_norm;
     // One for each stream. They come before the projection in MTP, and after it in DFlash.
@@ -41,6 +52,7 @@ typedef struct draft_parts {
     int first_block;  // where a pass that drafts begins
     int n_most;       // the longest draft
     infer_token mask; // DFlash's placeholder for a token to be drafted
+    path_selector selector;
 
     // The drafter's LM head has the first n_first_tokens, omits n_skipped, and has the rest.
     int n_first_tokens, n_skipped;
@@ -99,6 +111,13 @@ INFER_INLINE bool network_needs_snapshots(const network *net) {
     return net->is_recurrent || net->window > 0;
 }
 
+// Whether the LM head's input is a learned mix of hyper-connected streams. An MTP layer then reads
+// those streams, and has streams of its own.
+INFER_INLINE bool network_weighs_last_streams(const network *net) {
+    return net->residual == RESIDUAL_GATED ||
+           (net->residual == RESIDUAL_SINKHORN && net->blocks[net->n_blocks - 2].connection.mixer);
+}
+
 INFER_PRIVATE const char *block_name(const residual_block *b);
 
 // Fills in the network's sizes and its blocks. `blocks` receives the same blocks as `info`, so that
@@ -110,6 +129,14 @@ INFER_PRIVATE bool network_describe(const network *net, infer_model_info *info,
 INFER_INLINE int network_layer_start(const network *net, int layer) {
     INFER_ASSERT(layer >= 0 && layer <= net->n_layers);
     return net->layer_starts[layer];
+}
+
+// The layers that end before block `end`, with each pass of a loop counted again. Without a loop, a
+// visit's number is its layer's.
+INFER_INLINE int network_count_visits(const network *net, int end) {
+    int n = 0;
+    for (int i = 0; i < end; i++) n += net->blocks[i].kind == BLOCK_FEED_FORWARD;
+    return n;
 }
 
 // Whether a device must hold the weight to run the blocks flagged in `blocks`.

@@ -8,7 +8,7 @@ typedef enum weight_role {
     WEIGHT_VECTOR,  // a norm, a bias or the like, held as floats; n_in is 1 and n_out is its length
     WEIGHT_MATRIX,  // multiplied, and also looked up by row if it is a tied embedding
     WEIGHT_TABLE,   // an embedding table that is only looked up by row
-    WEIGHT_ON_DISK, // a table that no device holds: its rows are read from the file when needed
+    WEIGHT_ON_DISK, // a table that no device holds: its user reads the rows from the file
 } weight_role;
 
 // Some rows of a tensor: runs of `run` rows that start `stride` apart, from row `first`. Views take

@@ -39,7 +39,7 @@ static void cost_add_state(op_cost *cost, const op *o, const step_span *span) {
 // The multiply-adds for each row, of an op that has vectors or a history but no matrix.
 static double cost_of_row(const op *o) {
     const double width = o->out[0].width;
-    if (o->kind == OP_SHORT_CONV) return width * CONV_TAPS;
+    if (o->kind == OP_SHORT_CONV) return width * o->conv->n_taps;
     if (o->kind == OP_RELATIVE_BIAS) return width * o->attention->relative.table->n_experts;
     if (o->kind == OP_POOL) return width * (o->history.depth + 1) / attention_ratio(o->attention);
     if (o->kind == OP_DEPTH_MIX) return 3.0 * o->in[0].width; // its norms, scores and sum

@@ -58,12 +58,11 @@ static void plan_delta_net(planner *p, const delta_net *d) {
 //   hidden = activation(W_gate h, W_up h)   [n_ff]
 //   y      = W_down hidden                  [n_embd]
 static void plan_dense(planner *p, const feed_forward *f, slice result) {
+    const block_input h = plan_input(p);
     const slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, 0));
-    plan_add(p, (op){.kind = OP_FFN_UP,
-                     .in = {p->residual},
-                     .out = {hidden},
-                     .norm = p->block->norm,
-                     .feed_forward = f});
+    plan_add(
+        p,
+        (op){.kind = OP_FFN_UP, .in = {h.x}, .out = {hidden}, .norm = h.norm, .feed_forward = f});
     op *down = plan_matmul_into(p, result, f->dense.down, hidden);
     down->adds = plan_adds(p, result);
 }
@@ -137,13 +136,20 @@ static void plan_embedding(planner *p) {
     if (p->ngrams.width) plan_add(p, (op){.kind = OP_NGRAMS, .out = {p->ngrams}});
 }
 
-// hidden = h            [n_embd]; for a caller that asks for it; or an MTP layer's streams
+// What a caller gets as step.hidden: h, an MTP layer's streams, or W_query h for a path selector.
+// The query is written over the features, which a drafter's layers do not read.
+static block_input plan_hidden(planner *p, const draft_parts *d) {
+    if (d->kind == DRAFT_MTP && p->streams.width) return (block_input){p->streams, NULL};
+    if (!d->selector.query) return (block_input){p->residual, p->block->norm};
+    const slice query = {BUFFER_RESIDUAL, p->plan->features.first, d->selector.query->n_out};
+    plan_matmul_into(p, query, d->selector.query, p->residual)->norm = p->block->norm;
+    return (block_input){query, NULL};
+}
+
 // logits = W_output h   [n_vocab]; then softcapped, if the model has a logit_cap
 static void plan_lm_head(planner *p, const weight *output) {
-    const bool gives_streams = p->plan->net->draft.kind == DRAFT_MTP && p->streams.width;
-    plan_add(p, (op){.kind = OP_HIDDEN,
-                     .in = {gives_streams ? p->streams : p->residual},
-                     .norm = p->block->norm});
+    const block_input hidden = plan_hidden(p, &p->plan->net->draft);
+    plan_add(p, (op){.kind = OP_HIDDEN, .in = {hidden.x}, .norm = hidden.norm});
     const slice logits = {BUFFER_LOGITS, 0, output->n_out};
     op *projection = plan_matmul_into(p, logits, output, p->residual);
     projection->norm = p->block->norm;
@@ -179,6 +185,7 @@ static void plan_join(planner *p, const draft_parts *d) {
 //
 // The caches are declared by the attention blocks' own ops, not by these.
 static void plan_context(planner *p, const network *net) {
+    const residual_block *context = p->block;
     plan_join(p, &net->draft);
     for (const residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
         if (b->kind != BLOCK_ATTENTION) continue;
@@ -186,7 +193,9 @@ static void plan_context(planner *p, const network *net) {
         *a = b->attention;
         a->n_heads = 0;                // there are no queries
         p->used[BUFFER_PROJECTED] = 0; // the previous keys and values have been stored
-        if (b[-1].kind == BLOCK_CONNECTION) plan_connection(p, b - 1);
+        p->block = b - 1; // a connection's ops find their constants through their block
+        if (p->block->kind == BLOCK_CONNECTION) plan_connection(p, p->block);
+        p->block = context;
         const weight *norm = net->draft.token_norm ? b->norm : net->draft.feature_norms[0];
         op *inputs = plan_matmul(p, p->residual, norm);
         const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
@@ -196,17 +205,17 @@ static void plan_context(planner *p, const network *net) {
     }
 }
 
-// In a target: features[i] = x where the layer of the drafter's tap i starts. With connections, the
-// streams are up to date only after the first one from there on.
+// In a target: features[i] = x where the visit of the drafter's tap i starts. That is after a
+// feed-forward or the embedding, but streams are up to date only after the connection that follows.
 static void plan_taps(planner *p, const network *net) {
-    const bool has_streams = net->residual != RESIDUAL_PLAIN;
+    const int n_connections = net->residual != RESIDUAL_PLAIN;
+    const int ended = (int)(p->block - net->blocks) - n_connections;
+    if (ended < 0 || (ended > 0 && net->blocks[ended].kind != BLOCK_FEED_FORWARD)) return;
     for (int i = 0; i < net->draft_inputs.n_taps; i++) {
-        const int start = network_layer_start(net, net->draft_inputs.taps[i]);
-        const int index = has_streams ? min_int(start, net->n_blocks - 2) : start - 1;
         const slice feature = plan_parts(p, p->plan->features, i, 1);
-        if (p->block != &net->blocks[index]) continue;
-        if (has_streams)
-            plan_read_streams(p, &p->block->connection, feature);
+        if (net->draft_inputs.taps[i] != network_count_visits(net, ended + 1)) continue;
+        if (n_connections)
+            plan_read_streams(p, p->block, feature);
         else
             plan_norm(p, feature, p->residual, NULL);
     }
@@ -229,7 +238,7 @@ static void plan_carried(planner *p, const network *net) {
     if (net->routes_by_token) result->token = plan_slice(p, BUFFER_RESIDUAL, 1);
     if (net->shares_selections) result->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
     const int n_features = net->draft.n_features + net->draft_inputs.n_taps * net->n_embd;
-    result->features = net->residual == RESIDUAL_GATED ? p->streams : p->residual;
+    result->features = network_weighs_last_streams(net) ? p->streams : p->residual;
     if (n_features > 0) result->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
     if (plan_needs_squares(net)) {
         result->squares[0] = plan_slice(p, BUFFER_RESIDUAL, 1);

@@ -120,7 +120,8 @@ static slice plan_relative_bias(planner *p, const attention *a, slice queries) {
 // gain = 1 + log_gain * ln(max(1, n / log_floor)).
 static void plan_grouped_attention(planner *p, const attention *a) {
     const bool has_own_inputs = a->k_input_norm != NULL;
-    op *inputs = plan_matmul(p, p->residual, p->block->norm);
+    const block_input h = plan_input(p);
+    op *inputs = plan_matmul(p, h.x, h.norm);
     const slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
     slice k = plan_product(p, inputs, has_own_inputs ? NULL : a->k, BUFFER_PROJECTED);
     slice v = a->v && !has_own_inputs ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;

@@ -177,10 +177,13 @@ void plan_connection(planner *p, const residual_block *b) {
     }
 }
 
-// That is the latest sum under attention over depth, and otherwise the mean of the streams.
-void plan_read_streams(planner *p, const residual_connection *c, slice out) {
-    if (p->plan->net->residual == RESIDUAL_DEPTH)
-        plan_norm(p, out, plan_parts(p, p->streams, c->sum, 1), NULL);
-    else
+// That is the mean of hyper-connected streams. Under attention over depth it is the last sum that
+// the next layer reads, or after all the layers it is the LM head's input.
+void plan_read_streams(planner *p, const residual_block *b, slice out) {
+    if (p->plan->net->residual != RESIDUAL_DEPTH)
         plan_add(p, (op){.kind = OP_WEIGH_STREAMS, .in = {p->streams}, .out = {out}});
+    else if (b[1].kind == BLOCK_LM_HEAD)
+        plan_norm(p, out, p->residual, NULL);
+    else
+        plan_norm(p, out, plan_parts(p, p->streams, b->connection.n_read - 1, 1), NULL);
 }

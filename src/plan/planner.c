@@ -56,15 +56,32 @@ op *plan_with_history(planner *p, op o, op_history history) {
 
 // With x[i] as the input of the token i * dilation places back, or 0 before the start:
 //
-//   sum = the sum over i of (taps[CONV_TAPS - 1 - i] + dynamic[head][i]) * x[i]
+//   sum = the sum over i of (taps[n_taps - 1 - i] + dynamic[head][i]) * x[i]
 //   out = scale * (sum + x[0]), or without adds_input scale * sum; with has_silu, silu of that
+//
+// Within a span, the start is the span's, and the dynamic taps are laid out as dynamic[i][head].
 op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in, slice dynamic) {
     op o = {.kind = OP_SHORT_CONV, .in = {in, dynamic}, .out = {out}, .conv = c};
-    for (int i = 0; i < CONV_TAPS; i++) o.vectors[i] = c->taps[CONV_TAPS - 1 - i];
-    return plan_with_history(p, o, (op_history){c->state_slot, (CONV_TAPS - 1) * c->dilation});
+    for (int i = 0; i < c->n_taps; i++) o.vectors[i] = c->taps[c->n_taps - 1 - i];
+    if (c->is_within_span) return plan_add(p, o);
+    return plan_with_history(p, o, (op_history){c->state_slot, (c->n_taps - 1) * c->dilation});
 }
 
-// ---- The end of a block
+// ---- The two ends of a block
+
+// h = in_conv(rmsnorm(x)). The dynamic taps of both convolutions are products of that rmsnorm(x).
+block_input plan_input(planner *p) {
+    const residual_block *b = p->block;
+    if (!b->in_conv.taps[0]) return (block_input){p->residual, b->norm};
+    op *products = plan_matmul(p, p->residual, b->norm);
+    const slice in_taps = plan_product(p, products, b->in_conv.dynamic, BUFFER_PRECISE);
+    p->out_taps = plan_product(p, products, b->out_conv.dynamic, BUFFER_PRECISE);
+    const slice normed = plan_slice(p, BUFFER_PRECISE, p->residual.width);
+    const slice h = plan_slice(p, BUFFER_PRECISE, p->residual.width);
+    plan_norm(p, normed, p->residual, b->norm);
+    plan_short_conv(p, &b->in_conv, h, normed, in_taps);
+    return (block_input){h, NULL};
+}
 
 slice plan_result(planner *p) {
     const bool needs_slice = p->block->out_norm || p->block->out_conv.taps[0];
@@ -75,10 +92,13 @@ bool plan_adds(const planner *p, slice result) {
     return result.buffer == BUFFER_RESIDUAL && p->plan->net->residual == RESIDUAL_PLAIN;
 }
 
-// x = out_scale * (x + rmsnorm(y, out_norm)), or x = out_conv(y)
+// x = out_scale * (x + rmsnorm(y, out_norm)), or else out_conv(y) takes the place of y
 void plan_finish(planner *p, slice result) {
     const residual_block *b = p->block;
-    if (b->out_conv.taps[0]) plan_short_conv(p, &b->out_conv, p->residual, result, (slice){0});
+    if (b->out_conv.taps[0]) {
+        op *conv = plan_short_conv(p, &b->out_conv, p->residual, result, p->out_taps);
+        conv->adds = plan_adds(p, p->residual);
+    }
     if (!b->out_norm) return;
     op *sum = plan_norm(p, p->residual, result, b->out_norm);
     sum->adds = true;

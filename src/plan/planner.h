@@ -22,6 +22,8 @@ typedef struct planner {
     slice coefficients; // by which the next connection takes in a block's result
     slice ngrams;
 
+    slice out_taps; // the dynamic taps of the block's out_conv, which are made of its input
+
     // Unused room for the variants of blocks that some ops point to.
     feed_forward *branches; // two for each block
     attention *contexts;    // one for each block of a drafter
@@ -57,6 +59,15 @@ INFER_PRIVATE op *plan_with_history(planner *p, op o, op_history history);
 INFER_PRIVATE op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in,
                                   slice dynamic);
 
+// A block's input: h = rmsnorm(x, norm), or x itself if `norm` is NULL.
+typedef struct block_input {
+    slice x;
+    const weight *norm;
+} block_input;
+
+// That is the residual and the block's norm, unless the block has an in_conv.
+INFER_PRIVATE block_input plan_input(planner *p);
+
 // Where a block's result y goes. Usually its last product adds y straight to the residual, and
 // plan_adds says so. A block that norms or convolves y needs a slice for it, and plan_finish.
 INFER_PRIVATE slice plan_result(planner *p);
@@ -79,6 +90,6 @@ INFER_PRIVATE void plan_streams(planner *p);
 INFER_PRIVATE void plan_connection(planner *p, const residual_block *b);
 
 // Writes what stands for the residual, once the connection has updated the streams.
-INFER_PRIVATE void plan_read_streams(planner *p, const residual_connection *c, slice out);
+INFER_PRIVATE void plan_read_streams(planner *p, const residual_block *b, slice out);
 
 #endif

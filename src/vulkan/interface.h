@@ -76,6 +76,7 @@ GPU_CONSTANT(GPU_HAS_SQRT_SOFTPLUS, 4);
 // Flags of a short convolution, for GPU_ID_ACTIVATION.
 GPU_CONSTANT(GPU_ADDS_INPUT, 1);
 GPU_CONSTANT(GPU_HAS_SILU, 2);
+GPU_CONSTANT(GPU_WITHIN_SPAN, 4);
 
 // Values of GPU_ID_MODE. The last three are for prepare.comp.
 GPU_CONSTANT(GPU_STORE, 0);    // y = the result

@@ -38,8 +38,10 @@ static void row_op_specialize(const gpu_scheduler *s, gpu_dispatch *d) {
     gpu_variant *v = &d->variant;
     if (o->kind == OP_SHORT_CONV) {
         v->mode = o->adds ? GPU_ADD : GPU_STORE;
-        v->activation =
-            (o->conv->adds_input ? GPU_ADDS_INPUT : 0) | (o->conv->has_silu ? GPU_HAS_SILU : 0);
+        v->activation = (o->conv->adds_input ? GPU_ADDS_INPUT : 0) |
+                        (o->conv->has_silu ? GPU_HAS_SILU : 0) |
+                        (o->conv->is_within_span ? GPU_WITHIN_SPAN : 0);
+        v->size = o->conv->n_taps;
         v->tokens = o->conv->dilation;
         gpu_variant_set_parameters(v, o->conv->scale, 0, 0);
         d->count[0] = divide_up(o->in[0].width, 4 * ROW_OP_THREADS);

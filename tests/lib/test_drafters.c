@@ -43,6 +43,11 @@ static void check_reference(const draft_case *c, backend p, int n_batch) {
     double error = model_nmse(actual, expected, size / sizeof(float));
     CHECK(error < (p < BACKEND_GPU ? 1e-5 : 1e-3), "%s on %s: NMSE %.3g", c->name, backend_names[p],
           error);
+    token_draft draft = {0};
+    CHECK(!c->path || (drafting_propose(model->speculator.network, &s->draft, c->n_tokens, &draft,
+                                        c->n_rows, NULL) &&
+                       memcmp(draft.tokens, c->path, (size_t)c->n_rows * sizeof *c->path) == 0),
+          "%s on %s: the selector's path", c->name, backend_names[p]);
     if (check_full()) printf("%s on %s: NMSE %.2g\n", c->name, backend_names[p], error);
     infer_session_free(s);
     backend_free_model(model, p, worker);
@@ -62,8 +67,9 @@ static void test_logits_on_a_gpu(void) {
         check_skip("there is no Vulkan device");
         return;
     }
-    for (int i = 0; i < COUNT_OF(draft_cases); i += check_full() ? 1 : 4)
-        check_reference(&draft_cases[i], BACKEND_GPU, 0);
+    for (int i = 0; i < COUNT_OF(draft_cases); i++)
+        if (check_full() || i % 4 == 0 || strcmp(draft_cases[i].name, "dflash2-qwen35") == 0)
+            check_reference(&draft_cases[i], BACKEND_GPU, 0);
     if (check_full()) check_reference(&draft_cases[3], BACKEND_GPU_AND_CPU, 0);
 }
 
@@ -168,6 +174,37 @@ static void test_shared_noise_is_accepted_more(void) {
     CHECK(shared > greedy + 0.15, "%.2f with the noise, and %.2f without", shared, greedy);
 }
 
+// A path is drawn with the sampler's noise, from the candidates alone, and by capped scores.
+static void test_a_sampled_path(void) {
+    enum { N_CANDIDATES = 5, N_SEEDS = 20 };
+    const draft_case *c = &draft_cases[COUNT_OF(draft_cases) - 1];
+    infer_model *model = model_open(
+        c->target, (infer_model_options){.device = "cpu", .n_threads = 1, .draft_path = c->draft});
+    const draft_network *d = model->speculator.network;
+    const float cap = d->net.draft.selector.cap, *scores = sampler_draft_logits(d->sampler);
+    REQUIRE(cap > 0, "%s caps its scores", c->name);
+    infer_session *s = model_session(model);
+    free(draft_logits(s, c->tokens, c->n_tokens, 1, &(int){0}));
+    for (uint64_t seed = 1; seed <= N_SEEDS; seed++) {
+        const infer_sampler_options o = {.temperature = 1, .seed = seed};
+        infer_sampler *sampler = infer_sampler_new(model, &o, NULL);
+        token_draft draft = {0};
+        sampler_share(sampler, c->n_tokens, &s->draft.sampling);
+        CHECK(drafting_propose(d, &s->draft, c->n_tokens, &draft, 1, NULL), "a draft");
+        int n_capped = 0, n_ruled_out = 0;
+        for (int i = 0; i < model->net.n_vocab; i++) {
+            n_capped += fabsf(scores[i]) <= cap;
+            n_ruled_out += scores[i] == -INFINITY;
+        }
+        CHECK(n_capped == N_CANDIDATES && n_capped + n_ruled_out == model->net.n_vocab &&
+                  draft.tokens[0] == infer_sampler_pick(sampler, scores, NULL, 0, NULL),
+              "seed %d: %d candidates", (int)seed, n_capped);
+        infer_sampler_free(sampler);
+    }
+    infer_session_free(s);
+    infer_model_free(model);
+}
+
 // ---- Suppressed tokens
 
 enum { N_REPLY = 24 };
@@ -228,6 +265,7 @@ int main(void) {
     RUN(test_histories);
     RUN(test_the_bundled_head_is_accepted);
     RUN(test_shared_noise_is_accepted_more);
+    RUN(test_a_sampled_path);
     RUN(test_suppressed_tokens);
     worker_stop(worker);
     return check_summary();

@@ -295,6 +295,7 @@ static void test_speculation(void) {
         {HYBRID_MODEL, FIXTURES "drafts/dflash.gguf", "dflash", 4, false},
         {MODEL("qwen4exp"), FIXTURES "drafts/qwen4exp-mtp-shared.gguf", "mtp", 2, false},
         {MODEL("qwen4exp-head"), NULL, "mtp", 4, false},
+        {MODEL("qwen4exp"), FIXTURES "drafts/dflash2-qwen4exp.gguf", "dflash", 2, false},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         infer_token expected[N_REPLY], actual[N_REPLY];

@@ -262,6 +262,53 @@ static void test_missing_keys_of_dflash(void) {
     }
 }
 
+static void check_drafter_is_refused(infer_bytes bytes, const char *what, const char *message) {
+    infer_error error = {0};
+    infer_model *model = open_with_drafter(bytes, &error);
+    CHECK(!model && strstr(error.message, message), "%s: %s", what, error.message);
+    infer_model_free(model);
+    free((void *)bytes.data);
+}
+
+static void test_keys_of_dflash2(void) {
+    static const char *const cases[][2] = {
+        {".conv_kernel_size=", "has no place"},
+        {".conv_kernel_size=3", "conv_kernel_size is 3"},
+        {".conv_group_size=", "conv_group_size is missing"},
+        {".conv_group_size=8", "a multiple of 16"},
+        {".conv_group_size=32", "attn_conv_proj.weight is [32, 8"},
+        {".selector_rank=", "has no place"},
+        {".selector_rank=16", "selector_hidden.weight is [32, 8"},
+        {".selector_top_k=", "selector_top_k is missing"},
+        {".selector_top_k=65", "selector_top_k is 65"},
+        {".logit_scale=2", "logit_scale"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++)
+        check_drafter_is_refused(variant_of("../drafts/dflash2-qwen35", cases[i][0]), cases[i][0],
+                                 cases[i][1]);
+}
+
+// Each tensor is renamed in turn. A name of DSpark's is refused as such.
+static void test_missing_tensors_of_dflash2(void) {
+    arena a = {0};
+    const infer_bytes whole = variant_of("../drafts/dflash2-qwen35", "");
+    const gguf g = variant_tables(whole, &a);
+    for (gguf_tensor *t = g.tensors; t < g.tensors + g.n_tensors; t++) {
+        const text name = t->name;
+        char message[NAME_SIZE];
+        snprintf(message, sizeof message, "tensor %.*s is missing", TEXT_ARGS(name));
+        t->name = text_of("other");
+        check_drafter_is_refused(variant_with_tensors(whole, g.tensors, g.n_tensors), message,
+                                 message);
+        t->name = name;
+    }
+    g.tensors[0].name = text_of("markov_w1.weight");
+    check_drafter_is_refused(variant_with_tensors(whole, g.tensors, g.n_tensors), "DSpark",
+                             "a DSpark drafter");
+    arena_free(&a);
+    free((void *)whole.data);
+}
+
 // Each of its layers is the fixture's first.
 static infer_bytes deep_dflash(int n_layers) {
     char edit[NAME_SIZE];
@@ -317,6 +364,8 @@ int main(void) {
     RUN(test_missing_keys);
     RUN(test_an_mtp_file);
     RUN(test_missing_keys_of_dflash);
+    RUN(test_keys_of_dflash2);
+    RUN(test_missing_tensors_of_dflash2);
     RUN(test_deepest_dflash);
     return check_summary();
 }
