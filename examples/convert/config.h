@@ -25,6 +25,8 @@ enum {
     HAS_STREAMS = 1 << 14,      // qwen4exp: several residual streams, indexers and an n-gram table
     HAS_ONE_STREAM = 1 << 15,   // this layer has an RMSNorm before each block instead
     HAS_NGRAMS = 1 << 16,       // this layer reads the n-gram table
+    HAS_SPAN_CONVS = 1 << 17,   // this layer has DFlash 2's convolutions
+    HAS_SELECTOR = 1 << 18,     // this DFlash drafter has a path selector
 };
 
 typedef struct architecture {
@@ -39,7 +41,13 @@ typedef struct dflash_settings {
     int64_t block_size, mask_token, n_target_layers;
     int32_t target_layers[CONFIG_MAX_LAYERS]; // the target's layers whose input is read
     int64_t window;                           // 0 if no layer has one
-    bool is_causal; // in windowed layers, a row sees no later row of its block
+    bool is_causal;     // in windowed layers, a row sees no later row of its block
+    bool counts_visits; // target_layers count each pass of the target's loop
+    double logit_cap;   // 0 for none
+
+    // DFlash 2. The first two are 0 without convolutions, and the next two without a selector.
+    int64_t conv_size, conv_group, selector_rank, selector_top_k;
+    bool caps_scores; // logit_cap applies after the selector, and not before
 } dflash_settings;
 
 typedef struct ngram_settings {

@@ -4,7 +4,8 @@
 
 #include "convert/config.h"
 
-// Returns true for DFlash and for its extensions, which dflash_check_kind then refuses by name.
+// Returns true for DFlash, for DFlash 2, and for DSpark, which dflash_check_kind then refuses by
+// name.
 bool dflash_is_declared(const model_config *c);
 bool dflash_check_kind(const model_config *c, infer_error *error);
 

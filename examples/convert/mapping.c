@@ -113,13 +113,15 @@ static bool claim_sources(mapping *m, mapped_tensor *t, const scope *s, infer_er
     if (rule->change == CHANGE_JOIN_SHARDS) return claim_shards(m, t, s, error);
     if (rule->change == CHANGE_JOIN_COLUMNS) return claim_halves(m, t, s, error);
     if (strchr(rule->source, '#')) return claim_experts(m, t, s, error);
-    const int64_t shape[] = {1, rule_dimension(m->config, rule_source_rows(rule)), t->columns};
+    const int64_t shape[] = {t->n_matrices, rule_dimension(m->config, rule_source_rows(rule)),
+                             t->columns};
     return claim(m, make_name(s->source, rule->source, 0, s->suffix).text, shape, 0, error);
 }
 
 // Vectors, MoE routers and convolutions are small and sensitive, so they stay F32.
 static const encoding *choose_encoding(const mapping *m, const mapped_tensor *t) {
-    bool is_convolution = t->rule->columns == DELTA_CONV || t->rule->columns == NGRAM_CONV;
+    bool is_convolution = t->rule->columns == DELTA_CONV || t->rule->columns == NGRAM_CONV ||
+                          t->rule->rows == SPAN_TAPS;
     if (t->rank == 1 || t->rule->rows == EXPERTS || is_convolution) return encoding_named("F32");
     return (size_t)t->columns % m->encoding->block ? encoding_named("F16") : m->encoding;
 }
@@ -134,6 +136,11 @@ static bool add_tensor(mapping *m, const mapping_rule *rule, const scope *s, inf
                        .n_matrices = is_experts ? m->config->n_experts : 1,
                        .rule = rule,
                        .first_source = m->sources.size / sizeof(source)};
+    if (rule->change == CHANGE_TWO_SIDES) {
+        t.rank = 3;
+        t.n_matrices = 2;
+        t.matrix_stride = t.n_rows;
+    }
     snprintf(t.name, sizeof t.name, "%.63s", make_name(s->target, rule->target, 0, s->suffix).text);
     if (!claim_sources(m, &t, s, error)) return false;
     t.shape[0] = is_vector ? t.n_rows : t.columns;
@@ -191,6 +198,7 @@ static bool add_layers(mapping *m, infer_error *error) {
         snprintf(s.target, sizeof s.target, "blk.%d.", i);
         unsigned own = c->is_recurrent[i] ? HAS_DELTA_NET : HAS_ATTENTION;
         if (has_streams && i == c->ngrams.layer) own |= HAS_NGRAMS;
+        if (c->dflash.conv_size) own |= HAS_SPAN_CONVS;
         if (!add_layer(m, traits | own, &s, error)) return false;
     }
     if (!m->has_mtp_layer) return true;
@@ -241,8 +249,10 @@ static bool add_model(mapping *m, infer_error *error) {
         lm_head        = {0, "lm_head",      "output",      VOCAB,      WIDTH, CHANGE_NONE};
     // clang-format on
     static const scope top = {.suffix = ".weight"};
-    if (m->config->architecture->traits & HAS_DFLASH)
-        return add_rules(m, dflash_rules, 0, top, error) && add_layers(m, error);
+    if (m->config->architecture->traits & HAS_DFLASH) {
+        const unsigned traits = m->config->dflash.selector_rank ? HAS_SELECTOR : 0;
+        return add_rules(m, dflash_rules, traits, top, error) && add_layers(m, error);
+    }
 
     // A tied matrix is saved under either name or both.
     stored_tensor *input = checkpoint_find(m->checkpoint, "embed_tokens.weight");

@@ -17,6 +17,7 @@ enum {
     SINGLE_HYBRID = HAS_ONE_STREAM | HAS_HYBRID_LAYERS,
     INDEXED = HAS_ATTENTION | HAS_STREAMS,
     NGRAMS = HAS_NGRAMS,
+    SPANS = HAS_SPAN_CONVS,
 };
 
 // Names get ".weight", unless they end in "$". An expert's number takes the place of "#".
@@ -60,6 +61,11 @@ const mapping_rule layer_rules[] = {
     {DELTA, "linear_attn.dt_bias$", "ssm_dt.bias$", DELTA_HEADS, ONE,          CHANGE_TILE_ROWS},
     {DELTA, "linear_attn.norm",     "ssm_norm",     DELTA_HEAD,  ONE,          CHANGE_NONE},
     {DELTA, "linear_attn.out_proj", "ssm_out",      WIDTH,       DELTA_VALUES, CHANGE_TILE_COLUMNS},
+
+    {SPANS, "attention_conv.base_kernel$", "attn_conv_base$", SPAN_TAPS, WIDTH, CHANGE_TWO_SIDES},
+    {SPANS, "mlp_conv.base_kernel$",       "ffn_conv_base$",  SPAN_TAPS, WIDTH, CHANGE_TWO_SIDES},
+    {SPANS, "attention_conv.kernel_projection", "attn_conv_proj", DYNAMIC_TAPS, WIDTH, CHANGE_NONE},
+    {SPANS, "mlp_conv.kernel_projection",       "ffn_conv_proj",  DYNAMIC_TAPS, WIDTH, CHANGE_NONE},
 
     {HAS_DENSE, "mlp.gate_proj", "ffn_gate", DENSE, WIDTH, CHANGE_NONE},
     {HAS_DENSE, "mlp.up_proj",   "ffn_up",   DENSE, WIDTH, CHANGE_NONE},
@@ -112,6 +118,13 @@ const mapping_rule dflash_rules[] = {
     {0, "fc",          "fc",              WIDTH, TARGETS, CHANGE_NONE},
     {0, "hidden_norm", "enc.output_norm", WIDTH, ONE,    CHANGE_NONE},
     {0, "norm",        "output_norm",     WIDTH, ONE,    CHANGE_NONE},
+
+    {HAS_SELECTOR, "candidate_selector.hidden_projection",     "selector_hidden",
+     SELECTOR_RANK, WIDTH, CHANGE_NONE},
+    {HAS_SELECTOR, "candidate_selector.predecessor_codebook$", "selector_predecessor",
+     VOCAB, SELECTOR_RANK, CHANGE_NONE},
+    {HAS_SELECTOR, "candidate_selector.successor_codebook$",   "selector_successor",
+     VOCAB, SELECTOR_RANK, CHANGE_NONE},
     {0},
 };
 // clang-format on
@@ -124,6 +137,9 @@ int64_t rule_dimension(const model_config *c, dimension d) {
     case WIDTH: return c->n_embd;
     case TWO_WIDTHS: return 2 * c->n_embd;
     case TARGETS: return c->dflash.n_target_layers * c->n_embd;
+    case SPAN_TAPS: return c->dflash.conv_size;
+    case DYNAMIC_TAPS: return 2 * c->dflash.conv_size * (c->n_embd / c->dflash.conv_group);
+    case SELECTOR_RANK: return c->dflash.selector_rank;
     case HEAD: return c->head_dim;
     case QUERIES: return (is_gated ? 2 : 1) * c->n_heads * c->head_dim;
     case KEYS: return c->n_kv_heads * c->head_dim;

@@ -10,7 +10,10 @@ typedef enum dimension {
     VOCAB,
     WIDTH, // n_embd
     TWO_WIDTHS,
-    TARGETS,  // n_embd for each target layer that DFlash reads
+    TARGETS,      // n_embd for each target layer that DFlash reads
+    SPAN_TAPS,    // of one of DFlash 2's convolutions
+    DYNAMIC_TAPS, // of the two around a block, for all groups of channels
+    SELECTOR_RANK,
     HEAD,     // head_dim
     QUERIES,  // all query heads, and their output gates in a hybrid model
     KEYS,     // all KV heads
@@ -51,6 +54,7 @@ typedef enum tensor_change {
     CHANGE_TAKE_INDEX_K, // qwen4exp: that key
     CHANGE_JOIN_SHARDS,  // qwen4exp: the n-gram table, whole or in shards, with all the rows it has
     CHANGE_JOIN_COLUMNS, // qwen4exp: fc_embedding and fc_hidden, side by side
+    CHANGE_TWO_SIDES,    // DFlash 2: a matrix for a block's input, and then one for its result
     CHANGE_GATE_EXPERTS, // stack the experts, or take the first halves of gate_up_proj
     CHANGE_UP_EXPERTS,   // stack the experts, or take the second halves of gate_up_proj
     CHANGE_DOWN_EXPERTS, // stack the experts, or take all of the stacked down_proj

@@ -57,7 +57,9 @@ static void compare_tensor(const gguf_tensor *actual, const gguf_tensor *expecte
     size_t count = dims[0] * dims[1] * dims[2];
     char name[64];
     snprintf(name, sizeof name, "%.*s", TEXT_ARGS(actual->name));
-    if (dims[1] == 1 || strstr(name, "gate_inp") || strstr(name, "conv1d")) type = FORMAT_F32;
+    if (dims[1] == 1 || strstr(name, "gate_inp") || strstr(name, "conv1d") ||
+        strstr(name, "conv_base"))
+        type = FORMAT_F32;
     if (type == FORMAT_Q8_0 && dims[0] % 32) type = FORMAT_F16;
     CHECK(actual->format->id == type, "%s is %s", name, actual->format->name);
 
@@ -181,6 +183,21 @@ static void test_dflash(void) {
     compare_files("tests/fixtures/drafts/dflash-causal.gguf", keys, FORMAT_BF16);
 }
 
+static void test_dflash2(void) {
+    static const char *const keys[] = {"dflash.target_visits",
+                                       "dflash.final_logit_softcapping",
+                                       "dflash.conv_kernel_size",
+                                       "dflash.conv_group_size",
+                                       "dflash.selector_rank",
+                                       "dflash.selector_top_k",
+                                       "dflash.selector_softcap_after_correction",
+                                       NULL};
+    const char *folder = "tests/fixtures/drafts/dflash2-inkling2_loop";
+    infer_error error = {0};
+    REQUIRE(convert_folder(folder, output.text, NULL, NULL, NULL, &error), "%s", error.message);
+    compare_files("tests/fixtures/drafts/dflash2-inkling2_loop.gguf", keys, FORMAT_BF16);
+}
+
 int main(void) {
     disk_path scratch = scratch_make();
     output = disk_join(scratch.text, "out.gguf", "");
@@ -189,6 +206,7 @@ int main(void) {
         check_finish(fixtures[i].name);
     }
     RUN(test_dflash);
+    RUN(test_dflash2);
     scratch_remove(scratch.text);
     return check_summary();
 }

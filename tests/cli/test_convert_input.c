@@ -18,6 +18,7 @@
 #define INDEX "model.safetensors.index.json"
 #define QWEN4 "qwen4exp-head"
 #define DFLASH "../drafts/dflash-causal"
+#define DFLASH2 "../drafts/dflash2-inkling2_loop"
 
 static disk_path folder, outputs, output;
 
@@ -147,8 +148,12 @@ static void test_refusals(void) {
         {"llama", TOKENIZER, "\"merges\": [", "\"merges\": [7,", "merge 0"},
         {DFLASH, CONFIG, "DFlashDraftModel", "Qwen3DSparkModel", "a DSpark drafter"},
         {DFLASH, CONFIG, "\"mask_", "\"markov_rank\": 256, \"mask_", "a DSpark drafter"},
-        {DFLASH, CONFIG, "DFlashDraftModel", "DFlash2DraftModel", "a DFlash2 drafter"},
-        {DFLASH, CONFIG, "\"mask_", "\"selector_rank\": 256, \"mask_", "a DFlash2 drafter"},
+        {DFLASH, CONFIG, "DFlashDraftModel", "DFlash2DraftModel", "conv_kernel_size must be"},
+        {DFLASH, CONFIG, "\"mask_", "\"selector_rank\": 8, \"mask_", "selector_top_k must be"},
+        {DFLASH2, CONFIG, "conv_group_size", "x", "conv_group_size must be"},
+        {DFLASH2, CONFIG, "after_correction", "never", "selector_softcap_mode must be"},
+        {DFLASH2, CONFIG, "\"mask_", "\"output_multiplier\": 0.2, \"mask_", "output_multiplier"},
+        {DFLASH2, WEIGHTS, "successor_codebook", "x", "successor_codebook is missing"},
         {DFLASH, CONFIG, "\"mask_", "\"input_embedding_scale\": 8, \"mask_", "embedding_scale"},
         {DFLASH, CONFIG, "\"mask_", "\"use_swa\": true, \"mask_", "use_swa"},
         {DFLASH, CONFIG, "\"qwen3\"", "\"llama\"", "other than qwen3"},
