@@ -103,7 +103,7 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
     if (o->kind == OP_ROPE_STORE) layout_attention(l, config, o->attention);
     if (o->kind == OP_INDEX)
         layout_need(l, GPU_SCRATCH, min_u64(n_rows, 64),
-                    (uint64_t)config->n_ctx * sizeof(uint32_t));
+                    (uint64_t)gpu_index_stride(o->attention, config->n_ctx) * sizeof(uint32_t));
     if (o->kind == OP_FFN_DOWN) layout_experts(l, n_rows, o);
     if (o->kind == OP_FFN_DOWN && gpu_has_stored_experts(config, o->block))
         layout_stream(l, o->feed_forward);

@@ -105,6 +105,11 @@ INFER_INLINE int gpu_max_keys(const attention *a, int depth) {
     return attention_most_keys(a, depth);
 }
 
+// The room for one row's scores of an indexer's keys.
+INFER_INLINE int gpu_index_stride(const attention *a, int depth) {
+    return gpu_padded(divide_up(depth, attention_ratio(a)));
+}
+
 INFER_INLINE int gpu_max_splits(const attention *a, int depth) {
     return min_int(divide_up(gpu_max_keys(a, depth), 2 * GPU_KV_TILE), GPU_MAX_SPLITS);
 }

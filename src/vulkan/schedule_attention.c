@@ -206,14 +206,14 @@ static gpu_index schedule_index_arguments(gpu_scheduler *s, int first_row, int n
                        .stride = schedule_stride(s, s->op->in[1]),
                        .y_stride = schedule_stride(s, s->op->out[0]),
                        .first_row = first_row,
-                       .depth = divide_up(s->pass.depth, attention_ratio(s->op->attention))};
+                       .depth = gpu_index_stride(s->op->attention, s->pass.depth)};
 }
 
 // The sparse-attention indexer scores every position and then takes the top k, for as many rows at
 // a time as the scratch buffer has room for.
 void schedule_index(gpu_scheduler *s) {
     const attention *a = s->op->attention;
-    int depth = divide_up(s->pass.depth, attention_ratio(a)),
+    int depth = gpu_index_stride(a, s->pass.depth),
         n_splits = min_int(divide_up(depth, 128), s->adapter->tuning.attention_workgroups);
     int most =
         (int)min_u64(s->places->layout.sizes[GPU_SCRATCH] / sizeof(uint32_t) / (uint64_t)depth,
