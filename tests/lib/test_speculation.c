@@ -165,20 +165,23 @@ static void test_a_gpu_undoes_rejected_rows(void) {
         check_skip("there is no Vulkan device");
         return;
     }
-    static const char *const paths[] = {HYBRID_MODEL,
-                                        HYBRID_MODEL,
-                                        WINDOWED_MODEL,
-                                        FIXTURES "models/qwen4exp.gguf",
-                                        FIXTURES "models/deepseek4.gguf",
-                                        FIXTURES "models/glm5-next.gguf",
-                                        FIXTURES "models/inkling2_loop.gguf"};
-    for (int i = 0; i < (check_full() ? COUNT_OF(paths) : 1); i++) {
-        const char *path = paths[i];
+    const char *const paths[] = {HYBRID_MODEL, HYBRID_MODEL, WINDOWED_MODEL};
+    const int n_plain = COUNT_OF(paths);
+    for (int i = 0; i < (check_full() ? n_plain + COUNT_OF(history_paths) : 1); i++) {
+        const char *path = i < n_plain ? paths[i] : history_paths[i - n_plain];
         const transcript plain = generate_plainly(path, false);
-        infer_model *cold = open_plain(path),
-                    *model = model_open(
-                        path, backend_options(i == 1 ? BACKEND_GPU_AND_CPU : BACKEND_GPU, worker,
-                                              (infer_model_options){.n_draft = 11}));
+
+        // The models with histories have near ties in this text, which a GEMM's f16 inputs or
+        // another type of cache would break differently.
+        infer_model_options o = {.n_draft = 11};
+        if (i >= n_plain)
+            o = (infer_model_options){
+                .n_draft = 7, .key_cache_type = "f16", .value_cache_type = "f16"};
+        infer_model *model = model_open(
+            path, backend_options(i == 1 ? BACKEND_GPU_AND_CPU : BACKEND_GPU, worker, o));
+        o.speculation = "none";
+        o.n_draft = 0;
+        infer_model *cold = model_open(path, backend_options(BACKEND_CPU, worker, o));
         infer_session *s = model_session(model);
         infer_sampler *sampler = infer_sampler_new(
             model, &(infer_sampler_options){.user = &s, .mask = force_text}, NULL);
