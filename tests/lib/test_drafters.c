@@ -68,7 +68,7 @@ static void test_logits_on_a_gpu(void) {
         return;
     }
     for (int i = 0; i < COUNT_OF(draft_cases); i++)
-        if (check_full() || i % 4 == 0 || strcmp(draft_cases[i].name, "dflash2-qwen35") == 0)
+        if (check_full() || i == 0 || i == 4 || strcmp(draft_cases[i].name, "dflash2-qwen35") == 0)
             check_reference(&draft_cases[i], BACKEND_GPU, 0);
     if (check_full()) check_reference(&draft_cases[3], BACKEND_GPU_AND_CPU, 0);
 }
