@@ -58,7 +58,7 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
                    .beta = in[3].first - in[0].first,
                    .alpha = in[4].first - in[0].first};
     for (int i = 0; i < CONV_TAPS; i++) a.taps[i] = schedule_vector(s, d->taps[i]);
-    for (int i = 0; i < COUNT_OF(d->own_taps) && d->own_taps[i]; i++)
+    for (int i = 0; i < 3 && d->own_taps[i]; i++) // of q, k and v
         a.taps[i] = schedule_vector(s, d->own_taps[i]);
     for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, in[i]);
     a.x = schedule_reads(s, in[0]);
