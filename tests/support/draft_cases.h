@@ -98,10 +98,11 @@ static const draft_case draft_cases[] = {
     {"dflash2-inkling2_loop", "tests/fixtures/models/inkling2_loop.gguf",
      "tests/fixtures/drafts/dflash2-inkling2_loop.gguf",
      (const infer_token[]){
-         129, 69, 190, 116, 69, 237, 223, 15, 247, 46, 82, 191, 114, 110, 270, 142, 221, 228, 268,
-         107, 137, 18, 58, 290, 189, 137, 280, 52, 66, 145, 43, 22, 0, 97, 32, 118, 1, 37, 159, 107,
+         129, 69, 73, 15, 264, 237, 223, 57, 247, 239, 272, 46, 190, 116, 185, 69, 127, 228, 73,
+         107, 15, 160, 219, 268, 82, 137, 280, 183, 142, 145, 105, 22, 290, 159, 244, 272, 1, 191,
+         197, 107,
      }, 40, 7, "tests/fixtures/drafts/dflash2-inkling2_loop.f32", (const infer_token[]){
-         38, 199, 0, 242, 5, 0, 242,
+         39, 288, 288, 105, 39, 180, 250,
      }},
 };
 // clang-format on
