@@ -165,23 +165,13 @@ static void test_a_gpu_undoes_rejected_rows(void) {
         check_skip("there is no Vulkan device");
         return;
     }
-    const char *const paths[] = {HYBRID_MODEL, HYBRID_MODEL, WINDOWED_MODEL};
-    const int n_plain = COUNT_OF(paths);
-    for (int i = 0; i < (check_full() ? n_plain + COUNT_OF(history_paths) : 1); i++) {
-        const char *path = i < n_plain ? paths[i] : history_paths[i - n_plain];
+    for (int i = 0; i < (check_full() ? 3 : 1); i++) {
+        const char *path = i < 2 ? HYBRID_MODEL : WINDOWED_MODEL;
         const transcript plain = generate_plainly(path, false);
-
-        // The models with histories have near ties in this text, which a GEMM's f16 inputs or
-        // another type of cache would break differently.
-        infer_model_options o = {.n_draft = 11};
-        if (i >= n_plain)
-            o = (infer_model_options){
-                .n_draft = 7, .key_cache_type = "f16", .value_cache_type = "f16"};
-        infer_model *model = model_open(
-            path, backend_options(i == 1 ? BACKEND_GPU_AND_CPU : BACKEND_GPU, worker, o));
-        o.speculation = "none";
-        o.n_draft = 0;
-        infer_model *cold = model_open(path, backend_options(BACKEND_CPU, worker, o));
+        infer_model *cold = open_plain(path),
+                    *model = model_open(
+                        path, backend_options(i == 1 ? BACKEND_GPU_AND_CPU : BACKEND_GPU, worker,
+                                              (infer_model_options){.n_draft = 11}));
         infer_session *s = model_session(model);
         infer_sampler *sampler = infer_sampler_new(
             model, &(infer_sampler_options){.user = &s, .mask = force_text}, NULL);
@@ -198,6 +188,42 @@ static void test_a_gpu_undoes_rejected_rows(void) {
         infer_model_free(model);
         infer_model_free(cold);
     }
+}
+
+// These models meet near ties, which the CPU or a GEMM would break differently. So the reference is
+// the same GPU with no drafts, and the drafts are short enough for mat-vecs.
+static void check_histories_on_a_gpu(const char *path) {
+    const transcript plain = generate_plainly(path, false);
+    const infer_model_options o = {.n_draft = 7, .n_sessions = 2};
+    infer_model *model = model_open(path, backend_options(BACKEND_GPU, worker, o));
+    infer_session *s = model_session(model), *twin = model_session(model);
+    infer_sampler *sampler =
+        infer_sampler_new(model, &(infer_sampler_options){.user = &s, .mask = force_text}, NULL);
+    consult_oracle(model, &plain);
+    infer_session_sync(s, plain.tokens, N_PROMPT, NULL);
+    infer_session_sync(twin, plain.tokens, N_PROMPT, NULL);
+    for (int at = N_PROMPT; at < N_ALL - 20; at++) {
+        infer_session_generate(s, sampler, NULL);
+        infer_session_append(twin, plain.tokens + at, 1, NULL);
+        const float *expected = infer_session_logits(twin, NULL);
+        if (infer_session_describe(s)->n_pending > 0) continue;
+        const double error = model_nmse(infer_session_logits(s, NULL), expected,
+                                        model_row_bytes(model) / sizeof(float));
+        CHECK(error < 1e-4, "%s at %d: NMSE %.3g", path, at, error);
+    }
+    CHECK(s->info.n_accepted > 60, "%d accepted", (int)s->info.n_accepted);
+    infer_sampler_free(sampler);
+    infer_session_free(s);
+    infer_session_free(twin);
+    infer_model_free(model);
+}
+
+static void test_a_gpu_undoes_histories(void) {
+    if (!backend_exists(BACKEND_GPU)) {
+        check_skip("there is no Vulkan device");
+        return;
+    }
+    for (int i = 0; i < COUNT_OF(history_paths); i++) check_histories_on_a_gpu(history_paths[i]);
 }
 
 // ---- Acceptance
@@ -617,6 +643,7 @@ int main(void) {
     RUN(test_a_small_model_keeps_the_text);
     RUN(test_heads_keep_the_text);
     RUN(test_a_gpu_undoes_rejected_rows);
+    if (check_full()) RUN(test_a_gpu_undoes_histories);
     RUN(test_a_twin_is_always_right);
     RUN(test_unequal_vocabularies);
     RUN(test_each_user_has_its_noise);
