@@ -265,7 +265,8 @@ infer_model *infer_model_load_memory(const infer_bytes *parts, int n_parts,
 void infer_model_free(infer_model *model);
 
 // A model is a list of blocks: the embedding, then a mixer (attention or a delta net) and a
-// feed-forward or MoE block for each layer, then the LM head, whose kind is "head".
+// feed-forward or MoE block for each layer, then the LM head, whose kind is "head". If the residual
+// has several streams, a "connection" comes before each block but the embedding.
 typedef struct infer_block_info {
     const char *kind;   // "embedding", "attention", "delta net", "feed-forward", "experts", "head"
     int layer;          // -1 for the embedding and the LM head
