@@ -94,7 +94,8 @@ static int attention_chunk_keys(const cpu_job *j, query_block b, int chunk) {
 }
 
 // Adds a query's relative bias to its scores of a chunk's first `n` keys.
-static void attention_add_bias(const cpu_job *j, query_block b, int t, int chunk, int n, float *scores) {
+static void attention_add_bias(const cpu_job *j, query_block b, int t, int chunk, int n,
+                               float *scores) {
     const int position = j->cpu->rows[(b.first + t) / attention_group(j)].position;
     const int start = position + 1 - j->op->attention->relative.table->n_out - chunk * KV_CHUNK;
     const int first = max_int(start, 0);
@@ -126,7 +127,7 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
     const attention *a = j->op->attention;
     const workspace *ws = j->ws;
     const int n_keys = attention_chunk_keys(j, b, chunk);
-    const int row = b.first / attention_group(j);
+    const int row = (b.first + b.n - 1) / attention_group(j);
     const bool has_rows = kv_has_rows(a);
     kv_rows found;
     const int16_t *keys = NULL;
@@ -168,7 +169,8 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
                         .token_stride = KV_CHUNK,
                         .out_stride = stride};
     for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
-        p.panel = has_rows ? kv_pack_values(j, &found, at, n_keys) : keys + (size_t)(a->head_dim + at) * KV_CHUNK;
+        p.panel = has_rows ? kv_pack_values(j, &found, at, n_keys)
+                           : keys + (size_t)(a->head_dim + at) * KV_CHUNK;
         p.out = partials + at;
         j->kernels->multiply_int16(&p);
     }
@@ -177,7 +179,8 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
 static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, float *partials,
                                    size_t stride) {
     const attention *a = j->op->attention;
-    const int row = b.first / attention_group(j), n_keys = attention_chunk_keys(j, b, chunk);
+    const int row = (b.first + b.n - 1) / attention_group(j),
+              n_keys = attention_chunk_keys(j, b, chunk);
     const bool has_rows = kv_has_rows(a);
     const bool is_plain = !has_rows && !a->value_format->code_bits; // the values are F16 panels
     const uint8_t *keys = NULL, *values = NULL;
@@ -187,7 +190,8 @@ static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, f
     } else {
         keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
         values = keys + KV_CHUNK * kv_key_bytes(a);
-        for (int i = 0; i < n_keys && !is_plain; i++) found.rows[i] = values + (size_t)i * kv_column_bytes(a);
+        for (int i = 0; i < n_keys && !is_plain; i++)
+            found.rows[i] = values + (size_t)i * kv_column_bytes(a);
     }
     cpu_score_keys(j, keys, has_rows ? found.rows : NULL, n_keys, b.n);
 
@@ -201,9 +205,10 @@ static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, f
                  .out_stride = stride};
     for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
         const size_t column = (size_t)at / PANEL_ROWS * kv_column_bytes(a);
-const size_t offset = has_rows ? kv_value_offset(a) + column : column * KV_CHUNK;
+        const size_t offset = has_rows ? kv_value_offset(a) + column : column * KV_CHUNK;
         if (!is_plain)
-            j->kernels->widen((float *)j->ws->kv_panel, a->value_format, found.rows, offset, n_keys);
+            j->kernels->widen((float *)j->ws->kv_panel, a->value_format, found.rows, offset,
+                              n_keys);
         p.panel = is_plain ? values + offset : j->ws->kv_panel;
         p.out = partials + at;
         j->kernels->multiply(&p);
@@ -254,11 +259,14 @@ static void attention_finish(const cpu_job *j, float *total, int kv_head, int qu
 
 // ---- Sharing out the work
 
-// The number of a span's consecutive queries that may share blocks. Where each row has its own
-// list of keys, only the queries of one row may.
+// The number of a span's consecutive queries that may share blocks. Where each row has its own list
+// of keys, only the queries of one row may, unless every list is still of all the positions.
 static int attention_run_queries(const cpu_job *j, int span) {
-    return attention_group(j) *
-           (attention_lists_keys(j->op->attention) ? 1 : j->cpu->step->spans[span].n_rows);
+    const attention *a = j->op->attention;
+    const step_span *s = &j->cpu->step->spans[span];
+    const int end = s->position + s->n_rows;
+    const bool lists_all = !a->compressed && attention_count_keys(a, end) == end;
+    return attention_group(j) * (attention_lists_keys(a) && !lists_all ? 1 : s->n_rows);
 }
 
 static int attention_span_blocks(const cpu_job *j, int span) {

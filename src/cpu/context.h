@@ -123,7 +123,7 @@ typedef struct workspace {
     int16_t *queries, *weights; // [QUERY_BLOCK][cpu_query_stride], and [QUERY_BLOCK][KV_CHUNK]
     float query_scales[QUERY_BLOCK];
 
-    float *tentative; // a copy of a part of the recurrent state, which tentative rows advance
+    float *tentative;  // a copy of a part of the recurrent state, which tentative rows advance
     infer_error fault; // of a read from the model's file during the step
 } workspace;
 
@@ -131,6 +131,16 @@ typedef struct cpu_session {
     session_link link;
     void **states; // by op_state.slot; only the slots of this device's blocks are set
 } cpu_session;
+
+// The rows of the n-gram table that a step needs, and then those that the next one will.
+typedef struct ngram_reads {
+    int *rows;
+    int n_rows;
+    const op *op;     // that reads them; NULL if the running step does not
+    pthread_t thread; // that asks the system for them; it may outlast the step
+    bool has_thread;
+    atomic_bool is_stopping;
+} ngram_reads;
 
 typedef struct cpu {
     device device;
@@ -157,6 +167,7 @@ typedef struct cpu {
     size_t n_partial_floats;
     uint32_t *ranks; // an indexer's scores, [n_ranked_rows][n_ctx]
     int n_ranked_rows;
+    ngram_reads ngrams;
 
     // The running step.
     const step *step;
@@ -390,6 +401,9 @@ INFER_PRIVATE void cpu_remember(const cpu_job *j);
 
 // ---- ngrams.c
 
+// Starts to fetch the rows for a step that begins with the embedding, and for the next one.
+INFER_PRIVATE void cpu_start_ngrams(cpu *c);
+INFER_PRIVATE void cpu_stop_ngrams(cpu *c);
 INFER_PRIVATE void cpu_ngrams(const cpu_job *j);
 
 // Fails if the step could not read the table, or may have read another model's.

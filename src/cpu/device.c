@@ -138,10 +138,12 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     c->end_op = c->config.plan->ops + end;
     if (s->n_outputs == 0)
         while (c->end_op > c->first_op && c->end_op[-1].outputs_only) c->end_op--;
+    c->ngrams.op = NULL;
+    if (first == 0 && c->net->ngrams && s->contexts) cpu_start_ngrams(c);
     if (cpu_uses_rope(c)) cpu_run_by_rows(c, s->n_rows, cpu_run_rotations, c);
     cpu_run_ops(c);
     if (c->times) cpu_report_times(c);
-    return first > 0 || !c->net->ngrams || cpu_check_ngrams(c, err);
+    return !c->ngrams.op || cpu_check_ngrams(c, err);
 }
 
 static bool cpu_submit(device *d, const step *s, block_range blocks, infer_error *err) {
@@ -224,6 +226,7 @@ static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
 static void cpu_free(device *d) {
     cpu *c = (cpu *)d;
     while (c->sessions) cpu_close_session(d, c->sessions->id);
+    cpu_stop_ngrams(c);
     if (c->owns_pool) pool_stop(c->pool);
     cpu_release_weights(c);
     arena_free(&c->arena);

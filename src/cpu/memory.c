@@ -134,6 +134,9 @@ static void memory_buffers(tally *t, cpu *c) {
                     2 * sizeof(float));
     c->n_partial_floats = (size_t)min_int(config->n_batch, FEW_ROWS) * e.row_partial_floats;
     c->partials = memory_take(t, c->n_partial_floats, sizeof(float));
+    if (net->ngrams && config->blocks[0])
+        c->ngrams.rows =
+            memory_take(t, 2 * n_rows * (uint64_t)ngram_heads(net->ngrams), sizeof(int));
     c->span_sessions = memory_take(t, n_rows, sizeof(cpu_session *));
     c->rows = memory_take(t, n_rows, sizeof *c->rows);
     if (config->profiler.hook)

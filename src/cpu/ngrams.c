@@ -1,57 +1,81 @@
-// ngrams.c: OP_NGRAMS, which hashes each token's n-grams and reads their rows from the model's
-// file. The table is too large to load, and a token needs only a few scattered rows. All of a
-// step's rows are asked for before any is read, so that the disk works on them together.
+// ngrams.c: OP_NGRAMS, which reads the embeddings of each token's n-grams from the model's file.
+// The table is too large to load, and a token needs only a few scattered rows. A step first asks
+// the system for all of its rows, and for those of the prompt's next batch, so that the disk works
+// while the layers are computed. Asking blocks once the disk's queue is full, so a thread does it.
 #include "cpu/context.h"
 
-// The token `back` places before a row, or -1.
-static infer_token ngrams_token(const cpu_job *j, int row, int back) {
-    const step *s = j->cpu->step;
-    const struct row_place place = j->cpu->rows[row];
-    const int at = place.position - s->spans[place.span].position - back;
-    return at >= 0 ? s->tokens[row - back]
-                   : s->contexts[place.span].tokens[NGRAM_MAX_SIZE - 1 + at];
-}
+enum { NGRAMS_FEW = 128 }; // rows of the table that are asked for without a thread
 
-// Finds each head's row of the table. An n-gram's hash is the XOR of its tokens, each times its
-// multiplier.
-static void ngrams_find(const cpu_job *j, int row, int *indices) {
-    const ngram_table *t = j->cpu->net->ngrams;
-    uint64_t hash = (uint64_t)ngrams_token(j, row, 0) * t->multipliers[0];
+// Finds each head's row for the token at `position`, and returns the end of the list. An n-gram's
+// hash is the XOR of its tokens, each times its multiplier.
+static int *ngrams_find(const ngram_table *t, const infer_token *tokens, int position, int *rows) {
+    uint64_t hash = (uint64_t)tokens[position] * t->multipliers[0];
     bool is_past_boundary = false;
     for (int back = 1, head = 0; back < t->size; back++) {
-        const infer_token token = ngrams_token(j, row, back);
-        is_past_boundary |= token < 0 || token == t->boundary;
-        hash ^= (uint64_t)(is_past_boundary ? t->boundary : token) * t->multipliers[back];
+        is_past_boundary |= back > position || tokens[position - back] == t->boundary;
+        hash ^= (uint64_t)(is_past_boundary ? t->boundary : tokens[position - back]) *
+                t->multipliers[back];
         for (int i = 0; i < t->heads_per_length; i++, head++)
-            indices[head] = t->first_rows[head] + (int)(hash % (uint64_t)t->n_rows[head]);
+            *rows++ = t->first_rows[head] + (int)(hash % (uint64_t)t->n_rows[head]);
     }
+    return rows;
 }
 
-// A task is one head of one row. The first stage asks for the rows, and the second reads them.
+static void *ngrams_ask(void *context) {
+    const cpu *c = context;
+    const weight *table = c->net->ngrams->rows;
+    for (int i = 0; i < c->ngrams.n_rows && !c->ngrams.is_stopping; i++)
+        file_read_ahead(table->tensor->file, weight_row_offset(table, 0, c->ngrams.rows[i]),
+                        weight_row_bytes(table));
+    return NULL;
+}
+
+void cpu_stop_ngrams(cpu *c) {
+    c->ngrams.is_stopping = true;
+    if (c->ngrams.has_thread) pthread_join(c->ngrams.thread, NULL);
+    c->ngrams.has_thread = false;
+    c->ngrams.is_stopping = false;
+}
+
+void cpu_start_ngrams(cpu *c) {
+    const ngram_table *t = c->net->ngrams;
+    const step *s = c->step;
+    ngram_reads *reads = &c->ngrams;
+    cpu_stop_ngrams(c);
+    for (const op *o = c->first_op; o < c->end_op; o++)
+        if (o->kind == OP_NGRAMS) reads->op = o;
+    int *end = reads->rows, n_ahead = c->config.n_batch;
+    for (int row = 0; row < s->n_rows; row++)
+        end = ngrams_find(t, s->contexts[c->rows[row].span].tokens, c->rows[row].position, end);
+    for (int i = 0; i < s->n_spans; i++) {
+        int position = s->spans[i].position + s->spans[i].n_rows;
+        for (; position < s->contexts[i].n_tokens && n_ahead > 0; position++, n_ahead--)
+            end = ngrams_find(t, s->contexts[i].tokens, position, end);
+    }
+    reads->n_rows = (int)(end - reads->rows);
+    reads->has_thread =
+        reads->n_rows > NGRAMS_FEW && thread_start(&reads->thread, ngrams_ask, c, NULL);
+    if (!reads->has_thread) ngrams_ask(c);
+}
+
+// The threads go through the list together, in the order in which
+// its rows were asked for.
 void cpu_ngrams(const cpu_job *j) {
+    if (j->op != j->cpu->ngrams.op) return;
     const weight *table = j->cpu->net->ngrams->rows;
-    const file *f = table->tensor->file;
     const int n_heads = ngram_heads(j->cpu->net->ngrams);
     const size_t size = weight_row_bytes(table);
-    int indices[NGRAM_MAX_HEADS] = {0};
     uint8_t bytes[NGRAM_MAX_WIDTH * sizeof(float)];
-    int found = -1;
-    if (!j->cpu->step->contexts) return;
-    j->thread->has_next_stage = j->thread->stage == 0;
-    for_each_task (task, j->thread, j->n_rows * n_heads) {
-        const int row = task / n_heads, head = task % n_heads;
-        float *out = job_row(j, j->op->out[0], row) + (size_t)head * (size_t)table->n_in;
-        if (row != found) ngrams_find(j, row, indices);
-        found = row;
-        const int index = indices[head];
-        const uint64_t offset = weight_row_offset(table, 0, index);
-        const uint8_t *held = cpu_stored_panel(j->cpu, table, 0, index / PANEL_ROWS);
-        if (j->thread->stage == 0)
-            file_read_ahead(f, offset, size);
-        else if (held) // the model was loaded from memory
-            format_to_floats(table->format, held + (size_t)(index % PANEL_ROWS) * size, out,
+    for (int i = j->thread->index; i < j->n_rows * n_heads; i += j->thread->n_threads) {
+        const int row = j->cpu->ngrams.rows[i];
+        float *out =
+            job_row(j, j->op->out[0], i / n_heads) + (size_t)(i % n_heads) * (size_t)table->n_in;
+        const uint8_t *held = cpu_stored_panel(j->cpu, table, 0, row / PANEL_ROWS);
+        if (held) // the model was loaded from memory
+            format_to_floats(table->format, held + (size_t)(row % PANEL_ROWS) * size, out,
                              table->n_in);
-        else if (file_read(f, bytes, offset, size, &j->ws->fault))
+        else if (file_read(table->tensor->file, bytes, weight_row_offset(table, 0, row), size,
+                           &j->ws->fault))
             format_to_floats(table->format, bytes, out, table->n_in);
     }
 }
@@ -64,7 +88,7 @@ bool cpu_check_ngrams(const cpu *c, infer_error *err) {
         if (fault->code) ok = FAIL(err, fault->code, "%s: %s", f->name, fault->message);
         fault->code = INFER_OK;
     }
-    if (ok && c->step->contexts && file_has_changed(f))
+    if (ok && file_has_changed(f))
         return FAIL(err, INFER_ERROR_SYSTEM,
                     "%s has changed, and its n-gram table is read as it is needed; load the model "
                     "again",

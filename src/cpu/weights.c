@@ -54,7 +54,8 @@ void cpu_embed(const cpu_job *j) {
         format_to_floats(table->format, weights_row(j, table, j->cpu->step->tokens[row]), x,
                          table->n_in);
         memset(x + table->n_in, 0, (size_t)(n_carried - table->n_in) * sizeof *x);
-        j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL, n_carried);
+        j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL,
+                          round_up(table->n_in, SUM_LANES));
         if (j->op->out[1].width) *job_row(j, j->op->out[1], row) = (float)j->cpu->step->tokens[row];
     }
 }

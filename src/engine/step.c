@@ -90,8 +90,7 @@ static void step_add_span(pending_step *slot, infer_session *s, int n_rows, int 
         step_set_outputs(s, &span, slot->logits + st->n_outputs, slot->hidden + st->n_outputs);
     memcpy(slot->tokens + st->n_rows, s->tokens + span.position,
            (size_t)span.n_rows * sizeof *slot->tokens);
-    for (int i = 0, at = span.position - (NGRAM_MAX_SIZE - 1); at < span.position; i++, at++)
-        slot->contexts[st->n_spans].tokens[i] = at < 0 ? -1 : s->tokens[at];
+    slot->contexts[st->n_spans] = (step_context){s->tokens, s->cursor.n_tokens};
     s->n_candidates = s->model->tp_group ? s->request.n_candidates : 0;
     if (span.n_outputs > 0) step_add_candidates(st, s->n_candidates);
     s->request.n_draft = 0;

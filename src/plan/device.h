@@ -33,9 +33,11 @@ typedef struct step_span {
     int is_version_1;
 } step_span;
 
-// The tokens before a span, the latest last, with -1 for those before the start.
+// The whole of a span's history, which may go on past the span. Only the device that has the
+// embedding reads it, and only within `submit`.
 typedef struct step_context {
-    infer_token tokens[NGRAM_MAX_SIZE - 1];
+    const infer_token *tokens;
+    int n_tokens;
 } step_context;
 
 // Under tensor parallelism, a QK norm over all heads (MiniMax) needs an all-reduce in the middle of

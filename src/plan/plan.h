@@ -61,7 +61,9 @@ typedef enum op_kind {
     OP_SQUARES,
     // out[0] = the keys that an indexer scores best, ascending, as floats. in = q and any gate.
     OP_INDEX,
-    // out[0] = the token's rows of the table of n-grams. Only a CPU runs it.
+    // out[0] = the token's rows of the table of n-grams. It comes after the embedding, and again
+    // just before they are used. Only the CPU that ran the embedding runs it, at the later place if
+    // it runs that too.
     OP_NGRAMS,
 
     // The rest work on each row alone, though the first two also read its history. `vectors` has

@@ -40,6 +40,7 @@ static op *plan_update_streams(planner *p, const residual_block *b) {
 //   u[i]  = sigmoid(sign(score) sqrt(max(|score|, 1e-6))) W_value e
 //   s[i] += u[i] + conv(rmsnorm(u[i], conv_norm))
 static void plan_ngram_gate(planner *p, const ngram_gate *g) {
+    plan_add(p, (op){.kind = OP_NGRAMS, .out = {p->ngrams}});
     op *inputs = plan_matmul(p, p->ngrams, NULL);
     const slice keys = plan_product(p, inputs, g->key, BUFFER_PROJECTED);
     const slice value = plan_product(p, inputs, g->value, BUFFER_PROJECTED);
