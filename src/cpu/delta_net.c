@@ -157,17 +157,18 @@ static void replay_log_write(float *entry, const delta_rule *r) {
 static void replay_log_apply(const cpu_job *j, float *state, const float *entry, int size) {
     const bool has_decays = delta_net_decays_by_channel(&j->op->block->delta_net);
     const float *decays = has_decays ? entry + REPLAY_KEY + size : NULL;
-    j->kernels->recur(&(delta_rule){.state = state,
-                                    .q = entry + REPLAY_KEY,
-                                    .k = entry + REPLAY_KEY,
-                                    .v = entry + REPLAY_VALUES,
-                                    .beta = entry[REPLAY_BETA],
-                                    .decay = entry[REPLAY_DECAY],
-                                    .decays = decays,
-                                    .size = size,
-                                    .recalled_k = delta_recalled_key(j, entry + REPLAY_KEY, decays, j->ws->sums[2]),
-                                    .out = j->ws->sums[0],
-                                    .recalled = j->ws->sums[1]});
+    j->kernels->recur(&(delta_rule){
+        .state = state,
+        .q = entry + REPLAY_KEY,
+        .k = entry + REPLAY_KEY,
+        .v = entry + REPLAY_VALUES,
+        .beta = entry[REPLAY_BETA],
+        .decay = entry[REPLAY_DECAY],
+        .decays = decays,
+        .size = size,
+        .recalled_k = delta_recalled_key(j, entry + REPLAY_KEY, decays, j->ws->sums[2]),
+        .out = j->ws->sums[0],
+        .recalled = j->ws->sums[1]});
 }
 
 // The decays of a head's key channels, or NULL if it has one decay.
@@ -198,7 +199,8 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             prefetch_floats(job_row(j, in[1], ahead) + keys, n);
             prefetch_floats(job_row(j, in[2], ahead) + values, STATE_SLICE);
             prefetch_floats(job_row(j, in[3], ahead) + head, 1);
-            prefetch_floats(job_row(j, in[4], ahead) + (decays ? keys : (size_t)head), decays ? n : 1);
+            prefetch_floats(job_row(j, in[4], ahead) + (decays ? keys : (size_t)head),
+                            decays ? n : 1);
         }
         delta_rule rule = {
             .state = delta_before_row(j, span, at, state, (size_t)n * STATE_SLICE),
@@ -207,7 +209,7 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             .v = job_row(j, in[2], row) + values,
             .beta = job_row(j, in[3], row)[head],
             .decay = decays ? 1 : job_row(j, in[4], row)[head],
-.decays = decays,
+            .decays = decays,
             .size = n,
             .out = job_row(j, j->op->out[0], row) + values,
             .recalled = recalled,

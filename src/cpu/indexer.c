@@ -74,8 +74,7 @@ void cpu_index(const cpu_job *j) {
                           j->cpu->ranks + (size_t)(task % n_rows) * stride);
     } else {
         for_each_task (task, j->thread, n_rows)
-            indexer_choose(j->cpu->ranks + (size_t)task * stride,
-                           indexer_count(j, first + task),
+            indexer_choose(j->cpu->ranks + (size_t)task * stride, indexer_count(j, first + task),
                            job_row(j, j->op->out[0], first + task), j->op->out[0].width);
     }
 }

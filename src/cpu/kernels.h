@@ -84,8 +84,8 @@ typedef struct delta_rule {
     // One sweep over the state can also take S k for the next token, which then needs no sweep of
     // its own for that. With `decays`, these two keys have been multiplied by their token's.
     const float *recalled_k, *next_k; // the latter may be NULL
-    float *recalled;     // [STATE_SLICE]: left as S next_k, or without that as garbage
-    bool has_recalled;   // `recalled` already holds S recalled_k
+    float *recalled;                  // [STATE_SLICE]: left as S next_k, or without that as garbage
+    bool has_recalled;                // `recalled` already holds S recalled_k
 } delta_rule;
 
 // A tier's kernels. Lengths are multiples of SUM_LANES unless a comment says otherwise.

@@ -3,7 +3,8 @@
 #include "cpu/kv.h"
 
 uint64_t cpu_kv_bytes(const attention *a, int n_ctx, int n_batch) {
-    int n_chunks = min_int(divide_up(n_ctx, attention_ratio(a) * KV_CHUNK), kv_ring_chunks(a, n_batch));
+    int n_chunks =
+        min_int(divide_up(n_ctx, attention_ratio(a) * KV_CHUNK), kv_ring_chunks(a, n_batch));
     return (uint64_t)n_chunks * (uint64_t)a->n_kv_heads * kv_chunk_bytes(a);
 }
 
@@ -93,7 +94,8 @@ static float kv_clip_factor(const cpu_job *j, const float *x, int n, float clip)
 static float kv_query_gain(const cpu_job *j, int row) {
     const attention *a = j->op->attention;
     const double n = j->cpu->rows[row].position + 1;
-    return a->log_gain > 0 && n > a->log_floor ? fused(a->log_gain, (float)log(n / a->log_floor), 1) : 1;
+    return a->log_gain > 0 && n > a->log_floor ? fused(a->log_gain, (float)log(n / a->log_floor), 1)
+                                               : 1;
 }
 
 void cpu_relative_bias(const cpu_job *j, int row) {
@@ -106,7 +108,8 @@ void cpu_relative_bias(const cpu_job *j, int row) {
         columns[i] = job_vector(j, table) + i * (size_t)round_up(table->n_out, GROUP);
     for (size_t head = 0; head < (size_t)a->n_heads; head++) {
         float query[RELATIVE_MAX_SIZE];
-        for (size_t i = 0; i < size; i++) query[i] = queries[head * size + i] * scales[head * size + i];
+        for (size_t i = 0; i < size; i++)
+            query[i] = queries[head * size + i] * scales[head * size + i];
         const float factor = gain * kv_clip_factor(j, query, (int)size, a->relative.clip);
         for (size_t i = 0; i < size; i++) query[i] *= factor;
         j->kernels->combine(job_row(j, j->op->out[0], row) + head * extent, columns, query,
@@ -206,7 +209,8 @@ static void kv_store_key(const cpu_job *j, int row, int kv_head, uint8_t *chunk,
     else if (a->k_norm && !a->norms_all_heads)
         job_rms_norm(j, head, head, a->k_norm);
     if (a->clip > 0)
-        j->kernels->scale(head, head, kv_clip_factor(j, head, a->head_dim, a->clip), NULL, a->head_dim);
+        j->kernels->scale(head, head, kv_clip_factor(j, head, a->head_dim, a->clip), NULL,
+                          a->head_dim);
     kv_apply_rope(j, head, row, attention_ratio(a) - 1);
     if (kv_is_int16(j))
         kv_insert_int16(j, chunk, at, a->is_latent ? KV_VALUE : KV_KEY, a->head_dim);
@@ -228,8 +232,8 @@ static void kv_store_value(const cpu_job *j, int row, int kv_head, uint8_t *chun
     }
     kv_rotate(head, a->value_head_dim, attention_rotation(a, true));
     if (kv_has_rows(a)) {
-        kv_encode(j, chunk + at * attention_row_bytes(a) + kv_value_offset(a), a->value_format, head,
-                  a->value_head_dim);
+        kv_encode(j, chunk + at * attention_row_bytes(a) + kv_value_offset(a), a->value_format,
+                  head, a->value_head_dim);
         return;
     }
     uint8_t *column = chunk + KV_CHUNK * kv_key_bytes(a) + at * kv_column_bytes(a);

@@ -27,8 +27,8 @@ INFER_INLINE size_t kv_column_bytes(const attention *a) {
 }
 
 INFER_INLINE size_t kv_panels_bytes(const attention *a) {
-    return KV_CHUNK * (kv_key_bytes(a) +
-                       (a->is_latent ? 0 : format_bytes(a->value_format, kv_values(a))));
+    return KV_CHUNK *
+           (kv_key_bytes(a) + (a->is_latent ? 0 : format_bytes(a->value_format, kv_values(a))));
 }
 
 INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
@@ -39,7 +39,9 @@ INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
 typedef enum kv_side { KV_KEY, KV_VALUE } kv_side;
 
 // Where a row's value starts. A latent row is its own value.
-INFER_INLINE size_t kv_value_offset(const attention *a) { return a->is_latent ? 0 : kv_key_bytes(a); }
+INFER_INLINE size_t kv_value_offset(const attention *a) {
+    return a->is_latent ? 0 : kv_key_bytes(a);
+}
 
 // In an int16 cache, the BF16 scale of each position of a chunk.
 INFER_INLINE uint16_t *kv_scales(const attention *a, uint8_t *chunk, kv_side side) {
@@ -95,7 +97,8 @@ INFER_PRIVATE void kv_find_rows(const cpu_job *j, int row, int kv_head, int star
 // These pack ws->kv_panel for an int16 product, and return it: with PANEL_ROWS keys from `first`
 // on, or with PANEL_ROWS dimensions of `n` values from `first` on.
 INFER_PRIVATE const int16_t *kv_pack_keys(const cpu_job *j, const kv_rows *found, int first);
-INFER_PRIVATE const int16_t *kv_pack_values(const cpu_job *j, const kv_rows *found, int first, int n);
+INFER_PRIVATE const int16_t *kv_pack_values(const cpu_job *j, const kv_rows *found, int first,
+                                            int n);
 
 // ---- kv_int16.c
 

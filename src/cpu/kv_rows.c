@@ -16,7 +16,8 @@ static kv_place kv_find_listed(const cpu_job *j, int row, int at) {
         const int n_recent = min_int(n, a->window), item = at - n_recent;
         if (item < 0) return (kv_place){a, n + item};
         const int n_pooled = n / a->compressed->pooling.ratio;
-        return (kv_place){a->compressed, a->n_selected ? job_index(selection[item], n_pooled) : item};
+        return (kv_place){a->compressed,
+                          a->n_selected ? job_index(selection[item], n_pooled) : item};
     }
     const int run = a->selected_run, n_runs = n / run, item = at / run;
     const bool is_whole = item < min_int(n_runs, a->n_selected);

@@ -47,7 +47,8 @@ static void routing_choose(const cpu_job *j, const feed_forward *f, int row,
     }
     for (expert_choice *c = chosen; c < chosen + f->n_used; c++) {
         const float score = scores[c->expert];
-        c->weight = f->gating == GATING_SOFTMAX ? exponential(score - scores[chosen[0].expert]) : score;
+        c->weight =
+            f->gating == GATING_SOFTMAX ? exponential(score - scores[chosen[0].expert]) : score;
         sum += c->weight;
     }
     for (int i = 0; i < f->n_used; i++) {

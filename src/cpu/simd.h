@@ -125,7 +125,9 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *bl
         .round_to_bf16 = TIER(round_to_bf16), .gate = TIER(gate), .softmax = TIER(softmax),        \
         .convolve = TIER(convolve), .recur = TIER(recur), .round_to_int16 = TIER(round_to_int16),  \
         .round_weights = TIER(round_weights), .to_halves = TIER(to_halves),                        \
-        .from_halves = TIER(from_halves), .combine = TIER(combine), .multiply_add = TIER(multiply_add), .dot = TIER(dot_floats), .exponentiate = TIER(exponentiate), .widen = TIER(widen)                                     \
+        .from_halves = TIER(from_halves), .combine = TIER(combine),                                \
+        .multiply_add = TIER(multiply_add), .dot = TIER(dot_floats),                               \
+        .exponentiate = TIER(exponentiate), .widen = TIER(widen)                                   \
     }
 
 #endif

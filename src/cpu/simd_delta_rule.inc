@@ -22,7 +22,8 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
 }
 
 // Updates `n_vectors` of the slice from value `j` on.
-SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next, bool has_decays) {
+SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next,
+                                    bool has_decays) {
     const vec_floats decay = vec_splat(d.decay);
     vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
     unrolled_for (size_t v = 0; v < n_vectors; v++)

@@ -88,10 +88,12 @@ SIMD void TIER(combine)(float *out, const float *const *rows, const float *weigh
     int i = 0;
     for (; i + 2 * LANES <= n; i += 2 * LANES) {
         vec_floats sums[2];
-        unrolled_for (int v = 0; v < 2; v++) sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
+        unrolled_for (int v = 0; v < 2; v++)
+            sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
         for (int row = 1; row < n_rows; row++) {
             unrolled_for (int v = 0; v < 2; v++)
-                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)), sums[v]);
+                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)),
+                                  sums[v]);
         }
         unrolled_for (int v = 0; v < 2; v++) vec_store(out + (i + v * LANES), sums[v]);
     }
