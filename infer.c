@@ -2573,7 +2573,7 @@ typedef enum weight_role {
     WEIGHT_VECTOR,  // a norm, a bias or the like, held as floats; n_in is 1 and n_out is its length
     WEIGHT_MATRIX,  // multiplied, and also looked up by row if it is a tied embedding
     WEIGHT_TABLE,   // an embedding table that is only looked up by row
-    WEIGHT_ON_DISK, // a table that no device holds: its rows are read from the file when needed
+    WEIGHT_ON_DISK, // a table that no device holds: its user reads the rows from the file
 } weight_role;
 
 // Some rows of a tensor: runs of `run` rows that start `stride` apart, from row `first`. Views take
@@ -2677,11 +2677,13 @@ typedef struct rope {
 // equation.
 typedef struct short_conv {
     const weight *taps[CONV_TAPS]; // the oldest token's first; all NULL: there is no convolution
-    const weight *dynamic;         // makes more taps for each token, which a head's channels share
-    int dilation;                  // the tokens from one tap to the next
+    int n_taps;
+    const weight *dynamic; // makes more taps for each token, which a head's channels share
+    int dilation;          // the tokens from one tap to the next
     float scale;
     bool adds_input, has_silu;
-    int state_slot; // which of a session's states is the history of its input
+    bool is_within_span; // as in DFlash 2: it sees nothing before its span, and so has no history
+    int state_slot;      // which of a session's states is the history of its input
 } short_conv;
 
 // How a compressed KV cache pools each `ratio` tokens into one key. plan_attention.c has the
@@ -2954,6 +2956,7 @@ typedef struct residual_block {
     const weight *norm;      // the RMSNorm of the input
     const weight *out_norm;  // an RMSNorm of the result, before it is added
     const weight *out_scale; // multiplies the whole residual afterwards; it needs out_norm
+    short_conv in_conv;      // of the normed input, in GQA or a dense feed-forward
     short_conv out_conv;     // of the result
     int first_visit;         // in a loop: the earlier block whose weights it uses; 0: none
     union {
@@ -2988,15 +2991,26 @@ typedef struct network_draft_inputs {
     uint16_t n_tentative;            // the most tentative rows of a span; see step_span
     uint8_t keeps_rows;              // all rows go through the last layer, for the drafter to read
     uint8_t n_taps;                  // with none, the drafter reads the last layer's output
-    uint16_t taps[NETWORK_MAX_TAPS]; // the layers whose inputs the drafter reads, in rising order
+    uint16_t taps[NETWORK_MAX_TAPS]; // the visits whose inputs the drafter reads, in rising order
 } network_draft_inputs;
 
 typedef enum draft_kind { DRAFT_NONE, DRAFT_MTP, DRAFT_MODEL, DRAFT_DFLASH } draft_kind;
+
+enum { SELECTOR_MAX_RANK = 1024, SELECTOR_MAX_CANDIDATES = 64 };
+
+// DFlash 2 rescores each position's best tokens by the token before. drafting.c has the equation.
+typedef struct path_selector {
+    const weight *query;                     // of a position's hidden state; NULL: no selector
+    const weight *predecessors, *successors; // a row for each token; no device holds them
+    int n_candidates;
+    float cap; // the softcap of the scores; 0: none
+} path_selector;
 
 // What a drafter's network has besides its layers. Its features are hidden states of the target.
 typedef struct draft_parts {
     draft_kind kind;
     int n_features;
+    bool reads_last_norm; // the last n_embd features go through the RMSNorm of the target's LM head
     const weight *projection; // of the features; in MTP, of the token's embedding and the features
     const weight *token_norm;
     // One for each stream. They come before the projection in MTP, and after it in DFlash.
@@ -3004,6 +3018,7 @@ typedef struct draft_parts {
     int first_block;  // where a pass that drafts begins
     int n_most;       // the longest draft
     infer_token mask; // DFlash's placeholder for a token to be drafted
+    path_selector selector;
 
     // The drafter's LM head has the first n_first_tokens, omits n_skipped, and has the rest.
     int n_first_tokens, n_skipped;
@@ -3062,6 +3077,13 @@ INFER_INLINE bool network_needs_snapshots(const network *net) {
     return net->is_recurrent || net->window > 0;
 }
 
+// Whether the LM head's input is a learned mix of hyper-connected streams. An MTP layer then reads
+// those streams, and has streams of its own.
+INFER_INLINE bool network_weighs_last_streams(const network *net) {
+    return net->residual == RESIDUAL_GATED ||
+           (net->residual == RESIDUAL_SINKHORN && net->blocks[net->n_blocks - 2].connection.mixer);
+}
+
 INFER_PRIVATE const char *block_name(const residual_block *b);
 
 // Fills in the network's sizes and its blocks. `blocks` receives the same blocks as `info`, so that
@@ -3073,6 +3095,14 @@ INFER_PRIVATE bool network_describe(const network *net, infer_model_info *info,
 INFER_INLINE int network_layer_start(const network *net, int layer) {
     INFER_ASSERT(layer >= 0 && layer <= net->n_layers);
     return net->layer_starts[layer];
+}
+
+// The layers that end before block `end`, with each pass of a loop counted again. Without a loop, a
+// visit's number is its layer's.
+INFER_INLINE int network_count_visits(const network *net, int end) {
+    int n = 0;
+    for (int i = 0; i < end; i++) n += net->blocks[i].kind == BLOCK_FEED_FORWARD;
+    return n;
 }
 
 // Whether a device must hold the weight to run the blocks flagged in `blocks`.
@@ -3090,9 +3120,9 @@ typedef struct binder {
     const gguf *gguf;
     network *net;
     const char *architecture; // the prefix of keys
-    int layer;         // the N of "blk.N.", and the index into keys that are arrays; -1: none
-    bool *tensor_used; // for each tensor of the file
-    int max_blocks;    // that net->blocks has room for
+    int layer;          // the N of "blk.N.", and the index into keys that are arrays; -1: none
+    bool *tensor_used;  // for each tensor of the file
+    int max_blocks;     // that net->blocks has room for
     bool is_revisiting; // in a later pass of a loop, where weights may have been bound already
     arena *arena;
     infer_error *err;
@@ -3112,7 +3142,8 @@ enum { BIND_REQUIRED = -1 }; // as a `fallback`, makes a missing key an error
 INFER_PRIVATE const gguf_value *bind_key(const binder *b, const char *key);
 INFER_PRIVATE int bind_int(binder *b, const char *key, int min, int max, int fallback);
 INFER_PRIVATE double bind_real(binder *b, const char *key, double fallback); // finite, not negative
-INFER_PRIVATE double bind_real_within(binder *b, const char *key, double min, double max); // required
+INFER_PRIVATE double bind_real_within(binder *b, const char *key, double min,
+                                      double max); // required
 INFER_PRIVATE const char *bind_string(binder *b, const char *key, const char *fallback);
 
 // Takes the next state slot, for a KV cache or a recurrent state that each session will hold.
@@ -3135,7 +3166,8 @@ INFER_PRIVATE tensor_name bind_name(const char *pattern, ...) INFER_PRINTF(1);
 // The other functions require the tensor, check its shape, and add a weight to the last block.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
-INFER_PRIVATE const weight *bind_vector_part(binder *b, const char *name, int size, int first, int n);
+INFER_PRIVATE const weight *bind_vector_part(binder *b, const char *name, int size, int first,
+                                             int n);
 INFER_PRIVATE const weight *bind_experts(binder *b, const char *name, int n_in, int n_out,
                                          int n_experts);
 
@@ -3174,6 +3206,10 @@ INFER_PRIVATE const weight *bind_integers(binder *b, const char *name, int n_in,
 // Binds a convolution of `width` channels that has no dilation and no further options.
 INFER_PRIVATE short_conv bind_conv(binder *b, const char *name, int width);
 
+// Binds one of DFlash 2's two convolutions around a block: `side` is 0 for its input and 1 for its
+// result. Their tensors are `stem`_conv_base and `stem`_conv_proj.
+INFER_PRIVATE short_conv bind_span_conv(binder *b, const char *stem, int side);
+
 // Reads a short vector now. Returns NULL on failure.
 INFER_PRIVATE const float *bind_values(binder *b, const char *name, int size);
 
@@ -3190,7 +3226,7 @@ typedef struct architecture {
 
     residual_kind residual;
     activation activation;
-    gating gating; // the default of expert_gating_func
+    gating gating;     // the default of expert_gating_func
     int window_period; // every nth layer has full attention, and the rest a sliding window; 0: none
     int no_rope_period; // every nth layer of GQA has no RoPE (NoPE); 0: all have it
 
@@ -3203,13 +3239,14 @@ typedef struct architecture {
     bool miscounts_mtp;    // a file may count an MTP layer that it does not have
 
     // A layer
-    bool delta_nets;        // most layers have a gated delta net in place of attention
-    bool tiled_value_heads; // see delta_net.tiled
+    bool delta_nets;         // most layers have a gated delta net in place of attention
+    bool tiled_value_heads;  // see delta_net.tiled
     bool sigmoid_delta_gate; // see delta_net.has_sigmoid_gate
     bool channel_decay;      // the delta nets are KDA, and are the layers that have no KV heads
     bool short_convs;        // keys, values and each block's result have short convolutions
-    bool post_norms;        // each block's result is normed: post_attention_norm, post_ffw_norm
-    bool layer_scale;       // the residual is multiplied by layer_output_scale after each layer
+    bool span_convs;         // each block's input and result have convolutions within the span
+    bool post_norms;         // each block's result is normed: post_attention_norm, post_ffw_norm
+    bool layer_scale;        // the residual is multiplied by layer_output_scale after each layer
 
     // Attention
     bool latent;               // MLA instead of GQA
@@ -3317,7 +3354,11 @@ INFER_PRIVATE void bind_streams(binder *b, const architecture *arch);
 INFER_PRIVATE void bind_ngram_table(binder *b);
 
 // The block that a connection makes the input of.
-typedef enum connection_place { BEFORE_MIXER, BEFORE_FEED_FORWARD, BEFORE_LM_HEAD } connection_place;
+typedef enum connection_place {
+    BEFORE_MIXER,
+    BEFORE_FEED_FORWARD,
+    BEFORE_LM_HEAD
+} connection_place;
 
 // Appends a connection, unless the residual is plain.
 INFER_PRIVATE void network_connect(binder *b, const architecture *arch, connection_place place);
@@ -3334,16 +3375,16 @@ INFER_PRIVATE void network_connect(binder *b, const architecture *arch, connecti
 #define ARCHITECTURE_DEEPSEEK                                                                      \
     .feed_forward_norm = "ffn_norm.weight", .keys = "rope.freq_base rope.dimension_count",         \
     .router_keys = "expert_weights_scale expert_shared_count", .latent = true,                     \
-    .adjacent_rope = true, .yarn_scales_scores = true, .gating = GATING_SIGMOID,                     \
+    .adjacent_rope = true, .yarn_scales_scores = true, .gating = GATING_SIGMOID,                   \
     .unnormalised_router = true, .choice_bias = true, .shared_expert = true
 
 // Published files spell this architecture's name in two ways.
-#define ARCHITECTURE_GLM5_NEXT \
-    .feed_forward_norm = "ffn_norm.weight", .keys = "leading_dense_block_count", \
-    .router_keys = "expert_weights_scale expert_shared_count", .residual = RESIDUAL_SINKHORN, \
-    .activation = ACTIVATION_LIMITED, .gating = GATING_SIGMOID, .untied_output = true, \
-    .delta_nets = true, .sigmoid_delta_gate = true, .channel_decay = true, .latent = true, \
-    .indexed = true, .pooled_index = true, .no_rope = true, .choice_bias = true, \
+#define ARCHITECTURE_GLM5_NEXT                                                                     \
+    .feed_forward_norm = "ffn_norm.weight", .keys = "leading_dense_block_count",                   \
+    .router_keys = "expert_weights_scale expert_shared_count", .residual = RESIDUAL_SINKHORN,      \
+    .activation = ACTIVATION_LIMITED, .gating = GATING_SIGMOID, .untied_output = true,             \
+    .delta_nets = true, .sigmoid_delta_gate = true, .channel_decay = true, .latent = true,         \
+    .indexed = true, .pooled_index = true, .no_rope = true, .choice_bias = true,                   \
     .shared_expert = true
 
 static const architecture architecture_table[] = {
@@ -3666,8 +3707,8 @@ static short_conv bind_head_conv(binder *b, const attention *a, const char *name
 static void bind_relative_positions(binder *b, attention *a) {
     const int n_embd = b->net->n_embd, n_heads = a->n_heads;
     const int size = bind_int(b, "attention.relative_length", 4, RELATIVE_MAX_SIZE, BIND_REQUIRED);
-    const int extent = a->window ? a->window
-                                 : bind_int(b, "attention.relative_extent", 1, INT_MAX, BIND_REQUIRED);
+    const int extent =
+        a->window ? a->window : bind_int(b, "attention.relative_extent", 1, INT_MAX, BIND_REQUIRED);
     bind_require(b, size % 4 == 0 && extent % 4 == 0 && extent <= NETWORK_MAX_WIDTH / n_heads,
                  INFER_ERROR_UNSUPPORTED,
                  "a relative bias of %d values for %d distances is not supported", size, extent);
@@ -3772,8 +3813,9 @@ static void bind_latent(binder *b, attention *a, const architecture *arch) {
     int n_in = q_rank ? q_rank : n_embd;
     a->q = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){0, n_plain, head},
                      n_heads * n_plain);
-    if (n_rotated > 0) a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1, (row_view){n_plain, n_rotated, head},
-                             n_heads * n_rotated);
+    if (n_rotated > 0)
+        a->q_rotated = bind_rows(b, name, n_in, n_heads * head, 1,
+                                 (row_view){n_plain, n_rotated, head}, n_heads * n_rotated);
     a->k = bind_matrix(b, "attn_kv_a_mqa", n_embd, a->head_dim);
     a->k_norm = bind_vector(b, "attn_kv_a_norm.weight", a->value_head_dim);
     bind_absorbers(b, a, n_plain, n_values);
@@ -3837,6 +3879,8 @@ attention bind_attention(binder *b, const architecture *arch) {
 
 // ---- N-gram embeddings
 
+enum { NGRAM_MAX_ROWS = 1 << 30 };
+
 // The key `name`, which must be `n` integers; or NULL on failure.
 static const gguf_value *bind_list(binder *b, const char *name, int n) {
     const gguf_value *v = bind_key(b, name);
@@ -3857,7 +3901,7 @@ static int bind_ngram_heads(binder *b, ngram_table *t) {
     for (int i = 0; i < ngram_heads(t); i++) {
         const double first = gguf_number_at(offsets, (uint64_t)i);
         const double n = gguf_number_at(sizes, (uint64_t)i);
-        bind_require(b, first >= 0 && n >= 1 && first + n <= INT_MAX, INFER_ERROR_FORMAT,
+        bind_require(b, first >= 0 && n >= 1 && first + n <= NGRAM_MAX_ROWS, INFER_ERROR_FORMAT,
                      "n-gram head %d cannot have %.0f rows from row %.0f", i, n, first);
         if (b->failed) break;
         t->first_rows[i] = (int)first;
@@ -3867,7 +3911,8 @@ static int bind_ngram_heads(binder *b, ngram_table *t) {
     return end;
 }
 
-// The table may be padded with rows that no head reaches.
+// The table may be padded with rows that no head reaches. It stays on disk, unless the model comes
+// from the caller's memory, which may be freed after the load.
 void bind_ngram_table(binder *b) {
     ngram_table *t = bind_key(b, "ple.layers") ? bind_alloc(b, 1, sizeof *t) : NULL;
     if (!t) return;
@@ -3879,10 +3924,13 @@ void bind_ngram_table(binder *b) {
         bind_int(b, "embedding_length_per_layer_input", 1, NGRAM_MAX_WIDTH, BIND_REQUIRED);
     int n_rows = bind_ngram_heads(b, t);
     const gguf_tensor *stored = bind_find(b, "per_layer_token_embd");
-    if (stored) n_rows = max_int(n_rows, (int)min_u64(stored->dims[1], INT_MAX));
+    if (stored) n_rows = max_int(n_rows, (int)min_u64(stored->dims[1], NGRAM_MAX_ROWS));
     t->rows = bind_matrix(b, "per_layer_token_embd", width, n_rows);
     if (!t->rows) return;
-    b->net->weights[t->rows->id].role = WEIGHT_ON_DISK;
+    bind_require(b, !t->rows->scales && !t->rows->bias, INFER_ERROR_UNSUPPORTED,
+                 "per_layer_token_embd may have neither a scale nor a bias");
+    const bool is_in_memory = !t->rows->tensor->file->is_open && !b->gguf->fetch;
+    b->net->weights[t->rows->id].role = is_in_memory ? WEIGHT_TABLE : WEIGHT_ON_DISK;
     b->net->ngrams = t;
 }
 
@@ -4127,7 +4175,8 @@ delta_net bind_delta_net(binder *b, const architecture *arch) {
     d.decay_rate = bind_vector(b, "ssm_a", d.n_value_heads);
     d.alpha_bias = bind_vector(b, "ssm_dt.bias", arch->channel_decay ? n_values : d.n_value_heads);
     d.out_norm = bind_vector(b, "ssm_norm.weight", d.head_size);
-    d.out = bind_matrix(b, arch->channel_decay ? "attn_output" : "ssm_out", n_values, b->net->n_embd);
+    d.out =
+        bind_matrix(b, arch->channel_decay ? "attn_output" : "ssm_out", n_values, b->net->n_embd);
     return d;
 }
 
@@ -4298,7 +4347,8 @@ static attention *bind_new_indexer(binder *b, attention *a, bool is_pooled) {
     indexer->head_dim =
         bind_int(b, "attention.indexer.key_length", max_int(2 * a->rope->n_pairs, 1),
                  NETWORK_MAX_HEAD_SIZE, BIND_REQUIRED);
-    bind_require(b, !is_pooled || (indexer->head_dim | a->head_dim | a->value_head_dim) % GROUP == 0,
+    bind_require(b,
+                 !is_pooled || (indexer->head_dim | a->head_dim | a->value_head_dim) % GROUP == 0,
                  INFER_ERROR_UNSUPPORTED, "pooled keys need heads that are multiples of %d", GROUP);
     a->indexer = indexer;
     return indexer;
@@ -4537,8 +4587,9 @@ static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *s
     const uint64_t spread[GGUF_MAX_DIMS] = {dims[0], 1, dims[1] * dims[2], 1};
     const uint64_t folded[GGUF_MAX_DIMS] = {dims[0], dims[1] * dims[2], 1, 1};
     bind_require(
-        b, memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0 ||
-(n0 == CONV_TAPS && memcmp(t->dims, spread, sizeof dims) == 0),
+        b,
+        memcmp(t->dims, dims, sizeof dims) == 0 || memcmp(t->dims, folded, sizeof dims) == 0 ||
+            (n0 == CONV_TAPS && memcmp(t->dims, spread, sizeof dims) == 0),
         INFER_ERROR_FORMAT,
         "tensor %s is [%d, %d, %d, %d], but the metadata makes it [%d, %d, %d, 1]", full_name,
         (int)t->dims[0], (int)t->dims[1], (int)t->dims[2], (int)t->dims[3], n0, n1, n2);
@@ -4641,8 +4692,31 @@ const weight *bind_integers(binder *b, const char *name, int n_in, int n_rows) {
 }
 
 short_conv bind_conv(binder *b, const char *name, int width) {
-    short_conv c = {.dilation = 1, .scale = 1, .state_slot = bind_history_slot(b)};
+    short_conv c = {.n_taps = CONV_TAPS, .dilation = 1, .scale = 1};
+    c.state_slot = bind_history_slot(b);
     for (int i = 0; i < CONV_TAPS; i++) c.taps[i] = bind_column(b, name, CONV_TAPS, width, i);
+    return c;
+}
+
+// Both tensors go by side, and then by tap, from the current token's.
+short_conv bind_span_conv(binder *b, const char *stem, int side) {
+    enum { N_SIDES = 2, N_TAPS = 2, HEAD_UNIT = 16 };
+    const int width = b->net->n_embd;
+    const int head_size = bind_int(b, "conv_group_size", 1, width, BIND_REQUIRED);
+    bind_int(b, "conv_kernel_size", N_TAPS, N_TAPS, BIND_REQUIRED);
+    bind_require(b, head_size % HEAD_UNIT == 0 && width % head_size == 0, INFER_ERROR_UNSUPPORTED,
+                 "conv_group_size is %d; it must be a multiple of %d that divides %d", head_size,
+                 HEAD_UNIT, width);
+    short_conv c = {.n_taps = N_TAPS, .dilation = 1, .scale = 1, .is_within_span = true};
+    const gguf_tensor *base =
+        bind_tensor(b, bind_name("%s_conv_base", stem).letters, "", width, N_TAPS, N_SIDES);
+    for (int back = 0; back < N_TAPS; back++) {
+        const row_view tap = {(side * N_TAPS + back) * width, width, width};
+        c.taps[N_TAPS - 1 - back] = bind_elements(b, base, tap, width, 1);
+    }
+    const int n = N_TAPS * (width / head_size);
+    c.dynamic = bind_rows(b, bind_name("%s_conv_proj", stem).letters, width, N_SIDES * n, 1,
+                          (row_view){side * n, n, n}, n);
     return c;
 }
 
@@ -4874,6 +4948,14 @@ draft_kind network_find_draft(const gguf *g, const network *target, draft_kind w
     return draft_has_mtp_layer(g, target->n_layers) ? DRAFT_MTP : DRAFT_NONE;
 }
 
+// A view of a matrix that has a row for each of `n_tokens`, and may be padded with further rows.
+static const weight *draft_bind_token_rows(binder *b, const char *name, int n_in, int n_tokens,
+                                           row_view rows, int n_out) {
+    const gguf_tensor *t = bind_find(b, name);
+    const int n_rows = max_int(t ? (int)min_u64(t->dims[1], NETWORK_MAX_VOCAB) : 0, n_tokens);
+    return bind_rows(b, name, n_in, n_rows, 1, rows, n_out);
+}
+
 // The LM head is most of a drafter's cost, and tokens are numbered roughly by frequency. So only
 // the first `n_wanted` rows are kept, and the last few, where the control tokens are.
 static const weight *draft_bind_lm_head(binder *b, const char *name, int n_all, int n_wanted) {
@@ -4885,9 +4967,7 @@ static const weight *draft_bind_lm_head(binder *b, const char *name, int n_all, 
     d->n_skipped = is_whole ? 0 : n_all - n - n_last;
     b->net->n_vocab = n_all - d->n_skipped;
     row_view rows = {0, d->n_first_tokens, d->n_first_tokens + d->n_skipped};
-    const gguf_tensor *t = bind_find(b, name); // it may be padded with rows that are not tokens
-    const int n_rows = max_int(t ? (int)min_u64(t->dims[1], NETWORK_MAX_VOCAB) : 0, n_all);
-    return bind_rows(b, name, b->net->n_embd, n_rows, 1, rows, b->net->n_vocab);
+    return draft_bind_token_rows(b, name, b->net->n_embd, n_all, rows, b->net->n_vocab);
 }
 
 static const weight *draft_borrow_lm_head(binder *b, const network *target, int n_wanted) {
@@ -4922,23 +5002,33 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     bind_require(b, net->n_layers == target->n_layers, INFER_ERROR_ARGUMENT,
                  "it is the MTP head of a model of %d layers, not of %d", net->n_layers,
                  target->n_layers);
-    bind_require(b, net->residual == target->residual && !arch->compressed &&
-                    net->residual != RESIDUAL_DEPTH, INFER_ERROR_UNSUPPORTED,
-                 "MTP heads of %s cannot draft for this model", arch->name);
-    if (net->residual == RESIDUAL_SINKHORN) { // GLM's MTP layer has a plain residual
+    bind_require(b,
+                 net->residual == target->residual && net->residual != RESIDUAL_DEPTH &&
+                     (net->residual == RESIDUAL_GATED || arch->mixed_head) ==
+                         network_weighs_last_streams(target),
+                 INFER_ERROR_UNSUPPORTED, "MTP heads of %s cannot draft for this model",
+                 arch->name);
+    if (!network_weighs_last_streams(target)) { // GLM's MTP layer has a plain residual
         net->residual = RESIDUAL_PLAIN;
         net->n_streams = 0;
     }
     b->layer = net->n_layers;
+    if (arch->compressed) bind_int(b, "attention.compress_ratios", 0, 0, BIND_REQUIRED);
     network_add(b, BLOCK_CONTEXT, NULL);
     d->n_features = max_int(net->n_streams, 1) * net->n_embd;
     d->projection = bind_matrix(b, "nextn.eh_proj", 2 * net->n_embd, net->n_embd);
     d->token_norm = bind_vector(b, "nextn.enorm.weight", net->n_embd);
-    for (int i = 0; i < d->n_features / net->n_embd; i++)
-        d->feature_norms[i] = bind_vector_part(b, "nextn.hnorm.weight", d->n_features, i * net->n_embd, net->n_embd);
+    d->reads_last_norm = net->n_streams == 0;
+    // Gated streams have a norm each, and others share one.
+    const int n_normed = net->residual == RESIDUAL_GATED ? d->n_features : net->n_embd;
+    for (int i = 0, at = 0; at < d->n_features; i++, at += net->n_embd)
+        d->feature_norms[i] =
+            at < n_normed ? bind_vector_part(b, "nextn.hnorm.weight", n_normed, at, net->n_embd)
+                          : d->feature_norms[0];
     network_add(b, BLOCK_JOIN, NULL);
     network_add_layer(b, &dense, false);
-    if (!bind_find(b, "nextn.hc_head_norm")) b->layer = -1; // older files name it as the model's own
+    // DeepSeek's MTP files, and older ones of Qwen's, name the last connection as a model's own.
+    if (!draft_has_first_layer(b->gguf) && !bind_find(b, "nextn.hc_head_norm")) b->layer = -1;
     network_connect(b, arch, BEFORE_LM_HEAD);
     b->layer = net->n_layers;
     residual_block *lm_head = network_add_lm_head(b, "nextn.shared_head_norm.weight");
@@ -4949,25 +5039,42 @@ static void draft_add_mtp(binder *b, const architecture *arch, const network *ta
     if (!lm_head->vocabulary) lm_head->vocabulary = draft_borrow_lm_head(b, target, n_vocab);
 }
 
-static void draft_bind_taps(binder *b, network_draft_inputs *t, int n_target_layers) {
-    const gguf_value *layers = bind_key(b, "target_layers");
-    bind_require(b, layers && layers->count >= 1 && layers->count <= NETWORK_MAX_TAPS,
-                 INFER_ERROR_FORMAT, "dflash.target_layers must name from 1 to %d layers",
-                 NETWORK_MAX_TAPS);
-    int least = 0;
-    for (b->layer = 0; layers && !b->failed && b->layer < (int)layers->count; b->layer++) {
-        int layer = bind_int(b, "target_layers", least, n_target_layers, BIND_REQUIRED);
-        t->taps[t->n_taps++] = (uint16_t)layer;
-        least = layer + 1;
+// Under attention over depth, a tap at the very end is the LM head's normed input.
+static void draft_bind_taps(binder *b, network_draft_inputs *t, const network *target) {
+    const int n_visits = network_count_visits(target, target->n_blocks);
+    const char *key = target->residual == RESIDUAL_DEPTH ? "target_visits" : "target_layers";
+    const gguf_value *taps = bind_key(b, key);
+    bind_require(b, taps && taps->count >= 1 && taps->count <= NETWORK_MAX_TAPS, INFER_ERROR_FORMAT,
+                 "dflash.%s must name from 1 to %d layers", key, NETWORK_MAX_TAPS);
+    int last = -1;
+    for (b->layer = 0; taps && !b->failed && b->layer < (int)taps->count; b->layer++) {
+        last = bind_int(b, key, last + 1, n_visits, BIND_REQUIRED);
+        t->taps[t->n_taps++] = (uint16_t)last;
     }
     b->layer = -1;
+    b->net->draft.reads_last_norm = target->residual == RESIDUAL_DEPTH && last == n_visits;
+}
+
+// The file does not say how gated streams become one feature. DFlash 2 takes their mean, as we do,
+// but a plain DFlash model may have been trained on a gated mix.
+static void draft_check_gated_taps(binder *b, const network_draft_inputs *t,
+                                   const network *target) {
+    bind_require(b, bind_key(b, "selector_rank"), INFER_ERROR_UNSUPPORTED,
+                 "of the DFlash models for qwen4exp, only DFlash 2 is supported");
+    for (int i = 0; i < t->n_taps && !b->failed; i++) {
+        const residual_block *first = &target->blocks[network_layer_start(target, t->taps[i])];
+        bind_require(b, first->kind != BLOCK_CONNECTION || !first->connection.ngrams.key,
+                     INFER_ERROR_UNSUPPORTED, "it reads layer %d, which takes in n-grams",
+                     t->taps[i]);
+    }
 }
 
 static void draft_add_context(binder *b, network_draft_inputs *t, const network *target) {
     network *net = b->net;
     draft_parts *d = &net->draft;
     network_add(b, BLOCK_CONTEXT, NULL);
-    draft_bind_taps(b, t, target->n_layers);
+    draft_bind_taps(b, t, target);
+    if (target->residual == RESIDUAL_GATED) draft_check_gated_taps(b, t, target);
     d->n_features = t->n_taps * net->n_embd;
     d->projection = bind_matrix(b, "fc", d->n_features, net->n_embd);
     d->feature_norms[0] = bind_vector(b, "enc.output_norm.weight", net->n_embd);
@@ -4978,6 +5085,31 @@ static void draft_add_context(binder *b, network_draft_inputs *t, const network 
                                   &d->mask, b->err);
     bind_require(b, d->mask >= 0, INFER_ERROR_FORMAT,
                  "key tokenizer.ggml.mask_token_id is missing");
+}
+
+static const weight *draft_bind_table(binder *b, const char *name, int rank, int n_vocab) {
+    const weight *table =
+        draft_bind_token_rows(b, name, rank, n_vocab, (row_view){0, n_vocab, n_vocab}, n_vocab);
+    if (table) b->net->weights[table->id].role = WEIGHT_ON_DISK;
+    return table;
+}
+
+// The LM head must be the last block so far.
+static void draft_bind_selector(binder *b, const network *target) {
+    network *net = b->net;
+    path_selector *s = &net->draft.selector;
+    const int most_rank = min_int(SELECTOR_MAX_RANK, net->draft.n_features);
+    const int rank = bind_int(b, "selector_rank", 0, most_rank, 0);
+    if (rank == 0) return;
+    s->n_candidates = bind_int(b, "selector_top_k", 1, SELECTOR_MAX_CANDIDATES, BIND_REQUIRED);
+    s->query = bind_matrix(b, "selector_hidden", net->n_embd, rank);
+    s->predecessors = draft_bind_table(b, "selector_predecessor", rank, target->n_vocab);
+    s->successors = draft_bind_table(b, "selector_successor", rank, target->n_vocab);
+    bind_require(b, bind_real(b, "logit_scale", 1) == 1, INFER_ERROR_UNSUPPORTED,
+                 "DFlash 2 with a logit_scale is not supported");
+    if (!bind_int(b, "selector_softcap_after_correction", 0, 1, 0)) return;
+    s->cap = net->logit_cap;
+    net->logit_cap = 0;
 }
 
 // A drafter's KV caches keep every position, even under a sliding window, so that it can rewind
@@ -5008,13 +5140,14 @@ static void draft_check_vocabulary(binder *b, const network *target) {
 }
 
 // DFlash has no fixed row. A file may have attention sinks, and then has them in every layer. A
-// file with sliding windows must list the layers that use them.
+// file with sliding windows must list the layers that use them. DFlash 2 adds convolutions.
 static architecture draft_dflash_architecture(const gguf *g) {
     architecture arch = {.name = "dflash",
                          .feed_forward_norm = "ffn_norm.weight",
                          .keys = "rope.freq_base",
                          .qk_norm = true};
     arch.sinks = gguf_find_tensor(g, "blk.0.attn_sinks.weight") != NULL;
+    arch.span_convs = gguf_find(g, "dflash.conv_kernel_size") != NULL;
     if (gguf_find(g, "dflash.attention.sliding_window") ||
         gguf_find(g, "dflash.attention.sliding_window_pattern")) {
         arch.keys = "rope.freq_base attention.sliding_window_pattern";
@@ -5047,6 +5180,8 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
         .gguf = g, .net = net, .architecture = arch->name, .layer = -1, .arena = a, .err = err};
     network_draft_inputs draft_inputs = {.n_tentative = INFER_MAX_DRAFT,
                                          .keeps_rows = kind != DRAFT_MODEL};
+    bind_require(&b, !bind_find(&b, "markov_w1"), INFER_ERROR_UNSUPPORTED,
+                 "it is a DSpark drafter, which is not supported");
     int n_declared = network_begin(&b, arch);
     if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
     bind_require(&b, kind == DRAFT_MODEL || net->n_embd == target->n_embd, INFER_ERROR_ARGUMENT,
@@ -5063,6 +5198,7 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
     } else {
         if (kind == DRAFT_DFLASH) draft_add_context(&b, &draft_inputs, target);
         draft_add_layers(&b, arch, target, n_all, n_vocab);
+        if (kind == DRAFT_DFLASH) draft_bind_selector(&b, target);
         network_check_unused(&b, n_declared);
     }
     draft_open_windows(&b);
@@ -6500,6 +6636,13 @@ static short_conv network_bind_out_conv(binder *b, const char *name) {
     return c;
 }
 
+static void network_bind_span_convs(binder *b, residual_block *block, const char *stem) {
+    bind_require(b, !block_is_routed(block), INFER_ERROR_UNSUPPORTED,
+                 "convolutions around experts are not supported");
+    block->in_conv = bind_span_conv(b, stem, 0);
+    block->out_conv = bind_span_conv(b, stem, 1);
+}
+
 // Gated streams are normed as they are read, so their blocks have no norms.
 void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     const char *norm = b->net->residual == RESIDUAL_GATED ? NULL : "attn_norm.weight";
@@ -6513,6 +6656,7 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
         if (arch->post_norms)
             mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
         if (arch->short_convs) mixer->out_conv = network_bind_out_conv(b, "attn_post_conv");
+        if (arch->span_convs) network_bind_span_convs(b, mixer, "attn");
     }
     network_connect(b, arch, BEFORE_FEED_FORWARD);
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
@@ -6520,6 +6664,7 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
     if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
     if (arch->short_convs) last->out_conv = network_bind_out_conv(b, "ffn_post_conv");
+    if (arch->span_convs) network_bind_span_convs(b, last, "ffn");
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 
@@ -6675,7 +6820,7 @@ const char *block_name(const residual_block *b) {
         [BLOCK_EMBEDDING] = "embedding", [BLOCK_ATTENTION] = "attention",
         [BLOCK_DELTA_NET] = "delta net", [BLOCK_FEED_FORWARD] = "feed-forward",
         [BLOCK_LM_HEAD] = "head",        [BLOCK_CONTEXT] = "context",
-        [BLOCK_JOIN] = "join", [BLOCK_CONNECTION] = "connection",
+        [BLOCK_JOIN] = "join",           [BLOCK_CONNECTION] = "connection",
     };
     return block_is_routed(b) ? "experts" : names[b->kind];
 }
@@ -8839,7 +8984,9 @@ typedef enum op_kind {
     OP_SQUARES,
     // out[0] = the keys that an indexer scores best, ascending, as floats. in = q and any gate.
     OP_INDEX,
-    // out[0] = the token's rows of the table of n-grams. Only a CPU runs it.
+    // out[0] = the token's rows of the table of n-grams. It comes after the embedding, and again
+    // just before they are used. Only the CPU that ran the embedding runs it, at the later place if
+    // it runs that too.
     OP_NGRAMS,
 
     // The rest work on each row alone, though the first two also read its history. `vectors` has
@@ -8993,9 +9140,11 @@ typedef struct step_span {
     int is_version_1;
 } step_span;
 
-// The tokens before a span, the latest last, with -1 for those before the start.
+// The whole of a span's history, which may go on past the span. Only the device that has the
+// embedding reads it, and only within `submit`.
 typedef struct step_context {
-    infer_token tokens[NGRAM_MAX_SIZE - 1];
+    const infer_token *tokens;
+    int n_tokens;
 } step_context;
 
 // Under tensor parallelism, a QK norm over all heads (MiniMax) needs an all-reduce in the middle of
@@ -9206,14 +9355,28 @@ static void cost_add_state(op_cost *cost, const op *o, const step_span *span) {
     }
 }
 
+// The multiply-adds for each row, of an op that has vectors or a history but no matrix.
+static double cost_of_row(const op *o) {
+    const double width = o->out[0].width;
+    if (o->kind == OP_SHORT_CONV) return width * o->conv->n_taps;
+    if (o->kind == OP_RELATIVE_BIAS) return width * o->attention->relative.table->n_experts;
+    if (o->kind == OP_POOL) return width * (o->history.depth + 1) / attention_ratio(o->attention);
+    if (o->kind == OP_DEPTH_MIX) return 3.0 * o->in[0].width; // its norms, scores and sum
+    return 0;
+}
+
 static int cost_rows(const op *o, const step *s) {
     return o->outputs_only ? s->n_outputs : s->n_rows;
 }
 
 op_cost cost_of_op(const op *o, const step *s) {
     const int n_rows = cost_rows(o, s);
-    op_cost cost = {.is_float = o->kind == OP_ATTEND || o->kind == OP_DELTA_RULE};
+    op_cost cost = {.multiply_adds = cost_of_row(o) * n_rows};
+    cost.is_float = o->kind == OP_ATTEND || o->kind == OP_DELTA_RULE || cost.multiply_adds > 0;
     if (n_rows == 0) return cost;
+    for (int i = 0; i < OP_MAX_VECTORS; i++)
+        if (o->vectors[i])
+            cost.bytes += (double)sizeof(float) * o->vectors[i]->n_out * o->vectors[i]->n_experts;
     for (int i = 0; i < OP_MAX_SLICES; i++)
         cost.bytes += (double)sizeof(float) * n_rows * (o->in[i].width + o->out[i].width);
     for (int i = 0; i < o->n_matrices; i++)
@@ -9323,6 +9486,8 @@ typedef struct planner {
     slice coefficients; // by which the next connection takes in a block's result
     slice ngrams;
 
+    slice out_taps; // the dynamic taps of the block's out_conv, which are made of its input
+
     // Unused room for the variants of blocks that some ops point to.
     feed_forward *branches; // two for each block
     attention *contexts;    // one for each block of a drafter
@@ -9358,6 +9523,15 @@ INFER_PRIVATE op *plan_with_history(planner *p, op o, op_history history);
 INFER_PRIVATE op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in,
                                   slice dynamic);
 
+// A block's input: h = rmsnorm(x, norm), or x itself if `norm` is NULL.
+typedef struct block_input {
+    slice x;
+    const weight *norm;
+} block_input;
+
+// That is the residual and the block's norm, unless the block has an in_conv.
+INFER_PRIVATE block_input plan_input(planner *p);
+
 // Where a block's result y goes. Usually its last product adds y straight to the residual, and
 // plan_adds says so. A block that norms or convolves y needs a slice for it, and plan_finish.
 INFER_PRIVATE slice plan_result(planner *p);
@@ -9380,7 +9554,7 @@ INFER_PRIVATE void plan_streams(planner *p);
 INFER_PRIVATE void plan_connection(planner *p, const residual_block *b);
 
 // Writes what stands for the residual, once the connection has updated the streams.
-INFER_PRIVATE void plan_read_streams(planner *p, const residual_connection *c, slice out);
+INFER_PRIVATE void plan_read_streams(planner *p, const residual_block *b, slice out);
 
 #endif
 
@@ -9440,12 +9614,11 @@ static void plan_delta_net(planner *p, const delta_net *d) {
 //   hidden = activation(W_gate h, W_up h)   [n_ff]
 //   y      = W_down hidden                  [n_embd]
 static void plan_dense(planner *p, const feed_forward *f, slice result) {
+    const block_input h = plan_input(p);
     const slice hidden = plan_slice(p, BUFFER_PROJECTED, plan_expert_column(f, 0));
-    plan_add(p, (op){.kind = OP_FFN_UP,
-                     .in = {p->residual},
-                     .out = {hidden},
-                     .norm = p->block->norm,
-                     .feed_forward = f});
+    plan_add(
+        p,
+        (op){.kind = OP_FFN_UP, .in = {h.x}, .out = {hidden}, .norm = h.norm, .feed_forward = f});
     op *down = plan_matmul_into(p, result, f->dense.down, hidden);
     down->adds = plan_adds(p, result);
 }
@@ -9519,13 +9692,20 @@ static void plan_embedding(planner *p) {
     if (p->ngrams.width) plan_add(p, (op){.kind = OP_NGRAMS, .out = {p->ngrams}});
 }
 
-// hidden = h            [n_embd]; for a caller that asks for it; or an MTP layer's streams
+// What a caller gets as step.hidden: h, an MTP layer's streams, or W_query h for a path selector.
+// The query is written over the features, which a drafter's layers do not read.
+static block_input plan_hidden(planner *p, const draft_parts *d) {
+    if (d->kind == DRAFT_MTP && p->streams.width) return (block_input){p->streams, NULL};
+    if (!d->selector.query) return (block_input){p->residual, p->block->norm};
+    const slice query = {BUFFER_RESIDUAL, p->plan->features.first, d->selector.query->n_out};
+    plan_matmul_into(p, query, d->selector.query, p->residual)->norm = p->block->norm;
+    return (block_input){query, NULL};
+}
+
 // logits = W_output h   [n_vocab]; then softcapped, if the model has a logit_cap
 static void plan_lm_head(planner *p, const weight *output) {
-    const bool gives_streams = p->plan->net->draft.kind == DRAFT_MTP && p->streams.width;
-    plan_add(p, (op){.kind = OP_HIDDEN,
-                     .in = {gives_streams ? p->streams : p->residual},
-                     .norm = p->block->norm});
+    const block_input hidden = plan_hidden(p, &p->plan->net->draft);
+    plan_add(p, (op){.kind = OP_HIDDEN, .in = {hidden.x}, .norm = hidden.norm});
     const slice logits = {BUFFER_LOGITS, 0, output->n_out};
     op *projection = plan_matmul_into(p, logits, output, p->residual);
     projection->norm = p->block->norm;
@@ -9561,6 +9741,7 @@ static void plan_join(planner *p, const draft_parts *d) {
 //
 // The caches are declared by the attention blocks' own ops, not by these.
 static void plan_context(planner *p, const network *net) {
+    const residual_block *context = p->block;
     plan_join(p, &net->draft);
     for (const residual_block *b = net->blocks; b < net->blocks + net->n_blocks; b++) {
         if (b->kind != BLOCK_ATTENTION) continue;
@@ -9568,7 +9749,9 @@ static void plan_context(planner *p, const network *net) {
         *a = b->attention;
         a->n_heads = 0;                // there are no queries
         p->used[BUFFER_PROJECTED] = 0; // the previous keys and values have been stored
-        if (b[-1].kind == BLOCK_CONNECTION) plan_connection(p, b - 1);
+        p->block = b - 1; // a connection's ops find their constants through their block
+        if (p->block->kind == BLOCK_CONNECTION) plan_connection(p, p->block);
+        p->block = context;
         const weight *norm = net->draft.token_norm ? b->norm : net->draft.feature_norms[0];
         op *inputs = plan_matmul(p, p->residual, norm);
         const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
@@ -9578,17 +9761,17 @@ static void plan_context(planner *p, const network *net) {
     }
 }
 
-// In a target: features[i] = x where the layer of the drafter's tap i starts. With connections, the
-// streams are up to date only after the first one from there on.
+// In a target: features[i] = x where the visit of the drafter's tap i starts. That is after a
+// feed-forward or the embedding, but streams are up to date only after the connection that follows.
 static void plan_taps(planner *p, const network *net) {
-    const bool has_streams = net->residual != RESIDUAL_PLAIN;
+    const int n_connections = net->residual != RESIDUAL_PLAIN;
+    const int ended = (int)(p->block - net->blocks) - n_connections;
+    if (ended < 0 || (ended > 0 && net->blocks[ended].kind != BLOCK_FEED_FORWARD)) return;
     for (int i = 0; i < net->draft_inputs.n_taps; i++) {
-        const int start = network_layer_start(net, net->draft_inputs.taps[i]);
-        const int index = has_streams ? min_int(start, net->n_blocks - 2) : start - 1;
         const slice feature = plan_parts(p, p->plan->features, i, 1);
-        if (p->block != &net->blocks[index]) continue;
-        if (has_streams)
-            plan_read_streams(p, &p->block->connection, feature);
+        if (net->draft_inputs.taps[i] != network_count_visits(net, ended + 1)) continue;
+        if (n_connections)
+            plan_read_streams(p, p->block, feature);
         else
             plan_norm(p, feature, p->residual, NULL);
     }
@@ -9611,7 +9794,7 @@ static void plan_carried(planner *p, const network *net) {
     if (net->routes_by_token) result->token = plan_slice(p, BUFFER_RESIDUAL, 1);
     if (net->shares_selections) result->selection = plan_slice(p, BUFFER_RESIDUAL, net->n_selected);
     const int n_features = net->draft.n_features + net->draft_inputs.n_taps * net->n_embd;
-    result->features = net->residual == RESIDUAL_GATED ? p->streams : p->residual;
+    result->features = network_weighs_last_streams(net) ? p->streams : p->residual;
     if (n_features > 0) result->features = plan_slice(p, BUFFER_RESIDUAL, n_features);
     if (plan_needs_squares(net)) {
         result->squares[0] = plan_slice(p, BUFFER_RESIDUAL, 1);
@@ -9793,9 +9976,8 @@ static slice plan_convolved_heads(planner *p, slice in, const weight *norm, cons
 
 // With clip(v, most) = v * min(1, most / |v|), and for each head:
 //
-//   r              = gain * clip(query_scales * queries, clip)   gain is that of attention's
-//   queries bias[distance] = r table[distance]                           0 past the end of the
-//   table
+//   r              = gain * clip(query_scales * queries, clip)   the gain of attention's queries
+//   bias[distance] = r table[distance]                           0 past the end of the table
 static slice plan_relative_bias(planner *p, const attention *a, slice queries) {
     const relative_bias *r = &a->relative;
     if (!r->table) return (slice){0};
@@ -9822,7 +10004,8 @@ static slice plan_relative_bias(planner *p, const attention *a, slice queries) {
 // gain = 1 + log_gain * ln(max(1, n / log_floor)).
 static void plan_grouped_attention(planner *p, const attention *a) {
     const bool has_own_inputs = a->k_input_norm != NULL;
-    op *inputs = plan_matmul(p, p->residual, p->block->norm);
+    const block_input h = plan_input(p);
+    op *inputs = plan_matmul(p, h.x, h.norm);
     const slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
     slice k = plan_product(p, inputs, has_own_inputs ? NULL : a->k, BUFFER_PROJECTED);
     slice v = a->v && !has_own_inputs ? plan_product(p, inputs, a->v, BUFFER_PROJECTED) : k;
@@ -9955,6 +10138,7 @@ static op *plan_update_streams(planner *p, const residual_block *b) {
 //   u[i]  = sigmoid(sign(score) sqrt(max(|score|, 1e-6))) W_value e
 //   s[i] += u[i] + conv(rmsnorm(u[i], conv_norm))
 static void plan_ngram_gate(planner *p, const ngram_gate *g) {
+    plan_add(p, (op){.kind = OP_NGRAMS, .out = {p->ngrams}});
     op *inputs = plan_matmul(p, p->ngrams, NULL);
     const slice keys = plan_product(p, inputs, g->key, BUFFER_PROJECTED);
     const slice value = plan_product(p, inputs, g->value, BUFFER_PROJECTED);
@@ -10092,12 +10276,15 @@ void plan_connection(planner *p, const residual_block *b) {
     }
 }
 
-// That is the latest sum under attention over depth, and otherwise the mean of the streams.
-void plan_read_streams(planner *p, const residual_connection *c, slice out) {
-    if (p->plan->net->residual == RESIDUAL_DEPTH)
-        plan_norm(p, out, plan_parts(p, p->streams, c->sum, 1), NULL);
-    else
+// That is the mean of hyper-connected streams. Under attention over depth it is the last sum that
+// the next layer reads, or after all the layers it is the LM head's input.
+void plan_read_streams(planner *p, const residual_block *b, slice out) {
+    if (p->plan->net->residual != RESIDUAL_DEPTH)
         plan_add(p, (op){.kind = OP_WEIGH_STREAMS, .in = {p->streams}, .out = {out}});
+    else if (b[1].kind == BLOCK_LM_HEAD)
+        plan_norm(p, out, p->residual, NULL);
+    else
+        plan_norm(p, out, plan_parts(p, p->streams, b->connection.n_read - 1, 1), NULL);
 }
 
 // ==== src/plan/planner.c
@@ -10158,15 +10345,32 @@ op *plan_with_history(planner *p, op o, op_history history) {
 
 // With x[i] as the input of the token i * dilation places back, or 0 before the start:
 //
-//   sum = the sum over i of (taps[CONV_TAPS - 1 - i] + dynamic[head][i]) * x[i]
+//   sum = the sum over i of (taps[n_taps - 1 - i] + dynamic[head][i]) * x[i]
 //   out = scale * (sum + x[0]), or without adds_input scale * sum; with has_silu, silu of that
+//
+// Within a span, the start is the span's, and the dynamic taps are laid out as dynamic[i][head].
 op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in, slice dynamic) {
     op o = {.kind = OP_SHORT_CONV, .in = {in, dynamic}, .out = {out}, .conv = c};
-    for (int i = 0; i < CONV_TAPS; i++) o.vectors[i] = c->taps[CONV_TAPS - 1 - i];
-    return plan_with_history(p, o, (op_history){c->state_slot, (CONV_TAPS - 1) * c->dilation});
+    for (int i = 0; i < c->n_taps; i++) o.vectors[i] = c->taps[c->n_taps - 1 - i];
+    if (c->is_within_span) return plan_add(p, o);
+    return plan_with_history(p, o, (op_history){c->state_slot, (c->n_taps - 1) * c->dilation});
 }
 
-// ---- The end of a block
+// ---- The two ends of a block
+
+// h = in_conv(rmsnorm(x)). The dynamic taps of both convolutions are products of that rmsnorm(x).
+block_input plan_input(planner *p) {
+    const residual_block *b = p->block;
+    if (!b->in_conv.taps[0]) return (block_input){p->residual, b->norm};
+    op *products = plan_matmul(p, p->residual, b->norm);
+    const slice in_taps = plan_product(p, products, b->in_conv.dynamic, BUFFER_PRECISE);
+    p->out_taps = plan_product(p, products, b->out_conv.dynamic, BUFFER_PRECISE);
+    const slice normed = plan_slice(p, BUFFER_PRECISE, p->residual.width);
+    const slice h = plan_slice(p, BUFFER_PRECISE, p->residual.width);
+    plan_norm(p, normed, p->residual, b->norm);
+    plan_short_conv(p, &b->in_conv, h, normed, in_taps);
+    return (block_input){h, NULL};
+}
 
 slice plan_result(planner *p) {
     const bool needs_slice = p->block->out_norm || p->block->out_conv.taps[0];
@@ -10177,10 +10381,13 @@ bool plan_adds(const planner *p, slice result) {
     return result.buffer == BUFFER_RESIDUAL && p->plan->net->residual == RESIDUAL_PLAIN;
 }
 
-// x = out_scale * (x + rmsnorm(y, out_norm)), or x = out_conv(y)
+// x = out_scale * (x + rmsnorm(y, out_norm)), or else out_conv(y) takes the place of y
 void plan_finish(planner *p, slice result) {
     const residual_block *b = p->block;
-    if (b->out_conv.taps[0]) plan_short_conv(p, &b->out_conv, p->residual, result, (slice){0});
+    if (b->out_conv.taps[0]) {
+        op *conv = plan_short_conv(p, &b->out_conv, p->residual, result, p->out_taps);
+        conv->adds = plan_adds(p, p->residual);
+    }
     if (!b->out_norm) return;
     op *sum = plan_norm(p, p->residual, result, b->out_norm);
     sum->adds = true;
@@ -10337,8 +10544,8 @@ typedef struct delta_rule {
     // One sweep over the state can also take S k for the next token, which then needs no sweep of
     // its own for that. With `decays`, these two keys have been multiplied by their token's.
     const float *recalled_k, *next_k; // the latter may be NULL
-    float *recalled;     // [STATE_SLICE]: left as S next_k, or without that as garbage
-    bool has_recalled;   // `recalled` already holds S recalled_k
+    float *recalled;                  // [STATE_SLICE]: left as S next_k, or without that as garbage
+    bool has_recalled;                // `recalled` already holds S recalled_k
 } delta_rule;
 
 // A tier's kernels. Lengths are multiples of SUM_LANES unless a comment says otherwise.
@@ -10585,7 +10792,9 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *bl
         .round_to_bf16 = TIER(round_to_bf16), .gate = TIER(gate), .softmax = TIER(softmax),        \
         .convolve = TIER(convolve), .recur = TIER(recur), .round_to_int16 = TIER(round_to_int16),  \
         .round_weights = TIER(round_weights), .to_halves = TIER(to_halves),                        \
-        .from_halves = TIER(from_halves), .combine = TIER(combine), .multiply_add = TIER(multiply_add), .dot = TIER(dot_floats), .exponentiate = TIER(exponentiate), .widen = TIER(widen)                                     \
+        .from_halves = TIER(from_halves), .combine = TIER(combine),                                \
+        .multiply_add = TIER(multiply_add), .dot = TIER(dot_floats),                               \
+        .exponentiate = TIER(exponentiate), .widen = TIER(widen)                                   \
     }
 
 #endif
@@ -10781,10 +10990,12 @@ SIMD void TIER(combine)(float *out, const float *const *rows, const float *weigh
     int i = 0;
     for (; i + 2 * LANES <= n; i += 2 * LANES) {
         vec_floats sums[2];
-        unrolled_for (int v = 0; v < 2; v++) sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
+        unrolled_for (int v = 0; v < 2; v++)
+            sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
         for (int row = 1; row < n_rows; row++) {
             unrolled_for (int v = 0; v < 2; v++)
-                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)), sums[v]);
+                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)),
+                                  sums[v]);
         }
         unrolled_for (int v = 0; v < 2; v++) vec_store(out + (i + v * LANES), sums[v]);
     }
@@ -11276,7 +11487,8 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
 }
 
 // Updates `n_vectors` of the slice from value `j` on.
-SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next, bool has_decays) {
+SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next,
+                                    bool has_decays) {
     const vec_floats decay = vec_splat(d.decay);
     vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
     unrolled_for (size_t v = 0; v < n_vectors; v++)
@@ -12346,7 +12558,7 @@ typedef struct workspace {
     int16_t *queries, *weights; // [QUERY_BLOCK][cpu_query_stride], and [QUERY_BLOCK][KV_CHUNK]
     float query_scales[QUERY_BLOCK];
 
-    float *tentative; // a copy of a part of the recurrent state, which tentative rows advance
+    float *tentative;  // a copy of a part of the recurrent state, which tentative rows advance
     infer_error fault; // of a read from the model's file during the step
 } workspace;
 
@@ -12354,6 +12566,16 @@ typedef struct cpu_session {
     session_link link;
     void **states; // by op_state.slot; only the slots of this device's blocks are set
 } cpu_session;
+
+// The rows of the n-gram table that a step needs, and then those that the next one will.
+typedef struct ngram_reads {
+    int *rows;
+    int n_rows;
+    const op *op;     // that reads them; NULL if the running step does not
+    pthread_t thread; // that asks the system for them; it may outlast the step
+    bool has_thread;
+    atomic_bool is_stopping;
+} ngram_reads;
 
 typedef struct cpu {
     device device;
@@ -12380,6 +12602,7 @@ typedef struct cpu {
     size_t n_partial_floats;
     uint32_t *ranks; // an indexer's scores, [n_ranked_rows][n_ctx]
     int n_ranked_rows;
+    ngram_reads ngrams;
 
     // The running step.
     const step *step;
@@ -12613,6 +12836,9 @@ INFER_PRIVATE void cpu_remember(const cpu_job *j);
 
 // ---- ngrams.c
 
+// Starts to fetch the rows for a step that begins with the embedding, and for the next one.
+INFER_PRIVATE void cpu_start_ngrams(cpu *c);
+INFER_PRIVATE void cpu_stop_ngrams(cpu *c);
 INFER_PRIVATE void cpu_ngrams(const cpu_job *j);
 
 // Fails if the step could not read the table, or may have read another model's.
@@ -12667,8 +12893,8 @@ INFER_INLINE size_t kv_column_bytes(const attention *a) {
 }
 
 INFER_INLINE size_t kv_panels_bytes(const attention *a) {
-    return KV_CHUNK * (kv_key_bytes(a) +
-                       (a->is_latent ? 0 : format_bytes(a->value_format, kv_values(a))));
+    return KV_CHUNK *
+           (kv_key_bytes(a) + (a->is_latent ? 0 : format_bytes(a->value_format, kv_values(a))));
 }
 
 INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
@@ -12679,7 +12905,9 @@ INFER_INLINE size_t kv_chunk_bytes(const attention *a) {
 typedef enum kv_side { KV_KEY, KV_VALUE } kv_side;
 
 // Where a row's value starts. A latent row is its own value.
-INFER_INLINE size_t kv_value_offset(const attention *a) { return a->is_latent ? 0 : kv_key_bytes(a); }
+INFER_INLINE size_t kv_value_offset(const attention *a) {
+    return a->is_latent ? 0 : kv_key_bytes(a);
+}
 
 // In an int16 cache, the BF16 scale of each position of a chunk.
 INFER_INLINE uint16_t *kv_scales(const attention *a, uint8_t *chunk, kv_side side) {
@@ -12735,7 +12963,8 @@ INFER_PRIVATE void kv_find_rows(const cpu_job *j, int row, int kv_head, int star
 // These pack ws->kv_panel for an int16 product, and return it: with PANEL_ROWS keys from `first`
 // on, or with PANEL_ROWS dimensions of `n` values from `first` on.
 INFER_PRIVATE const int16_t *kv_pack_keys(const cpu_job *j, const kv_rows *found, int first);
-INFER_PRIVATE const int16_t *kv_pack_values(const cpu_job *j, const kv_rows *found, int first, int n);
+INFER_PRIVATE const int16_t *kv_pack_values(const cpu_job *j, const kv_rows *found, int first,
+                                            int n);
 
 // ---- kv_int16.c
 
@@ -12838,7 +13067,8 @@ static int attention_chunk_keys(const cpu_job *j, query_block b, int chunk) {
 }
 
 // Adds a query's relative bias to its scores of a chunk's first `n` keys.
-static void attention_add_bias(const cpu_job *j, query_block b, int t, int chunk, int n, float *scores) {
+static void attention_add_bias(const cpu_job *j, query_block b, int t, int chunk, int n,
+                               float *scores) {
     const int position = j->cpu->rows[(b.first + t) / attention_group(j)].position;
     const int start = position + 1 - j->op->attention->relative.table->n_out - chunk * KV_CHUNK;
     const int first = max_int(start, 0);
@@ -12870,7 +13100,7 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
     const attention *a = j->op->attention;
     const workspace *ws = j->ws;
     const int n_keys = attention_chunk_keys(j, b, chunk);
-    const int row = b.first / attention_group(j);
+    const int row = (b.first + b.n - 1) / attention_group(j);
     const bool has_rows = kv_has_rows(a);
     kv_rows found;
     const int16_t *keys = NULL;
@@ -12912,7 +13142,8 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
                         .token_stride = KV_CHUNK,
                         .out_stride = stride};
     for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
-        p.panel = has_rows ? kv_pack_values(j, &found, at, n_keys) : keys + (size_t)(a->head_dim + at) * KV_CHUNK;
+        p.panel = has_rows ? kv_pack_values(j, &found, at, n_keys)
+                           : keys + (size_t)(a->head_dim + at) * KV_CHUNK;
         p.out = partials + at;
         j->kernels->multiply_int16(&p);
     }
@@ -12921,7 +13152,8 @@ static void attention_weigh_int16(const cpu_job *j, query_block b, int chunk, fl
 static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, float *partials,
                                    size_t stride) {
     const attention *a = j->op->attention;
-    const int row = b.first / attention_group(j), n_keys = attention_chunk_keys(j, b, chunk);
+    const int row = (b.first + b.n - 1) / attention_group(j),
+              n_keys = attention_chunk_keys(j, b, chunk);
     const bool has_rows = kv_has_rows(a);
     const bool is_plain = !has_rows && !a->value_format->code_bits; // the values are F16 panels
     const uint8_t *keys = NULL, *values = NULL;
@@ -12931,7 +13163,8 @@ static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, f
     } else {
         keys = kv_chunk(j, j->cpu->rows[row].span, chunk, b.kv_head);
         values = keys + KV_CHUNK * kv_key_bytes(a);
-        for (int i = 0; i < n_keys && !is_plain; i++) found.rows[i] = values + (size_t)i * kv_column_bytes(a);
+        for (int i = 0; i < n_keys && !is_plain; i++)
+            found.rows[i] = values + (size_t)i * kv_column_bytes(a);
     }
     cpu_score_keys(j, keys, has_rows ? found.rows : NULL, n_keys, b.n);
 
@@ -12945,9 +13178,10 @@ static void attention_weigh_floats(const cpu_job *j, query_block b, int chunk, f
                  .out_stride = stride};
     for (int at = 0; at < a->value_head_dim; at += PANEL_ROWS) {
         const size_t column = (size_t)at / PANEL_ROWS * kv_column_bytes(a);
-const size_t offset = has_rows ? kv_value_offset(a) + column : column * KV_CHUNK;
+        const size_t offset = has_rows ? kv_value_offset(a) + column : column * KV_CHUNK;
         if (!is_plain)
-            j->kernels->widen((float *)j->ws->kv_panel, a->value_format, found.rows, offset, n_keys);
+            j->kernels->widen((float *)j->ws->kv_panel, a->value_format, found.rows, offset,
+                              n_keys);
         p.panel = is_plain ? values + offset : j->ws->kv_panel;
         p.out = partials + at;
         j->kernels->multiply(&p);
@@ -12998,11 +13232,14 @@ static void attention_finish(const cpu_job *j, float *total, int kv_head, int qu
 
 // ---- Sharing out the work
 
-// The number of a span's consecutive queries that may share blocks. Where each row has its own
-// list of keys, only the queries of one row may.
+// The number of a span's consecutive queries that may share blocks. Where each row has its own list
+// of keys, only the queries of one row may, unless every list is still of all the positions.
 static int attention_run_queries(const cpu_job *j, int span) {
-    return attention_group(j) *
-           (attention_lists_keys(j->op->attention) ? 1 : j->cpu->step->spans[span].n_rows);
+    const attention *a = j->op->attention;
+    const step_span *s = &j->cpu->step->spans[span];
+    const int end = s->position + s->n_rows;
+    const bool lists_all = !a->compressed && attention_count_keys(a, end) == end;
+    return attention_group(j) * (attention_lists_keys(a) && !lists_all ? 1 : s->n_rows);
 }
 
 static int attention_span_blocks(const cpu_job *j, int span) {
@@ -13342,10 +13579,12 @@ SIMD void TIER(combine)(float *out, const float *const *rows, const float *weigh
     int i = 0;
     for (; i + 2 * LANES <= n; i += 2 * LANES) {
         vec_floats sums[2];
-        unrolled_for (int v = 0; v < 2; v++) sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
+        unrolled_for (int v = 0; v < 2; v++)
+            sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
         for (int row = 1; row < n_rows; row++) {
             unrolled_for (int v = 0; v < 2; v++)
-                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)), sums[v]);
+                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)),
+                                  sums[v]);
         }
         unrolled_for (int v = 0; v < 2; v++) vec_store(out + (i + v * LANES), sums[v]);
     }
@@ -13837,7 +14076,8 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
 }
 
 // Updates `n_vectors` of the slice from value `j` on.
-SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next, bool has_decays) {
+SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next,
+                                    bool has_decays) {
     const vec_floats decay = vec_splat(d.decay);
     vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
     unrolled_for (size_t v = 0; v < n_vectors; v++)
@@ -14662,10 +14902,12 @@ SIMD void TIER(combine)(float *out, const float *const *rows, const float *weigh
     int i = 0;
     for (; i + 2 * LANES <= n; i += 2 * LANES) {
         vec_floats sums[2];
-        unrolled_for (int v = 0; v < 2; v++) sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
+        unrolled_for (int v = 0; v < 2; v++)
+            sums[v] = weights[0] * vec_load(rows[0] + (i + v * LANES));
         for (int row = 1; row < n_rows; row++) {
             unrolled_for (int v = 0; v < 2; v++)
-                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)), sums[v]);
+                sums[v] = vec_fma(vec_splat(weights[row]), vec_load(rows[row] + (i + v * LANES)),
+                                  sums[v]);
         }
         unrolled_for (int v = 0; v < 2; v++) vec_store(out + (i + v * LANES), sums[v]);
     }
@@ -15157,7 +15399,8 @@ SIMD_INLINE void TIER(recall)(const delta_rule *d) {
 }
 
 // Updates `n_vectors` of the slice from value `j` on.
-SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next, bool has_decays) {
+SIMD_INLINE void TIER(update_state)(delta_rule d, size_t j, size_t n_vectors, bool has_next,
+                                    bool has_decays) {
     const vec_floats decay = vec_splat(d.decay);
     vec_floats out[2][STATE_PARTS] = {{{0}}}, next[2][STATE_PARTS] = {{{0}}}, delta[2];
     unrolled_for (size_t v = 0; v < n_vectors; v++)
@@ -15915,17 +16158,18 @@ static void replay_log_write(float *entry, const delta_rule *r) {
 static void replay_log_apply(const cpu_job *j, float *state, const float *entry, int size) {
     const bool has_decays = delta_net_decays_by_channel(&j->op->block->delta_net);
     const float *decays = has_decays ? entry + REPLAY_KEY + size : NULL;
-    j->kernels->recur(&(delta_rule){.state = state,
-                                    .q = entry + REPLAY_KEY,
-                                    .k = entry + REPLAY_KEY,
-                                    .v = entry + REPLAY_VALUES,
-                                    .beta = entry[REPLAY_BETA],
-                                    .decay = entry[REPLAY_DECAY],
-                                    .decays = decays,
-                                    .size = size,
-                                    .recalled_k = delta_recalled_key(j, entry + REPLAY_KEY, decays, j->ws->sums[2]),
-                                    .out = j->ws->sums[0],
-                                    .recalled = j->ws->sums[1]});
+    j->kernels->recur(&(delta_rule){
+        .state = state,
+        .q = entry + REPLAY_KEY,
+        .k = entry + REPLAY_KEY,
+        .v = entry + REPLAY_VALUES,
+        .beta = entry[REPLAY_BETA],
+        .decay = entry[REPLAY_DECAY],
+        .decays = decays,
+        .size = size,
+        .recalled_k = delta_recalled_key(j, entry + REPLAY_KEY, decays, j->ws->sums[2]),
+        .out = j->ws->sums[0],
+        .recalled = j->ws->sums[1]});
 }
 
 // The decays of a head's key channels, or NULL if it has one decay.
@@ -15956,7 +16200,8 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             prefetch_floats(job_row(j, in[1], ahead) + keys, n);
             prefetch_floats(job_row(j, in[2], ahead) + values, STATE_SLICE);
             prefetch_floats(job_row(j, in[3], ahead) + head, 1);
-            prefetch_floats(job_row(j, in[4], ahead) + (decays ? keys : (size_t)head), decays ? n : 1);
+            prefetch_floats(job_row(j, in[4], ahead) + (decays ? keys : (size_t)head),
+                            decays ? n : 1);
         }
         delta_rule rule = {
             .state = delta_before_row(j, span, at, state, (size_t)n * STATE_SLICE),
@@ -15965,7 +16210,7 @@ static void delta_advance(const cpu_job *j, const delta_net *d, int span_index, 
             .v = job_row(j, in[2], row) + values,
             .beta = job_row(j, in[3], row)[head],
             .decay = decays ? 1 : job_row(j, in[4], row)[head],
-.decays = decays,
+            .decays = decays,
             .size = n,
             .out = job_row(j, j->op->out[0], row) + values,
             .recalled = recalled,
@@ -16168,10 +16413,12 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     c->end_op = c->config.plan->ops + end;
     if (s->n_outputs == 0)
         while (c->end_op > c->first_op && c->end_op[-1].outputs_only) c->end_op--;
+    c->ngrams.op = NULL;
+    if (first == 0 && c->net->ngrams && s->contexts) cpu_start_ngrams(c);
     if (cpu_uses_rope(c)) cpu_run_by_rows(c, s->n_rows, cpu_run_rotations, c);
     cpu_run_ops(c);
     if (c->times) cpu_report_times(c);
-    return first > 0 || !c->net->ngrams || cpu_check_ngrams(c, err);
+    return !c->ngrams.op || cpu_check_ngrams(c, err);
 }
 
 static bool cpu_submit(device *d, const step *s, block_range blocks, infer_error *err) {
@@ -16254,6 +16501,7 @@ static bool cpu_open_session(device *d, int id, int n_ctx, infer_error *err) {
 static void cpu_free(device *d) {
     cpu *c = (cpu *)d;
     while (c->sessions) cpu_close_session(d, c->sessions->id);
+    cpu_stop_ngrams(c);
     if (c->owns_pool) pool_stop(c->pool);
     cpu_release_weights(c);
     arena_free(&c->arena);
@@ -16655,8 +16903,8 @@ static void history_keep(const cpu_job *j, int span, int first_row, int end, int
     const int start = j->cpu->step->spans[span].position;
     for (int position = max_int(start + end - n, 0); position < start + end; position++) {
         const int at = position - start;
-        const float *from = at < 0 ? history_find(j, first_row, -at)
-                                   : job_row(j, j->op->in[0], first_row + at);
+        const float *from =
+            at < 0 ? history_find(j, first_row, -at) : job_row(j, j->op->in[0], first_row + at);
         float *to = history_stored(j, span, to_checkpoint, position);
         if (to != from)
             memcpy(to + columns.first, from + columns.first, (size_t)columns.width * sizeof *to);
@@ -16681,20 +16929,30 @@ void cpu_remember(const cpu_job *j) {
 
 enum { CONV_RUN = 256 }; // the most channels at a time
 
+// A row's dynamic tap of one head for the token `back` places before, or 0.
+static float conv_dynamic_tap(const cpu_job *j, int row, int head, int back) {
+    const short_conv *c = j->op->conv;
+    const int n_heads = j->op->in[1].width / c->n_taps;
+    const int index = c->is_within_span ? back * n_heads + head : head * c->n_taps + back;
+    return c->dynamic ? job_row(j, j->op->in[1], row)[index] : 0;
+}
+
 void cpu_short_conv(const cpu_job *j, int row) {
     const op *o = j->op;
     const short_conv *c = o->conv;
-    const int n_taps = min_int(j->cpu->rows[row].position / c->dilation + 1, CONV_TAPS);
-    const int width = o->in[0].width, head_size = width / max_int(o->in[1].width / CONV_TAPS, 1);
+    const struct row_place place = j->cpu->rows[row];
+    const int start = c->is_within_span ? j->cpu->step->spans[place.span].position : 0;
+    const int n_taps = min_int((place.position - start) / c->dilation + 1, c->n_taps);
+    const int width = o->in[0].width, head_size = width / max_int(o->in[1].width / c->n_taps, 1);
     const float *inputs[CONV_TAPS];
     for (int i = 0; i < n_taps; i++) inputs[i] = history_find(j, row, i * c->dilation);
     for (int at = 0, n; at < width; at += n) {
-        const float *dynamic =
-            c->dynamic ? job_row(j, o->in[1], row) + (size_t)(at / head_size) * CONV_TAPS : NULL;
-        float sums[CONV_RUN] = {0}, *out = job_row(j, o->out[0], row) + at;
+        float sums[CONV_RUN], *out = job_row(j, o->out[0], row) + at;
         n = min_int(head_size - at % head_size, CONV_RUN);
+        memset(sums, 0, (size_t)n * sizeof *sums);
         for (int i = 0; i < n_taps; i++) {
-            const float extra = (dynamic ? dynamic[i] : 0) + (i == 0 && c->adds_input ? 1.0F : 0);
+            const float extra =
+                conv_dynamic_tap(j, row, at / head_size, i) + (i == 0 && c->adds_input ? 1.0F : 0);
             j->kernels->multiply_add(sums, job_vector(j, o->vectors[i]) + at, inputs[i] + at, n);
             if (extra != 0) j->kernels->blend(sums, 1, inputs[i] + at, extra, n);
         }
@@ -16843,8 +17101,7 @@ void cpu_index(const cpu_job *j) {
                           j->cpu->ranks + (size_t)(task % n_rows) * stride);
     } else {
         for_each_task (task, j->thread, n_rows)
-            indexer_choose(j->cpu->ranks + (size_t)task * stride,
-                           indexer_count(j, first + task),
+            indexer_choose(j->cpu->ranks + (size_t)task * stride, indexer_count(j, first + task),
                            job_row(j, j->op->out[0], first + task), j->op->out[0].width);
     }
 }
@@ -16936,7 +17193,8 @@ const kernels *kernels_find(const char *isa, infer_error *err) {
 // OP_RELATIVE_BIAS, which stands in for RoPE.
 
 uint64_t cpu_kv_bytes(const attention *a, int n_ctx, int n_batch) {
-    int n_chunks = min_int(divide_up(n_ctx, attention_ratio(a) * KV_CHUNK), kv_ring_chunks(a, n_batch));
+    int n_chunks =
+        min_int(divide_up(n_ctx, attention_ratio(a) * KV_CHUNK), kv_ring_chunks(a, n_batch));
     return (uint64_t)n_chunks * (uint64_t)a->n_kv_heads * kv_chunk_bytes(a);
 }
 
@@ -17026,7 +17284,8 @@ static float kv_clip_factor(const cpu_job *j, const float *x, int n, float clip)
 static float kv_query_gain(const cpu_job *j, int row) {
     const attention *a = j->op->attention;
     const double n = j->cpu->rows[row].position + 1;
-    return a->log_gain > 0 && n > a->log_floor ? fused(a->log_gain, (float)log(n / a->log_floor), 1) : 1;
+    return a->log_gain > 0 && n > a->log_floor ? fused(a->log_gain, (float)log(n / a->log_floor), 1)
+                                               : 1;
 }
 
 void cpu_relative_bias(const cpu_job *j, int row) {
@@ -17039,7 +17298,8 @@ void cpu_relative_bias(const cpu_job *j, int row) {
         columns[i] = job_vector(j, table) + i * (size_t)round_up(table->n_out, GROUP);
     for (size_t head = 0; head < (size_t)a->n_heads; head++) {
         float query[RELATIVE_MAX_SIZE];
-        for (size_t i = 0; i < size; i++) query[i] = queries[head * size + i] * scales[head * size + i];
+        for (size_t i = 0; i < size; i++)
+            query[i] = queries[head * size + i] * scales[head * size + i];
         const float factor = gain * kv_clip_factor(j, query, (int)size, a->relative.clip);
         for (size_t i = 0; i < size; i++) query[i] *= factor;
         j->kernels->combine(job_row(j, j->op->out[0], row) + head * extent, columns, query,
@@ -17139,7 +17399,8 @@ static void kv_store_key(const cpu_job *j, int row, int kv_head, uint8_t *chunk,
     else if (a->k_norm && !a->norms_all_heads)
         job_rms_norm(j, head, head, a->k_norm);
     if (a->clip > 0)
-        j->kernels->scale(head, head, kv_clip_factor(j, head, a->head_dim, a->clip), NULL, a->head_dim);
+        j->kernels->scale(head, head, kv_clip_factor(j, head, a->head_dim, a->clip), NULL,
+                          a->head_dim);
     kv_apply_rope(j, head, row, attention_ratio(a) - 1);
     if (kv_is_int16(j))
         kv_insert_int16(j, chunk, at, a->is_latent ? KV_VALUE : KV_KEY, a->head_dim);
@@ -17161,8 +17422,8 @@ static void kv_store_value(const cpu_job *j, int row, int kv_head, uint8_t *chun
     }
     kv_rotate(head, a->value_head_dim, attention_rotation(a, true));
     if (kv_has_rows(a)) {
-        kv_encode(j, chunk + at * attention_row_bytes(a) + kv_value_offset(a), a->value_format, head,
-                  a->value_head_dim);
+        kv_encode(j, chunk + at * attention_row_bytes(a) + kv_value_offset(a), a->value_format,
+                  head, a->value_head_dim);
         return;
     }
     uint8_t *column = chunk + KV_CHUNK * kv_key_bytes(a) + at * kv_column_bytes(a);
@@ -17315,7 +17576,8 @@ static kv_place kv_find_listed(const cpu_job *j, int row, int at) {
         const int n_recent = min_int(n, a->window), item = at - n_recent;
         if (item < 0) return (kv_place){a, n + item};
         const int n_pooled = n / a->compressed->pooling.ratio;
-        return (kv_place){a->compressed, a->n_selected ? job_index(selection[item], n_pooled) : item};
+        return (kv_place){a->compressed,
+                          a->n_selected ? job_index(selection[item], n_pooled) : item};
     }
     const int run = a->selected_run, n_runs = n / run, item = at / run;
     const bool is_whole = item < min_int(n_runs, a->n_selected);
@@ -17837,6 +18099,9 @@ static void memory_buffers(tally *t, cpu *c) {
                     2 * sizeof(float));
     c->n_partial_floats = (size_t)min_int(config->n_batch, FEW_ROWS) * e.row_partial_floats;
     c->partials = memory_take(t, c->n_partial_floats, sizeof(float));
+    if (net->ngrams && config->blocks[0])
+        c->ngrams.rows =
+            memory_take(t, 2 * n_rows * (uint64_t)ngram_heads(net->ngrams), sizeof(int));
     c->span_sessions = memory_take(t, n_rows, sizeof(cpu_session *));
     c->rows = memory_take(t, n_rows, sizeof *c->rows);
     if (config->profiler.hook)
@@ -17908,55 +18173,83 @@ footprint cpu_measure(const cpu_config *config) {
 }
 
 // ==== src/cpu/ngrams.c
-// ngrams.c: OP_NGRAMS, which hashes each token's n-grams and reads their rows from the model's
-// file. The table is too large to load, and a token needs only a few scattered rows. All of a
-// step's rows are asked for before any is read, so that the disk works on them together.
+// ngrams.c: OP_NGRAMS, which reads the embeddings of each token's n-grams from the model's file.
+// The table is too large to load, and a token needs only a few scattered rows. A step first asks
+// the system for all of its rows, and for those of the prompt's next batch, so that the disk works
+// while the layers are computed. Asking blocks once the disk's queue is full, so a thread does it.
 
-// The token `back` places before a row, or -1.
-static infer_token ngrams_token(const cpu_job *j, int row, int back) {
-    const step *s = j->cpu->step;
-    const struct row_place place = j->cpu->rows[row];
-    const int at = place.position - s->spans[place.span].position - back;
-    return at >= 0 ? s->tokens[row - back]
-                   : s->contexts[place.span].tokens[NGRAM_MAX_SIZE - 1 + at];
-}
+enum { NGRAMS_FEW = 128 }; // rows of the table that are asked for without a thread
 
-// Finds where each head's row is in the file. An n-gram's hash is the XOR of its tokens, each times
-// its multiplier.
-static void ngrams_find(const cpu_job *j, int row, uint64_t *offsets) {
-    const ngram_table *t = j->cpu->net->ngrams;
-    uint64_t hash = (uint64_t)ngrams_token(j, row, 0) * t->multipliers[0];
+// Finds each head's row for the token at `position`, and returns the end of the list. An n-gram's
+// hash is the XOR of its tokens, each times its multiplier.
+static int *ngrams_find(const ngram_table *t, const infer_token *tokens, int position, int *rows) {
+    uint64_t hash = (uint64_t)tokens[position] * t->multipliers[0];
     bool is_past_boundary = false;
     for (int back = 1, head = 0; back < t->size; back++) {
-        const infer_token token = ngrams_token(j, row, back);
-        is_past_boundary |= token < 0 || token == t->boundary;
-        hash ^= (uint64_t)(is_past_boundary ? t->boundary : token) * t->multipliers[back];
-        for (int i = 0; i < t->heads_per_length; i++, head++) {
-            const int index = t->first_rows[head] + (int)(hash % (uint64_t)t->n_rows[head]);
-            offsets[head] = weight_row_offset(t->rows, 0, index);
-        }
+        is_past_boundary |= back > position || tokens[position - back] == t->boundary;
+        hash ^= (uint64_t)(is_past_boundary ? t->boundary : tokens[position - back]) *
+                t->multipliers[back];
+        for (int i = 0; i < t->heads_per_length; i++, head++)
+            *rows++ = t->first_rows[head] + (int)(hash % (uint64_t)t->n_rows[head]);
     }
+    return rows;
 }
 
-// A task is one head of one row. The first stage asks for the rows, and the second reads them.
+static void *ngrams_ask(void *context) {
+    const cpu *c = context;
+    const weight *table = c->net->ngrams->rows;
+    for (int i = 0; i < c->ngrams.n_rows && !c->ngrams.is_stopping; i++)
+        file_read_ahead(table->tensor->file, weight_row_offset(table, 0, c->ngrams.rows[i]),
+                        weight_row_bytes(table));
+    return NULL;
+}
+
+void cpu_stop_ngrams(cpu *c) {
+    c->ngrams.is_stopping = true;
+    if (c->ngrams.has_thread) pthread_join(c->ngrams.thread, NULL);
+    c->ngrams.has_thread = false;
+    c->ngrams.is_stopping = false;
+}
+
+void cpu_start_ngrams(cpu *c) {
+    const ngram_table *t = c->net->ngrams;
+    const step *s = c->step;
+    ngram_reads *reads = &c->ngrams;
+    cpu_stop_ngrams(c);
+    for (const op *o = c->first_op; o < c->end_op; o++)
+        if (o->kind == OP_NGRAMS) reads->op = o;
+    int *end = reads->rows, n_ahead = c->config.n_batch;
+    for (int row = 0; row < s->n_rows; row++)
+        end = ngrams_find(t, s->contexts[c->rows[row].span].tokens, c->rows[row].position, end);
+    for (int i = 0; i < s->n_spans; i++) {
+        int position = s->spans[i].position + s->spans[i].n_rows;
+        for (; position < s->contexts[i].n_tokens && n_ahead > 0; position++, n_ahead--)
+            end = ngrams_find(t, s->contexts[i].tokens, position, end);
+    }
+    reads->n_rows = (int)(end - reads->rows);
+    reads->has_thread =
+        reads->n_rows > NGRAMS_FEW && thread_start(&reads->thread, ngrams_ask, c, NULL);
+    if (!reads->has_thread) ngrams_ask(c);
+}
+
+// The threads go through the list together, in the order in which
+// its rows were asked for.
 void cpu_ngrams(const cpu_job *j) {
+    if (j->op != j->cpu->ngrams.op) return;
     const weight *table = j->cpu->net->ngrams->rows;
-    const file *f = table->tensor->file;
     const int n_heads = ngram_heads(j->cpu->net->ngrams);
     const size_t size = weight_row_bytes(table);
-    uint64_t offsets[NGRAM_MAX_HEADS] = {0};
     uint8_t bytes[NGRAM_MAX_WIDTH * sizeof(float)];
-    int found = -1;
-    if (!j->cpu->step->contexts) return;
-    j->thread->has_next_stage = j->thread->stage == 0;
-    for_each_task (task, j->thread, j->n_rows * n_heads) {
-        const int row = task / n_heads, head = task % n_heads;
-        float *out = job_row(j, j->op->out[0], row) + (size_t)head * (size_t)table->n_in;
-        if (row != found) ngrams_find(j, row, offsets);
-        found = row;
-        if (j->thread->stage == 0)
-            file_read_ahead(f, offsets[head], size);
-        else if (file_read(f, bytes, offsets[head], size, &j->ws->fault))
+    for (int i = j->thread->index; i < j->n_rows * n_heads; i += j->thread->n_threads) {
+        const int row = j->cpu->ngrams.rows[i];
+        float *out =
+            job_row(j, j->op->out[0], i / n_heads) + (size_t)(i % n_heads) * (size_t)table->n_in;
+        const uint8_t *held = cpu_stored_panel(j->cpu, table, 0, row / PANEL_ROWS);
+        if (held) // the model was loaded from memory
+            format_to_floats(table->format, held + (size_t)(row % PANEL_ROWS) * size, out,
+                             table->n_in);
+        else if (file_read(table->tensor->file, bytes, weight_row_offset(table, 0, row), size,
+                           &j->ws->fault))
             format_to_floats(table->format, bytes, out, table->n_in);
     }
 }
@@ -17969,7 +18262,7 @@ bool cpu_check_ngrams(const cpu *c, infer_error *err) {
         if (fault->code) ok = FAIL(err, fault->code, "%s: %s", f->name, fault->message);
         fault->code = INFER_OK;
     }
-    if (ok && c->step->contexts && file_has_changed(f))
+    if (ok && file_has_changed(f))
         return FAIL(err, INFER_ERROR_SYSTEM,
                     "%s has changed, and its n-gram table is read as it is needed; load the model "
                     "again",
@@ -18537,7 +18830,8 @@ static void routing_choose(const cpu_job *j, const feed_forward *f, int row,
     }
     for (expert_choice *c = chosen; c < chosen + f->n_used; c++) {
         const float score = scores[c->expert];
-        c->weight = f->gating == GATING_SOFTMAX ? exponential(score - scores[chosen[0].expert]) : score;
+        c->weight =
+            f->gating == GATING_SOFTMAX ? exponential(score - scores[chosen[0].expert]) : score;
         sum += c->weight;
     }
     for (int i = 0; i < f->n_used; i++) {
@@ -19010,7 +19304,8 @@ static void cpu_state_copy_kv(const pool_thread *thread, const cpu_state_io *io,
     const key_range keys = transfer_keys(x, a);
     const int n = keys.end - keys.first;
     const size_t n_used = (size_t)a->n_kv_heads * (size_t)n * row_bytes;
-    if (!x->is_inward && thread->index == 0) memset(bytes + n_used, 0, transfer_op_bytes(x, o) - n_used);
+    if (!x->is_inward && thread->index == 0)
+        memset(bytes + n_used, 0, transfer_op_bytes(x, o) - n_used);
     const int first = pool_share(thread, thread->index, n);
     const int end = pool_share(thread, thread->index + 1, n);
     for (int head = 0; head < a->n_kv_heads; head++) {
@@ -19368,7 +19663,8 @@ void cpu_embed(const cpu_job *j) {
         format_to_floats(table->format, weights_row(j, table, j->cpu->step->tokens[row]), x,
                          table->n_in);
         memset(x + table->n_in, 0, (size_t)(n_carried - table->n_in) * sizeof *x);
-        j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL, n_carried);
+        j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL,
+                          round_up(table->n_in, SUM_LANES));
         if (j->op->out[1].width) *job_row(j, j->op->out[1], row) = (float)j->cpu->step->tokens[row];
     }
 }
@@ -19604,6 +19900,7 @@ GPU_CONSTANT(GPU_HAS_SQRT_SOFTPLUS, 4);
 // Flags of a short convolution, for GPU_ID_ACTIVATION.
 GPU_CONSTANT(GPU_ADDS_INPUT, 1);
 GPU_CONSTANT(GPU_HAS_SILU, 2);
+GPU_CONSTANT(GPU_WITHIN_SPAN, 4);
 
 // Values of GPU_ID_MODE. The last three are for prepare.comp.
 GPU_CONSTANT(GPU_STORE, 0);    // y = the result
@@ -19703,7 +20000,9 @@ GPU_STRUCT(gpu_matvec) {
     gpu_input from;
     uint64_t slabs, y;
     uint32_t stride, n_rows, expert_slabs;
-    uint32_t parts[6], ends[6]; // each matrix's first slab, and the column after its last
+    // Each matrix's first slab, and the column after its last. That includes its padding, unless a
+    // workgroup has less than a panel.
+    uint32_t parts[6], ends[6];
 };
 
 // For experts.comp and combine.comp.
@@ -19830,6 +20129,7 @@ typedef struct gpu_layout {
     uint32_t strides[GPU_HIDDEN + 1];
     bool has_compact_rows; // four compact values must be of one head, which odd sizes rule out
     uint64_t host_input_bytes, readback_bytes; // each buffer ends with a serial number
+    uint32_t expert_stride;                    // of the rows that the CPU's experts take and give
     uint64_t chunk_bytes;                      // half of GPU_STREAM
     uint64_t stored_rows_bytes;                // of the most that one read of an expert_store gives
 
@@ -19865,7 +20165,8 @@ INFER_INLINE bool gpu_is_compact(const gpu_layout *l, int id, int n_rows) {
 INFER_INLINE uint32_t gpu_attend_shared_bytes(const attention *a, int n_queries) {
     const int of_queries = n_queries * (gpu_padded_dim(a->head_dim) / 8 + 1);
     const int of_strips = 4 * (max_int(n_queries, 32) * 5 + 2), of_weights = n_queries * 9;
-    return (uint32_t)(16 * (of_queries + of_strips + of_weights) + 12 * n_queries + 16);
+    const int of_list = attention_lists_keys(a) ? GPU_KV_TILE : 0;
+    return (uint32_t)(16 * (of_queries + of_strips + of_weights + of_list) + 12 * n_queries + 32);
 }
 
 // Returns the KV cache bytes of one position of one KV head.
@@ -19890,6 +20191,11 @@ INFER_INLINE int gpu_page_tiles(const gpu_layout *l, const attention *a) {
 INFER_INLINE int gpu_max_keys(const attention *a, int depth) {
     if (a->window && !attention_lists_keys(a)) return min_int(depth, a->window + 2 * GPU_KV_TILE);
     return attention_most_keys(a, depth);
+}
+
+// The room for one row's scores of an indexer's keys.
+INFER_INLINE int gpu_index_stride(const attention *a, int depth) {
+    return gpu_padded(divide_up(depth, attention_ratio(a)));
 }
 
 INFER_INLINE int gpu_max_splits(const attention *a, int depth) {
@@ -19929,6 +20235,12 @@ INFER_INLINE bool gpu_is_stored(const gpu_config *config, const weight *w) {
     const glu *routed = &b->feed_forward.routed;
     return gpu_has_stored_experts(config, b) &&
            (w == routed->gate || w == routed->up || w == routed->down);
+}
+
+// The CPU's experts need only the start of each row of the residual. If there is more, as with
+// several streams, that start is gathered in GPU_SCRATCH for them.
+INFER_INLINE bool gpu_gathers_expert_inputs(const gpu_layout *l) {
+    return l->strides[BUFFER_RESIDUAL] > l->expert_stride;
 }
 
 // The size of one expert's matrix, and of the slabs of all experts.
@@ -20037,6 +20349,7 @@ typedef struct gpu_pass {
     int gives_choices;                  // MoE choices of the last block that go back to the host
 
     // The rest is for blocks with stored experts.
+    int gives_inputs; // rows of the experts' input that go back in place of the residual
     int adds_experts; // first adds the CPU's rows to the output of the OP_FFN_DOWN before first_op
     // While experts are streamed, a pass multiplies some of an op's n_tiles, by the slabs in one
     // half of GPU_STREAM, and copies the next chunk into the other.
@@ -20050,7 +20363,7 @@ typedef struct gpu_places {
     uint64_t buffers[GPU_N_BUFFERS], slabs;
     uint32_t *first_slab;           // each weight's index in the table of slabs
     uint64_t *vectors;              // the address of each weight that is a vector
-    uint64_t host_rows;             // where the host puts rows of the residual's width
+    uint64_t host_rows;             // where the host puts the residual, or its experts' results
     const bool *has_stored_experts; // as in gpu_config
 } gpu_places;
 
@@ -20818,7 +21131,7 @@ INFER_PRIVATE uint64_t expert_cache_find(const expert_cache *c, const weight *w,
 
 // ---- expert_step.c
 
-// Runs `up` and the OP_FFN_DOWN after it, once `pass` has brought back the block's residual and
+// Runs `up` and the OP_FFN_DOWN after it, once `pass` has brought back the block's input and
 // choices. It sets the pass's adds_experts for the ops that follow.
 INFER_PRIVATE bool gpu_run_stored_experts(gpu *g, const step *s, const op *up, gpu_pass *pass,
                                           infer_error *err);
@@ -21020,7 +21333,8 @@ static bool gpu_run_stored_blocks(gpu *g, const step *s, gpu_pass *pass, infer_e
         if (!gpu_has_stored_experts(&g->config, o->block) || n_rows == 0) continue;
         gpu_pass part = *pass;
         part.end_op = (int)(o - ops);
-        part.gives_residual = n_rows;
+        part.gives_residual = 0;
+        part.gives_inputs = n_rows;
         part.gives_choices = n_rows * (o->feed_forward->n_used + 1);
         if (!gpu_run_pass(g, &part, err)) return false;
         gpu_report_times(g, s, &part);
@@ -21750,7 +22064,7 @@ static bool expert_step_share(const expert_step *x, int n_missing, infer_error *
                                 .n_picks = n_missing,
                                 .x = (const float *)g->readback.mapped,
                                 .y = (float *)(g->host_input.mapped + gpu_host_input_residual(g)),
-                                .stride = g->places.layout.strides[BUFFER_RESIDUAL]};
+                                .stride = g->places.layout.expert_stride};
     if (!gpu_start_pass(g, &pass, err)) return false;
     memset(batch.y, 0, (size_t)x->n_rows * batch.stride * sizeof *batch.y);
     if (n_missing > 0) g->config.store->compute(g->config.store->user, &batch);
@@ -21837,8 +22151,8 @@ static uint64_t layout_kv_bytes(const attention *a) {
 bool gpu_can_run(const plan *p, int index) {
     const residual_block *b = &p->net->blocks[index];
     for (const op *o = p->ops + p->first_op[index]; o < p->ops + p->first_op[index + 1]; o++)
-        if (max_int(o->in[0].width, p->net->n_embd) > LAYOUT_MAX_WIDTH || o->kind == OP_NGRAMS)
-            return false;
+        if (max_int(o->in[0].width, p->net->n_embd) > LAYOUT_MAX_WIDTH) return false;
+    if (b->kind == BLOCK_EMBEDDING && p->net->ngrams) return false;
     switch (b->kind) {
     case BLOCK_ATTENTION:
         return layout_kv_bytes(&b->attention) <= LAYOUT_MAX_KV_BYTES &&
@@ -21915,7 +22229,7 @@ static void layout_op(gpu_layout *l, const gpu_config *config, const op *o) {
     if (o->kind == OP_ROPE_STORE) layout_attention(l, config, o->attention);
     if (o->kind == OP_INDEX)
         layout_need(l, GPU_SCRATCH, min_u64(n_rows, 64),
-                    (uint64_t)config->n_ctx * sizeof(uint32_t));
+                    (uint64_t)gpu_index_stride(o->attention, config->n_ctx) * sizeof(uint32_t));
     if (o->kind == OP_FFN_DOWN) layout_experts(l, n_rows, o);
     if (o->kind == OP_FFN_DOWN && gpu_has_stored_experts(config, o->block))
         layout_stream(l, o->feed_forward);
@@ -21986,6 +22300,7 @@ void gpu_lay_out(gpu_layout *l, const gpu_config *config) {
     for (int i = 0; i < N_BUFFERS; i++) l->strides[i] = (uint32_t)p->widths[i];
     l->strides[GPU_LOGITS] = (uint32_t)gpu_padded(p->net->n_vocab);
     l->strides[GPU_HIDDEN] = l->strides[BUFFER_RESIDUAL];
+    l->expert_stride = (uint32_t)gpu_padded(p->net->n_embd);
     layout_need(l, (gpu_buffer)BUFFER_RESIDUAL, n_rows,
                 l->strides[BUFFER_RESIDUAL] * sizeof(float));
     layout_need(l, GPU_SCALES, n_rows, sizeof(float));
@@ -22358,9 +22673,14 @@ typedef struct record_output {
 enum { RECORD_N_OUTPUTS = 4 };
 
 static void record_list_outputs(const gpu *g, const gpu_pass *pass, record_output *outputs) {
+    const gpu_layout *l = &g->places.layout;
     const uint64_t row_bytes = gpu_row_bytes(g, BUFFER_RESIDUAL),
                    n = (uint64_t)pass->n_lm_head_rows;
     outputs[0] = (record_output){BUFFER_RESIDUAL, 0, (uint64_t)pass->gives_residual * row_bytes};
+    if (pass->gives_inputs)
+        outputs[0] =
+            (record_output){gpu_gathers_expert_inputs(l) ? GPU_SCRATCH : BUFFER_RESIDUAL, 0,
+                            (uint64_t)pass->gives_inputs * l->expert_stride * sizeof(float)};
     outputs[1] = (record_output){GPU_CHOICES, gpu_readback_choices(g),
                                  (uint64_t)pass->gives_choices * sizeof(gpu_choice)};
     outputs[2] = (record_output){GPU_LOGITS, 0, n * gpu_row_bytes(g, GPU_LOGITS)};
@@ -22792,7 +23112,7 @@ void schedule_rope_store(gpu_scheduler *s) {
                          .q_norm = schedule_vector(s, a->k_norm_bias ? a->k_norm_bias : q_vector),
                          .k_norm = schedule_vector(s, a->k_norm),
                          .y = is_traced ? schedule_writes(s, s->op->out[0]) : 0,
-                         .queries = schedule_writes_all(s, GPU_HALVES),
+                         .queries = a->n_heads ? schedule_writes_all(s, GPU_HALVES) : 0,
                          .rope_freqs = schedule_rope(s, &d.variant),
                          .stride = schedule_stride(s, in[1]),
                          .q_stride = schedule_stride(s, in[0]),
@@ -22929,14 +23249,14 @@ static gpu_index schedule_index_arguments(gpu_scheduler *s, int first_row, int n
                        .stride = schedule_stride(s, s->op->in[1]),
                        .y_stride = schedule_stride(s, s->op->out[0]),
                        .first_row = first_row,
-                       .depth = divide_up(s->pass.depth, attention_ratio(s->op->attention))};
+                       .depth = gpu_index_stride(s->op->attention, s->pass.depth)};
 }
 
 // The sparse-attention indexer scores every position and then takes the top k, for as many rows at
 // a time as the scratch buffer has room for.
 void schedule_index(gpu_scheduler *s) {
     const attention *a = s->op->attention;
-    int depth = divide_up(s->pass.depth, attention_ratio(a)),
+    int depth = gpu_index_stride(a, s->pass.depth),
         n_splits = min_int(divide_up(depth, 128), s->adapter->tuning.attention_workgroups);
     int most =
         (int)min_u64(s->places->layout.sizes[GPU_SCRATCH] / sizeof(uint32_t) / (uint64_t)depth,
@@ -23129,7 +23449,8 @@ void gemm_ffn_down(gpu_scheduler *s) {
 
 #ifdef INFER_VULKAN
 
-enum { MATVEC_THREADS = 256, MATVEC_MOST_ROWS = 128 }; // of a workgroup
+enum { MATVEC_THREADS = 256, MATVEC_FEWEST_ROWS = 4, MATVEC_MOST_ROWS = 128 }; // of a workgroup
+enum { MATVEC_LONG_ROW = 4096, MATVEC_FEW_WORKGROUPS = 32 };
 
 // Starts a dispatch that multiplies by `n` matrices, of which some may be NULL.
 static gpu_dispatch matvec_begin(const gpu_scheduler *s, gpu_shader shader,
@@ -23169,6 +23490,14 @@ static uint32_t matvec_rows(const gpu_scheduler *s, const gpu_variant *v, const 
     return (uint32_t)rows;
 }
 
+// A few long rows, as in a connection, would leave most of the GPU idle while a few workgroups wait
+// for one load after another. For a single token, shared memory has room to split them further.
+static uint32_t matvec_narrow_rows(const gpu_scheduler *s, int rows, int n_rows) {
+    if (s->n_rows > 1 || s->op->matrices[0]->n_in <= MATVEC_LONG_ROW) return (uint32_t)rows;
+    while (rows > MATVEC_FEWEST_ROWS && n_rows / rows < MATVEC_FEW_WORKGROUPS) rows /= 2;
+    return (uint32_t)rows;
+}
+
 static uint32_t matvec_first_slab(const gpu_scheduler *s, const weight *w) {
     return w ? s->places->first_slab[w->id] : 0;
 }
@@ -23184,6 +23513,7 @@ void matvec_matmul(gpu_scheduler *s) {
     v->cap = float_to_bits(op_cap(s->plan, o));
     v->size = o->n_matrices;
     v->outputs = matvec_rows(s, v, first, first->n_in, out.width, GPU_PANEL_ROWS);
+    v->outputs = matvec_narrow_rows(s, (int)v->outputs, out.width);
     d.count[2] = first->n_experts;
     d.arguments.matvec = (gpu_matvec){.from = schedule_input(s, v),
                                       .slabs = s->places->slabs,
@@ -23194,7 +23524,8 @@ void matvec_matmul(gpu_scheduler *s) {
     for (int i = 0; i < o->n_matrices; i++) {
         const weight *w = o->matrices[i];
         d.arguments.matvec.parts[i] = matvec_first_slab(s, w);
-        d.arguments.matvec.ends[i] = o->out[i].first + gpu_padded(w->n_out) - out.first;
+        const int n_out = v->outputs < GPU_PANEL_ROWS ? w->n_out : gpu_padded(w->n_out);
+        d.arguments.matvec.ends[i] = o->out[i].first + n_out - out.first;
         d.count[0] += divide_up(gpu_padded(w->n_out), (int)v->outputs);
         d.load += schedule_product_load(s, w, s->n_rows * w->n_experts);
     }
@@ -23349,7 +23680,7 @@ static gpu_delta schedule_delta(gpu_scheduler *s) {
                    .beta = in[3].first - in[0].first,
                    .alpha = in[4].first - in[0].first};
     for (int i = 0; i < CONV_TAPS; i++) a.taps[i] = schedule_vector(s, d->taps[i]);
-    for (int i = 0; i < COUNT_OF(d->own_taps) && d->own_taps[i]; i++)
+    for (int i = 0; i < 3 && d->own_taps[i]; i++) // of q, k and v
         a.taps[i] = schedule_vector(s, d->own_taps[i]);
     for (int i = 1; i < OP_MAX_SLICES; i++) schedule_reads(s, in[i]);
     a.x = schedule_reads(s, in[0]);
@@ -23496,6 +23827,16 @@ static bool products_has_stored_experts(const gpu_scheduler *s) {
     return flags && flags[s->op->block - s->plan->net->blocks];
 }
 
+static void products_gather_inputs(gpu_scheduler *s) {
+    const slice x = s->op->in[0];
+    gpu_dispatch d = {.variant = gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
+    d.arguments.prepare = (gpu_prepare){
+        .from = {.x = schedule_reads(s, x), .stride = schedule_stride(s, x), .width = x.width},
+        .y = schedule_writes_all(s, GPU_SCRATCH),
+        .stride = s->places->layout.expert_stride};
+    schedule_dispatch(s, d);
+}
+
 // The host needs the choices among stored experts before OP_FFN_UP, so the router's op makes them.
 void schedule_matmul(gpu_scheduler *s) {
     if (schedule_is_few(s))
@@ -23503,6 +23844,7 @@ void schedule_matmul(gpu_scheduler *s) {
     else
         gemm_matmul(s);
     if (!s->op->feed_forward || !products_has_stored_experts(s)) return;
+    if (gpu_gathers_expert_inputs(&s->places->layout)) products_gather_inputs(s);
     s->op++;
     products_route(s);
     s->op--;
@@ -23551,12 +23893,11 @@ void schedule_add_experts(gpu_scheduler *s) {
     const slice out = s->op->out[0];
     gpu_dispatch d = {.variant = gpu_variant_of(SHADER_prepare), .count = {1, s->n_rows, 1}};
     d.variant.mode = GPU_ADD;
-    d.arguments.prepare =
-        (gpu_prepare){.from = {.x = s->places->host_rows,
-                               .stride = s->places->layout.strides[BUFFER_RESIDUAL],
-                               .width = out.width},
-                      .y = schedule_writes(s, out),
-                      .stride = schedule_stride(s, out)};
+    d.arguments.prepare = (gpu_prepare){.from = {.x = s->places->host_rows,
+                                                 .stride = s->places->layout.expert_stride,
+                                                 .width = out.width},
+                                        .y = schedule_writes(s, out),
+                                        .stride = schedule_stride(s, out)};
     schedule_dispatch(s, d);
 }
 
@@ -23625,8 +23966,10 @@ static void row_op_specialize(const gpu_scheduler *s, gpu_dispatch *d) {
     gpu_variant *v = &d->variant;
     if (o->kind == OP_SHORT_CONV) {
         v->mode = o->adds ? GPU_ADD : GPU_STORE;
-        v->activation =
-            (o->conv->adds_input ? GPU_ADDS_INPUT : 0) | (o->conv->has_silu ? GPU_HAS_SILU : 0);
+        v->activation = (o->conv->adds_input ? GPU_ADDS_INPUT : 0) |
+                        (o->conv->has_silu ? GPU_HAS_SILU : 0) |
+                        (o->conv->is_within_span ? GPU_WITHIN_SPAN : 0);
+        v->size = o->conv->n_taps;
         v->tokens = o->conv->dilation;
         gpu_variant_set_parameters(v, o->conv->scale, 0, 0);
         d->count[0] = divide_up(o->in[0].width, 4 * ROW_OP_THREADS);
@@ -24989,6 +25332,10 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
          " attn_sinks.weight ffn_gate_inp.bias ffn_gate_exps.bias ffn_up_exps.bias "
          "ffn_down_exps.bias ",
          300, .formats = {{"", FORMAT_F16}}, .cache_types = {"q8_0", "q4_0"}},
+        {"qwen3", // a few long rows
+         "context_length=256 block_count=2 embedding_length=20 feed_forward_length=8448 "
+         "attention.head_count=1",
+         "", 77, .formats = {{"blk.0", FORMAT_F32}, {"", FORMAT_Q8_0}}},
         {"qwen4exp",
          GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 full_attention_interval=2 attention.head_count=6 attention.key_length=64 "
@@ -26053,9 +26400,10 @@ node_config node_config_for_drafter(const node_config *target, const node_drafte
 
 // Whether a block counts toward `-ngl`, `--n-cpu-moe` and the evictions. Under tensor parallelism a
 // rank also counts the blocks that it has no part of, so that all ranks put a block on the same
-// kind of device.
+// kind of device. A loop's later passes do not count, as they go where their weights go.
 static bool offload_counts(const node_config *config, const bool *blocks, int index) {
-    return blocks[index] || config->cpu.plan->net->is_shard;
+    const network *net = config->cpu.plan->net;
+    return (blocks[index] || net->is_shard) && !net->blocks[index].first_visit;
 }
 
 // As in llama.cpp, `-ngl` gives the GPU the last layers, of which the LM head counts as one. The
@@ -26092,7 +26440,6 @@ static void offload_mark_cpu_moe(const node_config *config, offload_marks *m) {
 }
 
 static bool offload_is_in_round(const network *net, const residual_block *b, eviction_round round) {
-    if (b->first_visit) return false; // it goes where its weights go
     switch (round) {
     case EVICT_EMBEDDING: return b->kind == BLOCK_EMBEDDING;
     case EVICT_EXPERTS: return block_is_routed(b);
@@ -26239,7 +26586,7 @@ void offload_explain(const node_config *config, const char *node_name) {
 // synthetic_model.c: see synthetic_model.h.
 
 
-enum { SYNTHETIC_KEYS = 48, SYNTHETIC_TENSORS = 4096, SYNTHETIC_NAME = 96 };
+enum { SYNTHETIC_KEYS = 48, SYNTHETIC_TENSORS = 4096, SYNTHETIC_NAME = 96, SYNTHETIC_ITEMS = 64 };
 enum { SYNTHETIC_BLOCKS = 61, SYNTHETIC_BLOCK_BYTES = 256 }; // a matrix repeats these blocks
 
 typedef struct synthetic_model {
@@ -26250,7 +26597,7 @@ typedef struct synthetic_model {
     int n_invented;
     gguf_value values[SYNTHETIC_KEYS];
     char keys[SYNTHETIC_KEYS][SYNTHETIC_NAME], names[SYNTHETIC_TENSORS][SYNTHETIC_NAME];
-    uint8_t items[SYNTHETIC_KEYS][SYNTHETIC_NAME];
+    uint8_t items[SYNTHETIC_KEYS][SYNTHETIC_ITEMS * sizeof(int32_t)];
     gguf_tensor tensors[SYNTHETIC_TENSORS], any;
     file files[SYNTHETIC_TENSORS];
 
@@ -26273,8 +26620,8 @@ static const gguf_tensor *synthetic_invent(void *user, const char *name, const u
         if (strcmp(s->names[i], name) == 0) return &s->tensors[i];
     if (at == SYNTHETIC_TENSORS) return NULL;
     while (!strstr(name, s->shape.formats[rule].part)) rule++;
-    bool is_exact =
-        dims[1] == 1 || dims[0] < GROUP || strstr(name, "gate_inp") || strstr(name, ".bias");
+    bool is_exact = dims[1] == 1 || dims[0] < GROUP || strstr(name, "gate_inp") ||
+                    strstr(name, ".bias") || strstr(name, "clip");
     const format_id usual = is_exact ? FORMAT_F32 : s->shape.formats[rule].id;
     const format *f = format_find(strstr(name, "tid2eid") ? FORMAT_I32 : usual);
     snprintf(s->names[at], SYNTHETIC_NAME, "%s", name);
@@ -26377,7 +26724,7 @@ network *synthetic_new(const synthetic_shape *shape, arena *a, infer_error *err)
     char *at = (char *)shape->keys;
     for (at += strspn(at, " "); *at; at += strspn(at, " ")) {
         text key = {at, strcspn(at, "=")};
-        int32_t items[SYNTHETIC_NAME / sizeof(int32_t)];
+        int32_t items[SYNTHETIC_ITEMS];
         size_t n = 0;
         for (at += key.size; n == 0 || *at == ','; n++) items[n] = (int32_t)strtol(at + 1, &at, 10);
         gguf_value *v =
@@ -27237,7 +27584,8 @@ static double prediction_tensor_step(const placement_request *r, int n_rows) {
     const network *net = r->plan->net;
     const double n_values = (double)n_rows * net->n_embd;
     const double small_message = prediction_broadcast(r, 0);
-    double seconds = prediction_broadcast(r, n_values * sizeof(float)) + small_message;
+    const double input_bytes = (double)n_rows * r->shards[0].plan.carried * sizeof(float);
+    double seconds = prediction_broadcast(r, input_bytes) + small_message;
     for (int i = 0; i < net->n_blocks; i++) {
         const residual_block *b = &net->blocks[i];
         bool has_two_parts = block_norms_all_heads(b);
@@ -31438,6 +31786,8 @@ static bool connection_set_draft_inputs(network *net, const network_draft_inputs
               t->n_taps <= NETWORK_MAX_TAPS * t->keeps_rows &&
               (t->n_taps == 0 || net->n_embd % GROUP == 0);
     for (int i = 1; ok && i < t->n_taps; i++) ok = t->taps[i] > t->taps[i - 1];
+    ok = ok &&
+         (t->n_taps == 0 || t->taps[t->n_taps - 1] <= network_count_visits(net, net->n_blocks));
     net->draft_inputs = *t;
     return ok || FAIL(err, INFER_ERROR_ARGUMENT, "it cannot serve the drafter that was described");
 }
@@ -32814,6 +33164,8 @@ bool record_is_sound(const record_layout *l, const record_header *h) {
     if (h->start != ours.start || h->size != ours.size) return false;
     if (h->drafter == ours.drafter && h->draft_size != ours.draft_size) return false;
     if (h->kind == RECORD_PAGE) return h->first == h->start;
+    // A checkpoint uses the windows of the snapshot that follows it.
+    if (h->kind == RECORD_CHECKPOINT) return l->recurrent_bytes > 0 && h->first == h->end;
     return h->first <= record_window_start(l, h->end, 0) &&
            h->first >= record_window_start(l, h->end, l->most_spare);
 }
@@ -32902,8 +33254,7 @@ static bool session_reader_expects(const session_reader *in, const record_header
     if (in->n_paged < in->n_saved)
         return h->kind == RECORD_PAGE && h->first == in->n_paged &&
                h->end == min_int(in->n_paged + RECORD_PAGE_TOKENS, in->n_saved);
-    if (h->kind == RECORD_CHECKPOINT)
-        return in->layout->recurrent_bytes > 0 && h->end <= in->n_saved;
+    if (h->kind == RECORD_CHECKPOINT) return h->end <= in->n_saved;
     return h->kind == RECORD_SNAPSHOT && h->end == in->n_saved;
 }
 
@@ -33020,8 +33371,10 @@ typedef struct draft_network {
     const plan *target;
     device *target_device; // lends its embedding to a draft network that has none
     int target_batch;
-    float *target_norm; // the weights of its last RMSNorm
-    float *embedded, *rows, *logits, *hidden;
+    float *target_norm;                 // the weights of its last RMSNorm
+    uint8_t *predecessors, *successors; // its path selector's tables, as the file stores them
+    float *embedded, *rows, *logits;
+    float *hidden;          // of each output
     infer_sampler *sampler; // chooses for each session in turn
 } draft_network;
 
@@ -33137,6 +33490,10 @@ INFER_PRIVATE float *sampler_draft_logits(infer_sampler *s);
 INFER_PRIVATE infer_token sampler_draft(infer_sampler *s, const draft_session *ds, int n_tokens,
                                         const token_draft *draft);
 
+// Before sampler_draft: rules out all but the `most` tokens with the highest logits, and lists
+// those. Returns their number.
+INFER_PRIVATE int sampler_draft_shortlist(infer_sampler *s, int most, infer_token *tokens);
+
 // Reads the header of the draft network that the options name, or else of the target's MTP module.
 // `*d` stays NULL if there is none. Close it after a failure too.
 INFER_PRIVATE bool draft_network_open(draft_network **d, const infer_model_options *options,
@@ -33222,15 +33579,23 @@ static size_t draft_network_row_bytes(const draft_network *d, const plan *target
     return (size_t)max_int(target->carried, d->plan.carried) * sizeof(float);
 }
 
-static size_t draft_network_logit_bytes(const draft_network *d) {
+// The bytes of `width` floats for each output of a pass.
+static size_t draft_network_output_bytes(const draft_network *d, int width) {
     size_t n_rows = d->net.draft.kind == DRAFT_DFLASH ? INFER_MAX_DRAFT : 1;
-    return n_rows * (size_t)d->net.n_vocab * sizeof(float);
+    return n_rows * (size_t)width * sizeof(float);
+}
+
+static uint64_t draft_network_table_bytes(const weight *w) {
+    return w ? weight_bytes(w) + CACHE_LINE : 0;
 }
 
 memory_overhead draft_network_overhead(const draft_network *d, const plan *target) {
     const size_t row_bytes = draft_network_row_bytes(d, target) + CACHE_LINE;
     return (memory_overhead){
-        .fixed = (2 * DRAFTING_ROWS + 4) * row_bytes + draft_network_logit_bytes(d) +
+        .fixed = (2 * DRAFTING_ROWS + 4) * row_bytes +
+                 draft_network_output_bytes(d, d->net.n_vocab + plan_hidden_width(&d->plan)) +
+                 draft_network_table_bytes(d->net.draft.selector.predecessors) +
+                 draft_network_table_bytes(d->net.draft.selector.successors) +
                  sampler_bytes_for_drafts(target->net->n_vocab),
         .per_session = (uint64_t)DRAFTING_ROWS * (uint64_t)d->net.draft.n_features * sizeof(float),
     };
@@ -33244,9 +33609,9 @@ static bool draft_network_allocate(draft_network *d, arena *a, infer_error *err)
     } buffers[] = {
         {&d->embedded, DRAFTING_ROWS * row_bytes},
         {&d->rows, DRAFTING_ROWS * row_bytes},
-        {&d->hidden, row_bytes},
+        {&d->hidden, draft_network_output_bytes(d, plan_hidden_width(&d->plan))},
         {&d->target_norm, row_bytes},
-        {&d->logits, draft_network_logit_bytes(d)},
+        {&d->logits, draft_network_output_bytes(d, d->net.n_vocab)},
     };
     for (int i = 0; i < COUNT_OF(buffers); i++) {
         *buffers[i].buffer = arena_reserve(a, buffers[i].size, 1, err);
@@ -33256,6 +33621,13 @@ static bool draft_network_allocate(draft_network *d, arena *a, infer_error *err)
     return d->sampler != NULL;
 }
 
+// A draft needs only a few rows of a path selector's table, which the host looks up itself.
+static bool draft_network_read_table(const weight *w, uint8_t **table, arena *a, infer_error *err) {
+    if (!w) return true;
+    *table = arena_reserve(a, (size_t)w->n_out, weight_row_bytes(w), err);
+    return *table && weight_read_rows(w, 0, 0, w->n_out, *table, weight_row_bytes(w), err);
+}
+
 bool draft_network_load(draft_network *d, const plan *target_plan, const node_config *target,
                         device *target_device, const monitor *hooks, arena *a, infer_error *err) {
     d->target = target_plan;
@@ -33263,7 +33635,10 @@ bool draft_network_load(draft_network *d, const plan *target_plan, const node_co
     d->target_batch = target->cpu.n_batch;
     const network *net = target_plan->net;
     const weight *norm = net->blocks[net->n_blocks - 1].norm;
+    const path_selector *selector = &d->net.draft.selector;
     if (!draft_network_allocate(d, a, err) ||
+        !draft_network_read_table(selector->predecessors, &d->predecessors, a, err) ||
+        !draft_network_read_table(selector->successors, &d->successors, a, err) ||
         (norm && !weight_read_vector(norm, d->target_norm, (uint8_t *)d->rows, err)))
         return false;
     const node_drafter description = draft_network_describe(d);
@@ -33345,9 +33720,11 @@ static bool drafting_run(const draft_network *d, draft_session *ds, draft_run r,
     if (needs_tokens && !drafting_embed(d, ds, r, err)) return false;
     drafting_add_features(d, ds, r);
 
-    float *logits[INFER_MAX_DRAFT], *hidden[INFER_MAX_DRAFT] = {d->hidden};
-    for (int i = 0; i < r.n_outputs; i++)
+    float *logits[INFER_MAX_DRAFT], *hidden[INFER_MAX_DRAFT];
+    for (int i = 0; i < r.n_outputs; i++) {
         logits[i] = d->logits + (size_t)i * (size_t)d->net.n_vocab;
+        hidden[i] = d->hidden + (size_t)i * (size_t)plan_hidden_width(&d->plan);
+    }
     const step_span span = {
         .session = ds->id,
         .position = r.position - ds->origin,
@@ -33408,12 +33785,12 @@ void drafting_forget(draft_session *ds) {
     ds->restore = false;
 }
 
-// An MTP module reads the target's hidden state as the LM head does, after the last RMSNorm, or
-// else it reads the streams as they are.
+// The target's rows leave its device before its last RMSNorm, so that is applied here.
 static void drafting_take_features(const draft_network *d, float *to, const float *row) {
-    const size_t n = (size_t)d->net.draft.n_features;
-    memcpy(to, row + d->target->features.first, n * sizeof *to);
-    if (d->net.draft.kind != DRAFT_MTP || d->net.n_streams) return;
+    const size_t n_features = (size_t)d->net.draft.n_features, n = (size_t)d->net.n_embd;
+    memcpy(to, row + d->target->features.first, n_features * sizeof *to);
+    if (!d->net.draft.reads_last_norm) return;
+    to += n_features - n;
     float sums[8] = {0}, sum = 0;
     for (size_t i = 0; i < n; i += 8)
         for (size_t j = 0; j < 8; j++) sums[j] += to[i + j] * to[i + j];
@@ -33467,11 +33844,37 @@ static void drafting_spread_logits(const draft_network *d, int row, float *to) {
     memcpy(to + last, logits + gap, (size_t)(end - last) * sizeof *to);
 }
 
+static void drafting_look_up(const weight *w, const uint8_t *table, infer_token token, float *row) {
+    format_to_floats(w->format, table + (size_t)token * weight_row_bytes(w), row, w->n_in);
+}
+
+// DFlash 2's path selector. Only an output row's best few tokens stay, and their logits become:
+//
+//   softcap(logit + (query * predecessors[previous]) . successors[token])   the cap is optional
+static void drafting_rescore(const draft_network *d, int row, infer_token previous) {
+    const path_selector *s = &d->net.draft.selector;
+    const int rank = s->query->n_out;
+    const float *query = d->hidden + (size_t)row * (size_t)rank;
+    float before[SELECTOR_MAX_RANK], after[SELECTOR_MAX_RANK];
+    float *logits = sampler_draft_logits(d->sampler);
+    infer_token tokens[SELECTOR_MAX_CANDIDATES];
+    const int n = sampler_draft_shortlist(d->sampler, s->n_candidates, tokens);
+    drafting_look_up(s->predecessors, d->predecessors, previous, before);
+    for (const infer_token *token = tokens; token < tokens + n; token++) {
+        float score = logits[*token];
+        drafting_look_up(s->successors, d->successors, *token, after);
+        for (int i = 0; i < rank; i++) score += query[i] * before[i] * after[i];
+        logits[*token] = s->cap > 0 ? s->cap * tanhf(score / s->cap) : score;
+    }
+}
+
 // Adds to the draft what the session's sampler would pick from an output row. False if no token is
 // allowed.
 static bool drafting_choose(const draft_network *d, const draft_session *ds, int n_tokens, int row,
                             token_draft *draft) {
     drafting_spread_logits(d, row, sampler_draft_logits(d->sampler));
+    if (d->net.draft.selector.query)
+        drafting_rescore(d, row, row > 0 ? draft->tokens[row - 1] : ds->tokens[n_tokens - 1]);
     const infer_token token = sampler_draft(d->sampler, ds, n_tokens, draft);
     if (token < 0) return false;
     draft->tokens[draft->n++] = token;
@@ -34105,6 +34508,22 @@ uint64_t sampler_bytes_for_drafts(int n_vocab) {
 
 float *sampler_draft_logits(infer_sampler *s) { return s->logits; }
 
+int sampler_draft_shortlist(infer_sampler *s, int most, infer_token *tokens) {
+    if (sampler_find_best(s) < 0 || s->best_logit == INFINITY) return 0;
+    const sampler_candidate all = {-FLT_MAX, INT32_MAX}, cutoff = sampler_top_k(s, all, most);
+    int n = 0;
+    for (int block = 0; block < s->n_blocks; block++) {
+        if (!sampler_keeps_any(s, all, block)) continue;
+        for (infer_token t = block * SAMPLER_BLOCK; t < (block + 1) * SAMPLER_BLOCK; t++) {
+            if (sampler_keeps(cutoff, s->logits[t], t))
+                tokens[n++] = t;
+            else
+                s->logits[t] = -INFINITY;
+        }
+    }
+    return n;
+}
+
 infer_token sampler_draft(infer_sampler *s, const draft_session *ds, int n_tokens,
                           const token_draft *draft) {
     s->options = sampler_fill_defaults(ds->sampling.options, s->n_vocab);
@@ -34545,9 +34964,11 @@ void cursor_truncate(session_cursor *c, int n) {
 // ---- The state
 
 // The row of the next step before which the checkpoint is taken, or -1. If the place that was
-// wanted has passed, an existing checkpoint stays, and a missing one is taken at once.
+// wanted has passed, an existing checkpoint stays, and a missing one is taken at once. So is one
+// that the windows have left behind.
 static int cursor_checkpoint_row(session_cursor *c, int n_rows) {
-    if (c->checkpoint && c->next_checkpoint < c->n_evaluated) c->next_checkpoint = 0;
+    const bool has_checkpoint = c->checkpoint && cursor_can_rewind(c, c->checkpoint);
+    if (has_checkpoint && c->next_checkpoint < c->n_evaluated) c->next_checkpoint = 0;
     int row = max_int(c->next_checkpoint - c->n_evaluated, 0);
     return c->next_checkpoint && row < n_rows ? row : -1;
 }
@@ -35447,8 +35868,8 @@ static size_t pipeline_residual_bytes(const plan *p, int n_workers) {
 
 memory_overhead pipeline_overhead(const plan *p, int n_workers) {
     const uint64_t n_slots = (uint64_t)pipeline_count_slots(n_workers);
-    const uint64_t row_bytes = sizeof(step_span) + sizeof(step_context) + sizeof(infer_token) + 3 * sizeof(void *) +
-                               pipeline_residual_bytes(p, n_workers);
+    const uint64_t row_bytes = sizeof(step_span) + sizeof(step_context) + sizeof(infer_token) +
+                               3 * sizeof(void *) + pipeline_residual_bytes(p, n_workers);
     return (memory_overhead){.fixed = n_slots * 12 * CACHE_LINE, .per_row = n_slots * row_bytes};
 }
 
@@ -35463,11 +35884,12 @@ static bool pipeline_allocate(pending_step *slot, size_t n_rows, size_t residual
     slot->hidden = arena_reserve(a, n_rows, sizeof *slot->hidden, err);
     slot->step = (step){.spans = slot->spans,
                         .tokens = slot->tokens,
-.contexts = slot->contexts,
+                        .contexts = slot->contexts,
                         .logits = slot->logits,
                         .hidden = slot->hidden,
                         .residual = residual};
-    return residual && slot->spans && slot->drafts && slot->tokens && slot->contexts && slot->logits && slot->hidden;
+    return residual && slot->spans && slot->drafts && slot->tokens && slot->contexts &&
+           slot->logits && slot->hidden;
 }
 
 // The LM head is a stage of its own if workers run the last layers, or if a drafter reads the rows
@@ -36411,7 +36833,7 @@ static bool session_file_put_snapshots(infer_session *s, store_writer *w, int en
                                        infer_error *err) {
     const record_layout *layout = &s->model->records;
     const session_cursor *c = &s->cursor;
-    if (c->limits.is_recurrent && c->checkpoint > 0) {
+    if (c->limits.is_recurrent && c->checkpoint > 0 && cursor_can_rewind(c, c->checkpoint)) {
         record_header h = record_describe(layout, RECORD_CHECKPOINT, c->checkpoint, c->checkpoint);
         if (!session_file_put(s, w, h, TRANSFER_CHECKPOINT, err)) return false;
     }
@@ -36735,8 +37157,7 @@ static void step_add_span(pending_step *slot, infer_session *s, int n_rows, int 
         step_set_outputs(s, &span, slot->logits + st->n_outputs, slot->hidden + st->n_outputs);
     memcpy(slot->tokens + st->n_rows, s->tokens + span.position,
            (size_t)span.n_rows * sizeof *slot->tokens);
-    for (int i = 0, at = span.position - (NGRAM_MAX_SIZE - 1); at < span.position; i++, at++)
-        slot->contexts[st->n_spans].tokens[i] = at < 0 ? -1 : s->tokens[at];
+    slot->contexts[st->n_spans] = (step_context){s->tokens, s->cursor.n_tokens};
     s->n_candidates = s->model->tp_group ? s->request.n_candidates : 0;
     if (span.n_outputs > 0) step_add_candidates(st, s->n_candidates);
     s->request.n_draft = 0;
