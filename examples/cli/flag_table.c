@@ -41,6 +41,11 @@ const cli_options flag_defaults = {
     .cache_mebibytes = 8192,
     .timeout = 120,
     .keep_alive = 10,
+    .metrics = true,
+    .slots = true,
+    .models_max = 4,
+    .models_autoload = true,
+    .sleep_idle_seconds = -1,
 };
 
 #define AT(field) RANGE(field, 0, 0)
@@ -79,10 +84,12 @@ const flag flag_table[] = {
     {"--tokens", "FILE", FOR_LOGITS, FLAG_TEXT, "decimal token ids; - is stdin", AT(tokens)},
     {"-o --output --outfile", "FILE", FOR_LOGITS | FOR_CONVERT, FLAG_TEXT, "the file to write",
      AT(output)},
-    {"--type --outtype", "bf16|f16|q8_0", FOR_CONVERT, FLAG_CHOICE, "the weights' format (bf16)",
-     AT(type)},
+    {"--type --outtype", "bf16|f16|q8_0|q6_k|q5_k_m|q4_k_m|iq4_xs|q4_0", FOR_CONVERT, FLAG_CHOICE,
+     "the weights' format (bf16)", AT(type)},
     {"--chunks", "N", FOR_PERPLEXITY, FLAG_INT, "most chunks to score (-1: all)",
      RANGE(n_chunks, -1, INT_MAX)},
+    {"--kl-model", "FILE", FOR_PERPLEXITY, FLAG_TEXT,
+     "also print the KL divergence from this model", AT(kl_base)},
 
     {HEADING("Server")},
     {"--host", "ADDRESS", FOR_SERVE, FLAG_TEXT,
@@ -103,6 +110,24 @@ const flag flag_table[] = {
      "for a client to send or to read; replies take their time (120)", RANGE(timeout, 0.01, 1e9)},
     {"--keep-alive", "SECONDS", FOR_SERVE, FLAG_REAL, "the longest silence in a stream (10)",
      RANGE(keep_alive, 0.001, 1e9)},
+    {"--metrics", NULL, FOR_SERVE, FLAG_ON, "answer /metrics (the default)", AT(metrics)},
+    {"--no-metrics", NULL, FOR_SERVE, FLAG_OFF, "do not", AT(metrics)},
+    {"--slots", NULL, FOR_SERVE, FLAG_ON, "answer /slots (the default)", AT(slots)},
+    {"--no-slots", NULL, FOR_SERVE, FLAG_OFF, "do not", AT(slots)},
+
+    {HEADING("Several models")},
+    {"--models-dir", "FOLDER", FOR_SERVE, FLAG_TEXT, "serve the models in this folder",
+     AT(models_dir)},
+    {"--models-preset", "FILE", FOR_SERVE, FLAG_TEXT,
+     "serve those of this INI file, with its flags", AT(models_preset)},
+    {"--models-max", "N", FOR_SERVE, FLAG_INT, "most models loaded at once; 0: all that fit (4)",
+     RANGE(models_max, 0, INT_MAX)},
+    {"--models-autoload", NULL, FOR_SERVE, FLAG_ON,
+     "load a model when a request names it (the default)", AT(models_autoload)},
+    {"--no-models-autoload", NULL, FOR_SERVE, FLAG_OFF, "only when /models/load does",
+     AT(models_autoload)},
+    {"--sleep-idle-seconds", "SECONDS", FOR_SERVE, FLAG_REAL,
+     "unload a model that is idle this long (-1: never)", RANGE(sleep_idle_seconds, -1, 1e9)},
 
     {HEADING("Prompt cache")},
     {"-cram --cache-ram", "MIB", FOR_SERVE, FLAG_INT,
@@ -158,6 +183,14 @@ const flag flag_table[] = {
      AT(model)},
     {"-hf -hfr --hf-repo", "REPO", MODEL | FOR_WORKER, FLAG_TEXT,
      "OWNER/REPO[:QUANT] on Hugging Face", AT(hf_repo)},
+    {"-hff --hf-file", "FILE", MODEL | FOR_WORKER, FLAG_TEXT,
+     "this file of the repository, whatever QUANT says", AT(hf_file)},
+    {"-hft --hf-token", "TOKEN", MODEL | FOR_WORKER, FLAG_TEXT,
+     "for a gated repository (HF_TOKEN, or that of `hf auth login`)", AT(hf_token)},
+    {"--offline", NULL, MODEL | FOR_WORKER, FLAG_ON, "use only what is already downloaded",
+     AT(offline)},
+    {"--requantize-dense", "q8_0|q6_k|q5_k|q4_k|iq4_xs|q4_0", ENGINE, FLAG_CHOICE,
+     "requantize all but the experts as they load", AT(requantize)},
     {"-c --ctx-size", "N", REPLIES | FOR_INFO, FLAG_INT, "tokens of context (0: the most that fit)",
      RANGE(n_ctx, 0, MAX_TOKENS)},
     {"-c --ctx-size", "N", FOR_BENCH | FOR_LOGITS, FLAG_INT,
@@ -256,9 +289,6 @@ const flag flag_table[] = {
      NO_FIELD},
     {"-cb --cont-batching --no-webui --no-context-shift", NULL, FOR_SERVE, FLAG_FIXED, "",
      NO_FIELD},
-
-    {"--models-dir --models-preset", NULL, FOR_SERVE, FLAG_REFUSED,
-     "a server has one model; name it with -m FILE", NO_FIELD},
 };
 
 const size_t flag_count = LENGTH_OF(flag_table);

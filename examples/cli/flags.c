@@ -236,8 +236,14 @@ static bool merge_objects(cli_options *o, const char *name, const char **field, 
 static bool apply_string(const flag *f, const char *name, const char *text, cli_options *o,
                          infer_error *error) {
     const char **field = (const char **)((char *)o + f->offset);
-    if ((f->kind == FLAG_CHOICE || f->kind == FLAG_ONCE) && !has_word(f->value, text))
-        return WRONG(error, "%s takes %s, not '%s'", name, f->value, text);
+    if (f->kind == FLAG_CHOICE || f->kind == FLAG_ONCE) {
+        char *lower = string_format("%s", text);
+        for (char *c = lower; c && *c; c++) *c = (char)tolower((unsigned char)*c);
+        const char *typed = text;
+        if (!own_string(o, &text, lower, error)) return false;
+        if (!has_word(f->value, text))
+            return WRONG(error, "%s takes %s, not '%s'", name, f->value, typed);
+    }
     if (*field && f->kind == FLAG_ONCE && strcmp(*field, text) != 0)
         return WRONG(error, "%s takes one of %s, not both %s and %s", name, f->value, *field, text);
     if (*field && f->kind == FLAG_JOINED)
@@ -302,8 +308,10 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
         const char *message;
     } rules[] = {
         {~(FOR_INFO | FOR_CONVERT | FOR_WORKER | FOR_TEMPLATE),
-         !o->model && !o->hf_repo && !o->tune, "name a model with -m FILE or -hf OWNER/REPO"},
+         !o->model && !o->hf_repo && !o->tune && !o->models_dir && !o->models_preset,
+         "name a model with -m FILE or -hf OWNER/REPO"},
         {~0U, o->model && o->hf_repo, "give -m or -hf, not both"},
+        {~0U, o->hf_file && !o->hf_repo, "-hff names a file of the repository that -hf names"},
         {~0U, o->prompt && o->file, "give -p or -f, not both"},
         {~0U, o->raw && (o->system_prompt || has_template || o->chat_template_kwargs),
          "--raw uses no template, so it takes neither -sys nor the --chat-template flags"},
@@ -435,6 +443,29 @@ void flags_free(cli_options *options) {
     buffer_free(&options->made);
     buffer_free(&options->varying);
     buffer_free(&options->biases);
+}
+
+// ---- Preset files
+
+bool flags_lookup(const char *key, flag_spelling *spelling) {
+    char name[64];
+    bool is_variable = string_starts(key, "LLAMA_ARG_");
+    snprintf(name, sizeof name, "--%s", is_variable ? key + strlen("LLAMA_ARG_") : key);
+    for (char *c = name; *c; c++) {
+        if (*c == '_') *c = '-';
+        if (is_variable) *c = (char)tolower((unsigned char)*c);
+    }
+    const flag *f = find_flag(name, FOR_SERVE);
+    if (!f) f = find_flag(name + 1, FOR_SERVE);
+    if (!f) return false;
+    const char *first = strstr(f->names, "--");
+    *spelling = (flag_spelling){.takes_value = f->value != NULL};
+    snprintf(spelling->name, sizeof spelling->name, "%.*s", (int)strcspn(first, " "), first);
+    bool is_negative = string_starts(spelling->name, "--no-");
+    snprintf(spelling->opposite, sizeof spelling->opposite, "--%s%.40s", is_negative ? "" : "no-",
+             spelling->name + (is_negative ? 5 : 2));
+    if (!find_flag(spelling->opposite, FOR_SERVE)) spelling->opposite[0] = 0;
+    return true;
 }
 
 // ---- Help

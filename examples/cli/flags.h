@@ -41,6 +41,10 @@ typedef struct cli_options {
     int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch;
     bool mmap;
     double memory_limit;
+    const char *requantize; // a format's name in lower case
+
+    const char *hf_file, *hf_token;
+    bool offline;
 
     const char *speculation, *draft_model;
     int n_draft, n_draft_vocab; // after parsing, as the library takes them
@@ -59,6 +63,12 @@ typedef struct cli_options {
     text_list api_key_files;
     int n_parallel, max_queue, cache_mebibytes, snapshot_interval;
     double timeout, keep_alive;
+    bool metrics, slots;
+
+    const char *models_dir, *models_preset;
+    int models_max;
+    bool models_autoload;
+    double sleep_idle_seconds; // negative: never
 
     const char *prompt, *file, *system_prompt;
     const char *chat_template, *chat_template_file, *chat_template_kwargs, *reasoning;
@@ -80,7 +90,8 @@ typedef struct cli_options {
     int n_combinations; // in a bench sweep; these options are one combination
     buffer varying;     // the swept flags with their values here, such as "-t 4 -b 64"
 
-    const char *tokens, *output, *folder, *type;
+    const char *tokens, *output, *folder, *kl_base;
+    const char *type; // in lower case
     int n_chunks;
     bool bos, special, ids;
 
@@ -101,6 +112,16 @@ void flags_free(cli_options *options);
 // afterwards either way.
 bool flags_combination(cli_options *options, const cli_options *first, int index,
                        infer_error *error);
+
+typedef struct flag_spelling {
+    char name[48];     // the same for all of a flag's names, with its dashes, such as "--ctx-size"
+    char opposite[48]; // what says "false" if it takes no value; empty: leaving it out does
+    bool takes_value;
+} flag_spelling;
+
+// Finds the flag of serve that a key of a preset file stands for: a long or short name without its
+// dashes, or a LLAMA_ARG_ variable. Returns false if there is none.
+bool flags_lookup(const char *key, flag_spelling *spelling);
 
 // Lists the command's flags on stdout.
 void flags_print_help(unsigned command);
