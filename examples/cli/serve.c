@@ -3,6 +3,8 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/format.h"
+#include "cli/route.h"
+#include "cli/routed.h"
 #include "cli/sampling.h"
 #include "cli/serve_memory.h"
 #include "common/disk.h"
@@ -48,6 +50,10 @@ static void announce(const server *s, const service *offered, const server_limit
     note("%d request%s at once, each with a context of %d; replies are parsed as %s",
          info->n_sessions, info->n_sessions == 1 ? "" : "s", info->n_ctx,
          dialect_name(offered->format->dialect));
+    if (routed_is_model()) {
+        routed_report_loaded();
+        return;
+    }
     if (server_is_exposed(s))
         note("warning: anyone who can reach %s may use the model; see --api-key",
              server_address(s));
@@ -80,37 +86,58 @@ static bool serve(server *s, infer_model *model, const cli_format *format,
     return server_run(s, error);
 }
 
-bool command_serve(const cli_options *options, infer_error *error) {
-#ifdef M_MMAP_THRESHOLD
-    // By default glibc raises the mmap threshold over time, and each thread's malloc arena then
-    // keeps the large blocks that it has freed.
-    mallopt(M_MMAP_THRESHOLD, 128 << 10);
-#endif
-    buffer keys = {0};
+// With `orders`, the model is one of a router's.
+static bool serve_model(const cli_options *options, server_options wanted,
+                        const control_orders *orders, infer_error *error) {
     cli_format format = {0};
-    bool ok = api_keys_read(&keys, options, error) && check_setup(&format, options, error);
-    server_options wanted = {
-        .host = options->host,
-        .port = options->port,
-        .keys = keys.data,
-        .origins = options->origins,
-        .timeout = options->timeout,
-        .keep_alive = options->keep_alive,
-        .log = show_log,
-        .user = (void *)options,
-    };
+    server_limits limits;
+    cli_options for_model = *options;
+    bool ok = check_setup(&format, options, error) &&
+              (!orders || routed_plan(&limits, &for_model, orders, error));
+    if (orders) routed_attach(&wanted, stop);
     server *s = ok ? server_new(&wanted, error) : NULL;
     running = s;
     termination_catch(stop);
-    server_limits limits;
-    cli_options for_model = *options;
-    ok = s && serve_memory_divide(&limits, &for_model, error);
+    ok = s && (orders || serve_memory_divide(&limits, &for_model, false, error));
     infer_model *model = ok ? load_model(&for_model, INFER_LOAD_ALL, 0, error) : NULL;
     ok = model ? serve(s, model, &format, options, &limits, error) : s && interrupt_pending(NULL);
     running = NULL;
     server_free(s);
     infer_model_free(model);
     format_close(&format);
+    return ok;
+}
+
+bool command_serve(const cli_options *options, infer_error *error) {
+#ifdef M_MMAP_THRESHOLD
+    // By default glibc raises the mmap threshold over time, and each thread's malloc arena then
+    // keeps the large blocks that it has freed.
+    mallopt(M_MMAP_THRESHOLD, 128 << 10);
+#endif
+    server_options wanted = {
+        .host = options->host,
+        .port = options->port,
+        .origins = options->origins,
+        .timeout = options->timeout,
+        .keep_alive = options->keep_alive,
+        .log = show_log,
+        .user = (void *)options,
+    };
+    if (routed_is_model()) {
+        control_orders orders;
+        cli_options ordered = *options;
+        return routed_take_orders(&orders, &ordered, error) &&
+               serve_model(&ordered, wanted, &orders, error);
+    }
+    buffer keys = {0};
+    bool ok = api_keys_read(&keys, options, error);
+    wanted.keys = keys.data;
+    if (!options->model)
+        ok = ok && route_models(options, wanted, NULL, error);
+    else if (options->sleep_idle_seconds >= 0) // a model sleeps by ending its process
+        ok = ok && route_models(options, wanted, model_name(options), error);
+    else
+        ok = ok && serve_model(options, wanted, NULL, error);
     buffer_free(&keys);
     return ok;
 }

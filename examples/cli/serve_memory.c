@@ -21,7 +21,8 @@ static server_room find_room(const infer_model_info *plan, const cli_options *op
     return room;
 }
 
-bool serve_memory_divide(server_limits *limits, cli_options *options, infer_error *error) {
+bool serve_memory_divide(server_limits *limits, cli_options *options, bool is_shared,
+                         infer_error *error) {
     const bool may_shorten = !options->n_ctx;
     for (;;) {
         // A prompt cache without a limit takes all that the plan leaves, and so measures it.
@@ -33,7 +34,9 @@ bool serve_memory_divide(server_limits *limits, cli_options *options, infer_erro
         const infer_model_info *info = infer_model_describe(plan);
         uint64_t memory = info->memory_limit;
         int n_ctx = info->n_ctx;
-        bool fits = limits_choose(limits, plan, find_room(info, options), error);
+        server_room room = find_room(info, options);
+        room.is_shared = is_shared;
+        bool fits = limits_choose(limits, plan, room, error);
         infer_model_free(plan);
         if (may_shorten && n_ctx > SHORT_CONTEXT && (!fits || limits->is_cramped)) {
             options->n_ctx = n_ctx / 4 * 3;

@@ -5,7 +5,9 @@
 #include "cli/flags.h"
 #include "server/limits.h"
 
-// Sets the server's `limits`, and changes `options` so that the model keeps to the rest.
-bool serve_memory_divide(server_limits *limits, cli_options *options, infer_error *error);
+// Sets the server's `limits`, and changes `options` so that the model keeps to the rest. With
+// `is_shared`, the server leaves more of it to other models.
+bool serve_memory_divide(server_limits *limits, cli_options *options, bool is_shared,
+                         infer_error *error);
 
 #endif

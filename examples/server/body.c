@@ -74,6 +74,10 @@ static bool read_text(connection *c, allowance *a, size_t *share, buffer *text, 
            connection_read_body(c, text, refused);
 }
 
+bool body_read_text(connection *c, allowance *a, size_t *share, buffer *text, refusal *refused) {
+    return read_text(c, a, share, text, refused) && set_share(a, share, text->size, refused);
+}
+
 json *body_read(connection *c, allowance *a, size_t *share, refusal *refused) {
     buffer text = {0};
     bool ok = read_text(c, a, share, &text, refused);

@@ -20,6 +20,9 @@ typedef struct allowance {
 // taken of the allowance, and must be given back once the request is freed.
 json *body_read(connection *c, allowance *a, size_t *share, refusal *refused);
 
+// Reads the body into an empty buffer without parsing it. The share is as for body_read.
+bool body_read_text(connection *c, allowance *a, size_t *share, buffer *text, refusal *refused);
+
 // Adds to the share what the request holds while it waits for its answer.
 bool body_take_more(allowance *a, size_t *share, size_t bytes, refusal *refused);
 void body_give_back(allowance *a, size_t share);

@@ -61,7 +61,7 @@ bool connection_read_head(connection *c, refusal *refused) {
     return ok;
 }
 
-static void send_all(connection *c, const char *bytes, size_t size) {
+void connection_send(connection *c, const char *bytes, size_t size) {
     double deadline = seconds_now() + c->timeout;
     while (size && !c->is_lost) {
         ssize_t sent = send(c->socket, bytes, size, MSG_NOSIGNAL);
@@ -76,7 +76,7 @@ static void send_all(connection *c, const char *bytes, size_t size) {
 
 bool connection_read_body(connection *c, buffer *body, refusal *refused) {
     static const char go_on[] = "HTTP/1.1 100 Continue\r\n\r\n";
-    if (c->head.expects_continue && !c->head.is_old) send_all(c, go_on, strlen(go_on));
+    if (c->head.expects_continue && !c->head.is_old) connection_send(c, go_on, strlen(go_on));
     c->has_body_left = !http_read_body(&c->reader, &c->head, body, refused);
     return !c->has_body_left;
 }
@@ -92,7 +92,7 @@ static void probe(connection *c) {
         buffer_add_string(&comment, ":\n\n");
         connection_send_events(c, &comment);
     } else if (RESPONSE_START[c->n_sent_ahead]) {
-        send_all(c, &RESPONSE_START[c->n_sent_ahead++], 1);
+        connection_send(c, &RESPONSE_START[c->n_sent_ahead++], 1);
     }
 }
 
@@ -142,7 +142,7 @@ static void add_head(buffer *out, connection *c, int status) {
 
 static void send_and_free(connection *c, buffer *out) {
     c->is_lost |= out->failed;
-    send_all(c, out->data, out->size);
+    connection_send(c, out->data, out->size);
     buffer_free(out);
 }
 

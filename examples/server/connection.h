@@ -27,6 +27,9 @@ bool connection_await(connection *c);
 bool connection_read_head(connection *c, refusal *refused);
 bool connection_read_body(connection *c, buffer *body, refusal *refused);
 
+// Sends bytes as they are, with no framing.
+void connection_send(connection *c, const char *bytes, size_t size);
+
 // A whole response. The body is JSON, or NULL.
 void connection_respond(connection *c, int status, const buffer *body);
 void connection_respond_text(connection *c, const buffer *body); // plain text, with the status 200

@@ -62,7 +62,9 @@ static bool parse_request_line(http_head *h, char *line, refusal *refused) {
     if (!version || target == line || target[1] != '/' || strchr(line, '\t'))
         return REFUSE(refused, 400, "the first line is not METHOD /PATH HTTP/1.1");
     *target++ = *version++ = '\0';
-    target[strcspn(target, "?")] = '\0';
+    char *mark = target + strcspn(target, "?");
+    h->query = *mark ? mark + 1 : "";
+    *mark = '\0';
     h->method = line;
     h->path = target;
     h->is_last = h->is_old = strcmp(version, "HTTP/1.0") == 0;

@@ -20,6 +20,7 @@ typedef struct http_reader {
 // Strings point into `text`, hold no control characters, and are NULL for an absent header.
 typedef struct http_head {
     const char *method, *path; // without the query
+    const char *query;         // what follows the "?" as it came, or ""
     const char *authorization, *api_key, *origin, *wanted_headers;
     size_t body_size; // or the most that it may have, if it is chunked
     bool is_chunked, expects_continue;

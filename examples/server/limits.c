@@ -69,7 +69,7 @@ static bool measure_fixed(uint64_t *bytes, const infer_model *model, int n_ctx,
 }
 
 // Requests get what is unused, or a quarter of the room, or enough for one that fills the context:
-// whichever is most.
+// whichever is most. Of a room that is shared they get 1/32, or enough for that one.
 bool limits_choose(server_limits *limits, const infer_model *model, server_room room,
                    infer_error *error) {
     uint64_t fixed;
@@ -82,6 +82,7 @@ bool limits_choose(server_limits *limits, const infer_model *model, server_room 
                        (double)room.most / (1 << 20), (double)limits->total_bytes / (1 << 20));
     uint64_t needed = (uint64_t)BODY_PER_TOKEN * (uint64_t)room.n_ctx;
     uint64_t share = larger(room.unused, fixed + (room.most - fixed) / 4);
+    if (room.is_shared) share = fixed + (room.most - fixed) / 32;
     for (size_t body = LEAST_BODY; body <= HTTP_MAX_BODY; body += LEAST_BODY) {
         server_limits next = limits_for_body(body, fixed);
         bool is_needed = limits->body_bytes < needed;

@@ -21,6 +21,7 @@ typedef struct server_room {
     uint64_t most;   // if the prompt cache, and a context that was not fixed, give way entirely
     uint64_t unused; // if they do not give way at all
     int n_ctx;       // the longest that the context may be
+    bool is_shared;  // other models can use what this one leaves
 } server_room;
 
 // Chooses limits that fit the room, or fails if the smallest do not. The model need only be

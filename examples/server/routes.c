@@ -199,7 +199,7 @@ static bool serve_models(exchange *x) {
 static bool serve_setup(exchange *x) {
     socket_address reached = socket_own_address(x->connection->socket);
     setup_facts facts = {reached.text, infer_model_describe(x->service->model)->n_ctx,
-                         x->router->options.keys != NULL};
+                         x->router->options.keys != NULL, "local"};
     buffer body = {0};
     if (!setup_write(&body, x->item, &facts))
         return REFUSE(&x->refused, 404, "there are commands for " SETUP_AGENTS ", not %.100s",
@@ -261,6 +261,7 @@ static const struct route *find_route(exchange *x, const char *path) {
 static bool dispatch(exchange *x) {
     const http_head *h = &x->connection->head;
     const struct route *found = find_route(x, h->path);
+    server_front *front = x->router->options.front;
     if (!check_origin(x)) return false;
     if (!found)
         return REFUSE(&x->refused, 404,
@@ -271,6 +272,9 @@ static bool dispatch(exchange *x) {
         connection_respond(x->connection, 204, NULL);
         return true;
     }
+    if (front)
+        return (found->serve == serve_health || check_key(x)) &&
+               front->serve(front, x->connection, found->method, x->is_working, &x->refused);
     if (strcmp(strcmp(h->method, "HEAD") == 0 ? "GET" : h->method, found->method) != 0)
         return REFUSE(&x->refused, 405, "%s takes %s", h->path, found->method);
     return (found->serve == serve_health || check_key(x)) &&
@@ -295,7 +299,7 @@ static void refuse(exchange *x) {
     infer_error line; // for its care with control characters
     failure_set(&line, INFER_OK, "%.100s: %s", c->head.path ? c->head.path : "a request",
                 x->refused.cause.message);
-    if (x->service) say(x, INFER_LOG_NOTICE, "%s", line.message);
+    if (x->service || x->router->options.front) say(x, INFER_LOG_NOTICE, "%s", line.message);
 }
 
 void routes_serve(router *r, connection *c, atomic_bool *is_working) {

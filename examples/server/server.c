@@ -92,7 +92,9 @@ static client *find_room(server *s) {
 }
 
 static void accept_client(server *s) {
-    int socket = accept4(s->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    const server_options *options = &s->router.options;
+    int socket = options->accept ? options->accept(s->listener)
+                                 : accept4(s->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (socket < 0) {
         if (errno == EMFILE || errno == ENFILE) poll(NULL, 0, 100); // it would fail again at once
         return;
@@ -168,11 +170,12 @@ server *server_new(const server_options *options, infer_error *error) {
     s->router.options = *options;
     pthread_mutex_init(&s->router.rendering, NULL);
     pthread_mutex_init(&s->router.rendering_short, NULL);
-    s->listener = -1;
-    s->n_clients = count_affordable(LIMITS_LEAST_CLIENTS);
+    s->listener = options->accept ? options->listener : -1;
+    s->n_clients =
+        count_affordable(options->front ? options->front->n_clients : LIMITS_LEAST_CLIENTS);
     s->wake = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     s->is_accepting = (s->wake >= 0 || FAILURE_ERRNO(error, "cannot start the server")) &&
-                      listen_on(s, options->host, options->port, error) &&
+                      (options->accept || listen_on(s, options->host, options->port, error)) &&
                       (pthread_create(&s->acceptor, NULL, accept_clients, s) == 0 ||
                        FAILURE(error, INFER_ERROR_SYSTEM, "cannot start the server's thread"));
     if (s->is_accepting) return s;

@@ -3,12 +3,24 @@
 #ifndef SERVER_H
 #define SERVER_H
 
+#include "server/connection.h"
 #include "server/limits.h"
 #include "server/service.h"
+
+#include <stdatomic.h>
 
 enum { SERVER_MAX_SLOTS = 64, SERVER_MAX_QUEUE = 64 };
 
 typedef struct server server;
+
+// Answers in place of a model, once a request's origin and key are checked. `usual_method` is
+// the one that a model's server takes on that path. The hook sets `is_working` when the request is
+// whole.
+typedef struct server_front {
+    bool (*serve)(struct server_front *front, connection *c, const char *usual_method,
+                  atomic_bool *is_working, refusal *refused);
+    int n_clients;
+} server_front;
 
 // Strings must outlive the server.
 typedef struct server_options {
@@ -20,6 +32,13 @@ typedef struct server_options {
     double keep_alive;   // the longest silence in a stream
     infer_log_hook *log; // called from many threads
     void *user;
+
+    server_front *front; // NULL: server_load gives it a model
+
+    // With `accept`, the server has no address. That gives it a connection, or -1, whenever
+    // `listener` can be read. The server closes both.
+    int (*accept)(int listener);
+    int listener;
 } server_options;
 
 server *server_new(const server_options *options, infer_error *error);

@@ -7,7 +7,8 @@
 typedef struct setup_facts {
     const char *address; // "HOST:PORT", in numbers
     int n_ctx;
-    bool needs_key; // the commands then take it from the variable INFER_API_KEY
+    bool needs_key;    // the commands then take it from the variable INFER_API_KEY
+    const char *model; // a name that needs no quoting in a shell or in JSON
 } setup_facts;
 
 // Appends one agent's command, or with "" all of them. Returns false if there is no such agent.

@@ -50,7 +50,8 @@ layer examples/chat common infer_chat.h
 layer examples/convert common
 layer examples/hub common convert
 layer examples/server common chat
-layer examples/cli common chat convert hub server
+layer examples/router common server
+layer examples/cli common chat convert hub server router
 
 lists_every_folder() {
     echo "$LAYERS" | cut -d ' ' -f 1 | sort >"$TMP/listed" && ls src | sort | diff - "$TMP/listed"

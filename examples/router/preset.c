@@ -1,0 +1,64 @@
+// preset.c: cuts the file into lines in place. Values have no quotes or escapes.
+#include "router/preset.h"
+
+#include "common/disk.h"
+#include "common/text.h"
+
+#include <string.h>
+
+enum { PRESET_MAX_BYTES = 1 << 20 };
+
+static char *trim(char *text) {
+    text += strspn(text, " \t");
+    for (size_t size = strlen(text); size && strchr(" \t", text[size - 1]);) text[--size] = '\0';
+    return text;
+}
+
+// A comment starts with ; or #, at the start of the text or after a blank.
+static char *without_comment(char *text) {
+    char *at = text;
+    while (*at && !(strchr(";#", *at) && (at == text || strchr(" \t", at[-1])))) at++;
+    *at = '\0';
+    return trim(text);
+}
+
+static bool parse_heading(preset_line *line, char *text) {
+    char *end = strchr(text, ']');
+    if (!end || *without_comment(end + 1)) return false;
+    *end = '\0';
+    *line = (preset_line){.section = trim(text + 1), .number = line->number};
+    return *line->section != '\0';
+}
+
+static bool parse_setting(preset_line *line, char *text) {
+    char *equals = strchr(without_comment(text), '=');
+    if (!equals || equals == text) return false;
+    *equals = '\0';
+    line->key = trim(text);
+    line->value = trim(equals + 1);
+    return true;
+}
+
+bool preset_read(preset *p, const char *path, infer_error *error) {
+    if (!text_read_file(&p->text, path, PRESET_MAX_BYTES, error) ||
+        !text_check(&p->text, path, error))
+        return false;
+    preset_line line = {.section = ""};
+    for (char *rest = p->text.data; rest;) {
+        char *text = trim(strsep(&rest, "\n"));
+        line.number++;
+        if (!*text || strchr(";#", *text)) continue;
+        if (!(*text == '[' ? parse_heading(&line, text) : parse_setting(&line, text)))
+            return FAILURE(error, INFER_ERROR_FORMAT, "%s, line %d is not [NAME] or KEY = VALUE",
+                           path, line.number);
+        buffer_add(&p->entries, &line, sizeof line);
+    }
+    p->lines = (const preset_line *)p->entries.data;
+    p->n_lines = p->entries.size / sizeof line;
+    return !p->entries.failed || FAILURE_MEMORY(error);
+}
+
+void preset_free(preset *p) {
+    buffer_free(&p->text);
+    buffer_free(&p->entries);
+}
