@@ -96,7 +96,7 @@ $(call program_of,$(TEST_PROGRAMS)): $(BUILD)/libsupport.a $(BUILD)/libcli.a $(B
 SHIMMED_TESTS = bench_stored_experts test_vulkan test_vulkan_experts test_vulkan_faults test_vulkan_trial test_drafters test_reuse test_speculation test_stored_state
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): private LINK += $(if $(VULKAN),-Xlinker --wrap=driver_open -Xlinker --wrap=dlopen)
 $(SHIMMED_TESTS:%=$(BUILD)/tests/%): $(BUILD)/tests/support/vulkan_shim.o
-$(BUILD)/tests/test_hub $(BUILD)/tests/test_download: private LINK += -Xlinker --wrap=nanosleep
+$(BUILD)/tests/test_hub $(BUILD)/tests/test_download $(BUILD)/tests/test_caches: private LINK += -Xlinker --wrap=nanosleep
 $(BUILD)/tests/bench_stored_experts: private LINK += $(if $(VULKAN),-Xlinker --wrap=gpu_finish_pass)
 $(BUILD)/tests/test_chat: private LINK += $(patsubst %,-Xlinker --wrap=%,malloc calloc realloc)
 $(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=all_reduce_pack

@@ -269,7 +269,7 @@ static bool run_combination(const cli_options *first, int index, int *n_rows, in
     char *fetched = NULL;
     bool ok = flags_combination(&options, first, index, error) && scheduling_apply(&options, error);
     if (ok && options.hf_repo) {
-        fetched = load_fetch(options.hf_repo, error);
+        fetched = load_fetch(&options, error);
         options.model = fetched;
     }
     ok = ok && options.model && run_tests(&options, n_rows, error);

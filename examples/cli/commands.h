@@ -12,7 +12,7 @@ command_function command_run, command_chat, command_bench, command_logits, comma
     command_serve;
 
 // Gets the model that -hf names. Returns its path, for the caller to free.
-char *load_fetch(const char *repo, infer_error *error);
+char *load_fetch(const cli_options *options, infer_error *error);
 
 // Loads options->model. `n_needed` is the context that the command will fill, or 0 if it cannot
 // tell. With INFER_LOAD_ALL it also prints the kernel tier, the threads and the memory budget.

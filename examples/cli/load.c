@@ -26,8 +26,13 @@ static void report_load(void *user, const char *worker, uint64_t done, uint64_t 
     report_fetch(user, label, done, total);
 }
 
-char *load_fetch(const char *repo, infer_error *error) {
-    char *path = hub_fetch(repo, report_fetch, NULL, error);
+char *load_fetch(const cli_options *options, infer_error *error) {
+    hub_request request = {.spec = options->hf_repo,
+                           .file = options->hf_file,
+                           .token = options->hf_token,
+                           .is_offline = options->offline,
+                           .progress = report_fetch};
+    char *path = hub_fetch(&request, error);
     progress_end();
     return path;
 }

@@ -78,7 +78,7 @@ static int dispatch(const command *c, int argc, char **argv) {
     } else if (!scheduling_apply(&options, &error)) {
         status = finish(false, &error);
     } else if (options.hf_repo) {
-        char *path = load_fetch(options.hf_repo, &error);
+        char *path = load_fetch(&options, &error);
         options.model = path;
         status = finish(path && c->function(&options, &error), &error);
         free(path);

@@ -8,6 +8,7 @@
 #include "cli/sampling.h"
 #include "cli/serve_memory.h"
 #include "common/disk.h"
+#include "hub/hub.h"
 #include "server/http_reader.h"
 #include "server/server.h"
 #include "server/setup.h"
@@ -34,6 +35,8 @@ static bool check_setup(cli_format *format, const cli_options *options, infer_er
 static const char *model_name(const cli_options *options) {
     if (options->alias) return options->alias;
     if (options->hf_repo) return options->hf_repo;
+    static hub_name origin;
+    if (hub_find_origin(options->model, &origin)) return origin.text;
     const char *slash = strrchr(options->model, '/');
     return slash ? slash + 1 : options->model;
 }

@@ -1,6 +1,7 @@
 // download.c: a download grows as NAME.part, and becomes NAME when it is whole and has the listed
 // hash. NAME.id holds that hash, so bytes of two versions of a file are never joined. NAME.checked
-// holds the size and the times that NAME had when its hash was found to be right.
+// holds the size and the times that NAME had when its hash was found to be right. NAME may
+// also be a link to another program's copy, which is never written to.
 #include "hub/download.h"
 
 #include "common/disk.h"
@@ -8,6 +9,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
@@ -81,25 +83,39 @@ static bool discard_damaged(const hashed_file *f, infer_error *error) {
                    f->listed->path);
 }
 
-bool download_verify(const remote *r, const char *folder, const char *name, infer_error *error) {
-    listed_file listed = {0};
-    snprintf(listed.path, sizeof listed.path, "%s", name);
-    snprintf(listed.id, sizeof listed.id, "%s", read_record(folder, name, ".id").text);
-    if (!listed_has_sha256(&listed)) return true;
-
-    hashed_file f = {r, &listed, disk_join(folder, name, ""), .hash = sha256_start()};
-    f.fd = open(f.path.text, O_RDONLY | O_CLOEXEC);
-    if (f.fd < 0) return FAILURE_ERRNO(error, "cannot open %s", f.path.text);
+// Hashes the file unless `name`.checked describes it as it is. A wrong hash is INFER_ERROR_FORMAT.
+static bool verify(hashed_file *f, const char *folder, const char *name, infer_error *error) {
+    if (!listed_has_sha256(f->listed)) return true;
+    f->fd = open(f->path.text, O_RDONLY | O_CLOEXEC);
+    if (f->fd < 0) return FAILURE_ERRNO(error, "cannot open %s", f->path.text);
     struct stat status;
-    bool ok = fstat(f.fd, &status) == 0 || FAILURE_ERRNO(error, "cannot read %s", f.path.text);
+    bool ok = fstat(f->fd, &status) == 0 || FAILURE_ERRNO(error, "cannot read %s", f->path.text);
     if (ok &&
         strcmp(read_record(folder, name, ".checked").text, describe_file(&status).text) != 0) {
-        listed.size = (uint64_t)status.st_size;
-        ok = hash_contents(&f, error) && (is_sound(&f) || discard_damaged(&f, error));
-        if (ok) mark_checked(folder, name, &status);
+        ok = hash_contents(f, error) &&
+             (is_sound(f) || FAILURE(error, INFER_ERROR_FORMAT,
+                                     "%s does not have the SHA-256 that it should", f->path.text));
+        if (ok && disk_make_folders(folder, NULL)) mark_checked(folder, name, &status);
     }
-    close(f.fd);
+    close(f->fd);
     return ok;
+}
+
+bool download_verify(const remote *r, const char *folder, const char *name, infer_error *error) {
+    const disk_path path = disk_join(folder, name, "");
+    listed_file listed = {.size = (uint64_t)disk_file_size(path.text)};
+    snprintf(listed.path, sizeof listed.path, "%s", name);
+    listed_set_id(&listed, read_record(folder, name, ".id").text);
+    hashed_file f = {r, &listed, path, .hash = sha256_start()};
+    return verify(&f, folder, name, error) ||
+           (error->code == INFER_ERROR_FORMAT && discard_damaged(&f, error));
+}
+
+bool download_verify_copy(const remote *r, const char *folder, const listed_file *file,
+                          const char *path, infer_error *error) {
+    hashed_file f = {r, file, .hash = sha256_start()};
+    snprintf(f.path.text, sizeof f.path.text, "%s", path);
+    return verify(&f, folder, file->id, error);
 }
 
 // ---- Downloading
@@ -144,6 +160,20 @@ static bool download_file(remote *r, const listed_file *file, const char *folder
     return ok;
 }
 
+// Links to another program's copy of the file, if there is a sound one. A file without a SHA-256 is
+// small, and is downloaded if it can be.
+static bool borrow_file(const remote *r, const listed_file *file, const char *folder) {
+    disk_path copy, link = disk_join(folder, file->name, "");
+    if (!(listed_has_sha256(file) || r->is_offline) || !foreign_find_copy(&r->foreign, file, &copy))
+        return false;
+    char *target = realpath(copy.text, NULL);
+    bool ok = target && symlink(target, link.text) == 0 &&
+              download_verify(r, folder, file->name, &(infer_error){0});
+    free(target);
+    if (!ok) unlink(link.text);
+    return ok;
+}
+
 // Removes what is damaged or left of another version, and adds up the bytes still to come.
 static bool prepare_file(const remote *r, const listed_file *file, const char *folder,
                          uint64_t *missing, infer_error *error) {
@@ -157,11 +187,14 @@ static bool prepare_file(const remote *r, const listed_file *file, const char *f
     // Without a SHA-256, damage to a partial file would go unnoticed.
     int64_t kept = is_same && listed_has_sha256(file) ? disk_file_size(part.text) : 0;
     if (kept < 0 || (uint64_t)kept > file->size) kept = 0;
+    if (!remove_file(whole.text, error)) return false;
+    if (!kept && !(remove_file(part.text, error) &&
+                   disk_write_text(disk_join(folder, file->name, ".id").text, file->id, error)))
+        return false;
+    if (borrow_file(r, file, folder)) return remove_file(part.text, error);
     uint64_t rest = file->size - (uint64_t)kept;
     *missing = rest > UINT64_MAX - *missing ? UINT64_MAX : *missing + rest;
-    if (!remove_file(whole.text, error)) return false;
-    return kept || (remove_file(part.text, error) &&
-                    disk_write_text(disk_join(folder, file->name, ".id").text, file->id, error));
+    return true;
 }
 
 bool download_files(remote *r, const listing *files, const char *folder, uint64_t spare_bytes,

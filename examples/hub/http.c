@@ -203,8 +203,8 @@ bool http_get(http_response *r, const http_site *site, const char *url, const ch
               infer_error *error) {
     *r = (http_response){.curl_errors = -1};
     if (site->token && !is_plain(site->token))
-        return FAILURE(error, INFER_ERROR_ARGUMENT,
-                       "HF_TOKEN holds a line break, a space or a quote");
+        return FAILURE(error, INFER_ERROR_ARGUMENT, "%s holds a line break, a space or a quote",
+                       site->token_source);
     if (!resolve(r, site->url, url, error)) return false;
     for (int i = 0; i <= MAX_REDIRECTS; i++) {
         if (!request(r, site, range, error)) return false;

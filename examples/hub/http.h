@@ -10,6 +10,7 @@
 typedef struct http_site {
     const char *url;   // http:// or https://
     const char *token; // NULL, or sent to the scheme, host and port of `url` and nowhere else
+    const char *token_source; // for messages: the flag, variable or file that gave the token
 } http_site;
 
 typedef struct http_response {

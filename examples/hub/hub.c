@@ -1,6 +1,7 @@
 // hub.c: chooses a model, and keeps the cache. CACHE/OWNER/REPO holds finished GGUF files, which
 // are found again by name and with no request; ".default", the name that a spec without a QUANT
 // stands for; and ".lock". Names only give the order in which files are tried, and headers decide.
+// Other programs' caches come after infer's own, and the site comes last.
 #include "hub/hub.h"
 
 #include "common/disk.h"
@@ -8,6 +9,7 @@
 #include "convert/safetensors.h"
 #include "hub/download.h"
 #include "hub/probe.h"
+#include "hub/settings.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -19,6 +21,7 @@
 #include <unistd.h>
 
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-"
+#define FAVOURITE "Q4_K_M" // no file of a repository could be a better default
 #define DEFAULT_CONVERSION "q8_0"
 
 enum { MAX_NAME = 96 };
@@ -26,21 +29,23 @@ enum { MAX_NAME = 96 };
 typedef struct fetch {
     remote remote;
     char repository[2 * MAX_NAME + 2];
-    const char *quant; // may be NULL
-    buffer endpoint;
+    const char *quant, *file, *token; // each may be NULL
+    site_strings site_strings;
     disk_path folder;
     listing files;       // of the repository
     listing wanted;      // the parts of the model that is being tried, or the files to convert
     infer_error refusal; // of the first file that was tried in vain, if there was one
+
+    // The parts of a sound copy on disk that cannot run, and why not. The site need not be asked
+    // for the headers of the same files.
+    listing unfit;
+    infer_error unfit_cause;
+
+    const foreign_cache *source; // the other program's cache that is being tried
     disk_path result;
 } fetch;
 
-// ---- Settings
-
-static const char *setting(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
+// ---- The request
 
 // The character after the name that `text` starts with, or NULL if it starts with none.
 static const char *skip_name(const char *text) {
@@ -57,8 +62,10 @@ static bool parse_spec(fetch *f, const char *spec, infer_error *error) {
                        "\"%.200s\" is not of the form OWNER/REPO or OWNER/REPO:QUANT", spec);
     memcpy(f->repository, spec, (size_t)(colon - spec));
     f->remote.repository = f->repository;
-    f->quant = *colon ? colon + 1 : NULL;
-    return true;
+    f->quant = *colon && !f->file ? colon + 1 : NULL;
+    return !f->file || string_ends(f->file, ".gguf") ||
+           FAILURE(error, INFER_ERROR_ARGUMENT, "\"%.200s\" is not the name of a GGUF file",
+                   f->file);
 }
 
 static bool locate_cache(fetch *f, infer_error *error) {
@@ -66,48 +73,41 @@ static bool locate_cache(fetch *f, infer_error *error) {
            FAILURE(error, INFER_ERROR_ARGUMENT, "there is no cache folder; set INFER_CACHE");
 }
 
-static bool locate_site(fetch *f, infer_error *error) {
-    const char *url = setting("HF_ENDPOINT");
-    if (!url) url = "https://huggingface.co";
-    if (!string_starts(url, "https://") && !string_starts(url, "http://"))
-        return FAILURE(error, INFER_ERROR_ARGUMENT,
-                       "HF_ENDPOINT is \"%.200s\"; it must start with https:// or http://", url);
-    size_t size = strlen(url);
-    while (url[size - 1] == '/') size--;
-    buffer_add(&f->endpoint, url, size);
-    f->remote.site = (http_site){f->endpoint.data, setting("HF_TOKEN")};
-    return !f->endpoint.failed || FAILURE_MEMORY(error);
-}
+static bool is_specific(const fetch *f) { return f->quant || f->file; }
 
 // ---- Trying files
 
-// Judges the parts in f->wanted.
+// Judges the parts in f->wanted, and may move f->result from its place in infer's cache.
 typedef verdict model_judge(fetch *f, infer_error *error);
 
 static verdict try_model(fetch *f, const listing *files, listed_file *first, model_judge *judge,
                          infer_error *error) {
     listing_free(&f->wanted);
+    f->result = disk_join(f->folder.text, first->name, "");
     verdict v = listing_add_parts(&f->wanted, files, first, error) ? judge(f, error)
                 : error->code == INFER_ERROR_MEMORY                ? VERDICT_FAILED
                                                                    : VERDICT_REFUSED;
     first->is_refused = v == VERDICT_REFUSED;
     if (v == VERDICT_REFUSED && f->refusal.code == INFER_OK) f->refusal = *error;
-    if (v == VERDICT_RUNS) f->result = disk_join(f->folder.text, first->name, "");
     return v;
 }
 
 static verdict try_models(fetch *f, const listing *files, const char *quant, model_judge *judge,
                           infer_error *error) {
     verdict v = VERDICT_REFUSED;
-    for (listed_file *first; v == VERDICT_REFUSED && (first = listing_choose(files, quant));)
+    while (v == VERDICT_REFUSED) {
+        listed_file *first =
+            f->file ? listing_find_named(files, f->file) : listing_choose(files, quant);
+        if (!first) break;
         v = try_model(f, files, first, judge, error);
+    }
     return v;
 }
 
 // ---- The cache
 
 static verdict judge_cached(fetch *f, infer_error *error) {
-    verdict v = probe_file(disk_join(f->folder.text, f->wanted.files[0].name, "").text, error);
+    verdict v = probe_file(f->result.text, error);
     for (size_t i = 0; v == VERDICT_RUNS && i < f->wanted.count; i++)
         if (!download_verify(&f->remote, f->folder.text, f->wanted.files[i].name, error))
             v = error->code == INFER_ERROR_FORMAT ? VERDICT_REFUSED : VERDICT_FAILED;
@@ -121,7 +121,7 @@ static verdict find_cached_default(fetch *f, const listing *cached, infer_error 
         buffer_read_file(&name, disk_join(f->folder.text, ".default", "").text, 256, NULL);
     listed_file *file =
         listing_find(cached, is_named ? name.data : "converted-" DEFAULT_CONVERSION ".gguf");
-    if (!is_named) v = try_models(f, cached, "Q4_K_M", judge_cached, error);
+    if (!is_named) v = try_models(f, cached, FAVOURITE, judge_cached, error);
     if (v == VERDICT_REFUSED && file) v = try_model(f, cached, file, judge_cached, error);
     buffer_free(&name);
     return v;
@@ -131,8 +131,9 @@ static verdict find_cached(fetch *f, infer_error *error) {
     listing cached = {0};
     verdict v = VERDICT_FAILED;
     if (listing_add_folder(&cached, f->folder.text, error))
-        v = f->quant ? try_models(f, &cached, f->quant, judge_cached, error)
-                     : find_cached_default(f, &cached, error);
+        v = is_specific(f) ? VERDICT_REFUSED : find_cached_default(f, &cached, error);
+    if (v == VERDICT_REFUSED && (is_specific(f) || f->remote.is_offline))
+        v = try_models(f, &cached, f->quant, judge_cached, error);
     listing_free(&cached);
     return v;
 }
@@ -151,6 +152,49 @@ static int lock_cache(const fetch *f, infer_error *error) {
     failure_set_errno(error, "cannot lock %s", path.text);
     if (fd >= 0) close(fd);
     return -1;
+}
+
+// ---- Other programs' caches
+
+// A copy with no hash beside it waits for the site to give one, unless the site cannot be asked.
+static verdict judge_foreign(fetch *f, infer_error *error) {
+    for (size_t i = 0; i < f->wanted.count; i++) {
+        const listed_file *part = &f->wanted.files[i];
+        const disk_path path = foreign_locate(f->source, part->path);
+        if (!listed_has_sha256(part) && !f->remote.is_offline) {
+            *error = (infer_error){0};
+            return VERDICT_REFUSED;
+        }
+        if (!download_verify_copy(&f->remote, f->folder.text, part, path.text, error))
+            return VERDICT_REFUSED;
+    }
+    f->result = foreign_locate(f->source, f->wanted.files[0].path);
+    verdict v = probe_file(f->result.text, error);
+    if (v == VERDICT_REFUSED && !f->unfit.count) {
+        f->unfit = f->wanted;
+        f->unfit_cause = *error;
+        f->wanted = (listing){0};
+    }
+    return v;
+}
+
+static verdict find_foreign(fetch *f, infer_error *error) {
+    const foreign_caches *all = &f->remote.foreign;
+    const char *quant = f->quant || f->remote.is_offline ? f->quant : FAVOURITE;
+    verdict v = VERDICT_REFUSED;
+    for (size_t i = 0; v == VERDICT_REFUSED && i < all->count; i++) {
+        f->source = &all->caches[i];
+        v = try_models(f, &f->source->files, quant, judge_foreign, error);
+    }
+    return v;
+}
+
+static verdict find_on_disk(fetch *f, infer_error *error) {
+    verdict v = find_cached(f, error);
+    if (v != VERDICT_REFUSED) return v;
+    foreign_free(&f->remote.foreign);
+    if (!foreign_list(&f->remote.foreign, f->repository, error)) return VERDICT_FAILED;
+    return find_foreign(f, error);
 }
 
 // ---- Safetensors repositories
@@ -233,7 +277,14 @@ static bool download_and_convert(fetch *f, const char *type, infer_error *error)
 // ---- Fetching
 
 static verdict judge_remote(fetch *f, infer_error *error) {
-    return probe_remote(&f->remote, &f->wanted, error);
+    const listed_file *first = &f->wanted.files[0];
+    if (listing_equals(&f->wanted, &f->unfit))
+        *error = f->unfit_cause;
+    else if (!f->file && listed_is_for_ik(first)) // which spares the headers of all its parts
+        failure_set(error, INFER_ERROR_UNSUPPORTED, "%s is only for ik_llama.cpp", first->path);
+    else
+        return probe_remote(&f->remote, &f->wanted, error);
+    return VERDICT_REFUSED;
 }
 
 static bool has_safetensors(const fetch *f) {
@@ -244,7 +295,7 @@ static bool has_safetensors(const fetch *f) {
 // The type that the spec asks to convert the repository's safetensors to, or NULL.
 static const char *find_conversion(const fetch *f) {
     static const char *const types[] = {"bf16", "f16", "q8_0"};
-    for (size_t i = 0; has_safetensors(f) && i < LENGTH_OF(types); i++)
+    for (size_t i = 0; !f->file && has_safetensors(f) && i < LENGTH_OF(types); i++)
         if (strcasecmp(types[i], f->quant ? f->quant : DEFAULT_CONVERSION) == 0) return types[i];
     return NULL;
 }
@@ -256,6 +307,8 @@ static bool refuse_choice(const fetch *f, infer_error *error) {
     if (f->refusal.code != INFER_OK)
         failure_set(error, f->refusal.code, "%s%s%s", f->refusal.message,
                     choices.size ? "; there are also: " : "", choices.size ? choices.data : "");
+    else if (f->file)
+        failure_set(error, INFER_ERROR_ARGUMENT, "there is no file %s", f->file);
     else if (choices.size)
         failure_set(error, INFER_ERROR_ARGUMENT, "there is no %s; there are: %s", f->quant,
                     choices.data);
@@ -269,16 +322,7 @@ static bool refuse_choice(const fetch *f, infer_error *error) {
     return false;
 }
 
-static bool list_repository(fetch *f, infer_error *error) {
-    if (locate_site(f, error) && remote_list(&f->remote, &f->files, error)) return true;
-    if (f->refusal.code == INFER_OK) return false;
-    const infer_error cause = *error;
-    return FAILURE(error, cause.code, "%s; nothing can be fetched in its place (%s)",
-                   f->refusal.message, cause.message);
-}
-
 static bool download(fetch *f, infer_error *error) {
-    if (!list_repository(f, error)) return false;
     f->refusal.code = INFER_OK; // what the cache holds no longer matters
     verdict v = try_models(f, &f->files, f->quant, judge_remote, error);
     if (v == VERDICT_FAILED) return false;
@@ -289,25 +333,89 @@ static bool download(fetch *f, infer_error *error) {
     if (lock < 0) return false;
     bool ok = v == VERDICT_RUNS ? download_files(&f->remote, &f->wanted, f->folder.text, 0, error)
                                 : download_and_convert(f, type, error);
-    if (ok && !f->quant)
+    if (ok && !is_specific(f))
         ok = disk_write_text(disk_join(f->folder.text, ".default", "").text,
                              strrchr(f->result.text, '/') + 1, error);
     close(lock);
     return ok;
 }
 
-char *hub_fetch(const char *spec, hub_progress_hook *progress, void *user, infer_error *error) {
-    fetch f = {.remote = {.progress = progress, .user = user}};
-    if (!parse_spec(&f, spec, error) || !locate_cache(&f, error)) return NULL;
+// Converts a snapshot of the repository that another program downloaded.
+static verdict convert_foreign(fetch *f, infer_error *error) {
+    foreign_caches *all = &f->remote.foreign;
+    for (size_t i = 0; i < all->count; i++) {
+        listing_free(&f->files);
+        f->files = all->caches[i].files;
+        all->caches[i].files = (listing){0};
+        const char *type = find_conversion(f);
+        if (!type) continue;
+        int lock = lock_cache(f, error);
+        bool ok = lock >= 0 && download_and_convert(f, type, error);
+        if (lock >= 0) close(lock);
+        if (ok) return VERDICT_RUNS;
+        f->refusal = *error;
+    }
+    return VERDICT_REFUSED;
+}
+
+// Takes the best that is on disk, when the site cannot be asked. `error` says why it cannot.
+static bool fetch_offline(fetch *f, infer_error *error) {
+    const infer_error cause = *error;
+    f->remote.is_offline = true;
+    verdict v = find_on_disk(f, error);
+    if (v == VERDICT_REFUSED) v = convert_foreign(f, error);
+    if (v != VERDICT_REFUSED) return v == VERDICT_RUNS;
+    if (f->refusal.code == INFER_OK) return FAILURE(error, cause.code, "%s", cause.message);
+    return FAILURE(error, cause.code, "%s; nothing can be fetched in its place (%s)",
+                   f->refusal.message, cause.message);
+}
+
+static bool fetch_model(fetch *f, infer_error *error) {
+    if (f->remote.is_offline) {
+        const char *wanted = f->file ? f->file : f->quant;
+        failure_set(error, INFER_ERROR_ARGUMENT,
+                    "no cache has a usable %s, and --offline or HF_HUB_OFFLINE forbids a download",
+                    wanted ? wanted : "model");
+        return fetch_offline(f, error);
+    }
+    verdict v = find_on_disk(f, error);
+    if (v != VERDICT_REFUSED) return v == VERDICT_RUNS;
+    if (!settings_find_site(&f->remote.site, &f->site_strings, f->token, error)) return false;
+    return remote_list(&f->remote, &f->files, error) ? download(f, error) : fetch_offline(f, error);
+}
+
+char *hub_fetch(const hub_request *request, infer_error *error) {
+    fetch f = {.remote = {.progress = request->progress,
+                          .user = request->user,
+                          .is_offline = request->is_offline || settings_say_offline()},
+               .file = request->file,
+               .token = request->token};
+    if (!parse_spec(&f, request->spec, error) || !locate_cache(&f, error)) return NULL;
     char *path = NULL;
     infer_error cause = {0};
-    verdict cached = find_cached(&f, &cause);
-    if (cached == VERDICT_FAILED || (cached == VERDICT_REFUSED && !download(&f, &cause)))
+    if (!fetch_model(&f, &cause))
         failure_set(error, cause.code, "%s: %s", f.repository, cause.message);
     else if (!(path = strdup(f.result.text)))
         failure_set(error, INFER_ERROR_MEMORY, "out of memory");
     listing_free(&f.files);
     listing_free(&f.wanted);
-    buffer_free(&f.endpoint);
+    listing_free(&f.unfit);
+    foreign_free(&f.remote.foreign);
+    site_strings_free(&f.site_strings);
     return path;
+}
+
+bool hub_find_origin(const char *path, hub_name *origin) {
+    *origin = (hub_name){""};
+    char *folder = realpath(path, NULL);
+    char *name = folder ? strrchr(folder, '/') : NULL;
+    if (name && string_starts(name, "/converted-")) {
+        *name = '\0';
+        const char *slash = strrchr(folder, '/');
+        const char *owner = slash ? memrchr(folder, '/', (size_t)(slash - folder)) : NULL;
+        bool is_cache = access(disk_join(folder, ".lock", "").text, F_OK) == 0;
+        if (owner && is_cache) snprintf(origin->text, sizeof origin->text, "%s", owner + 1);
+    }
+    free(folder);
+    return origin->text[0] != '\0';
 }

@@ -15,6 +15,14 @@
 
 bool listed_has_sha256(const listed_file *file) { return strlen(file->id) == SHA256_DIGITS; }
 
+void listed_set_id(listed_file *file, const char *id) {
+    if (!id[strspn(id, "0123456789abcdefABCDEF")]) snprintf(file->id, sizeof file->id, "%s", id);
+}
+
+static void flatten(char *path) {
+    for (char *slash = path; (slash = strchr(slash, '/'));) *slash = '-';
+}
+
 static bool is_safe(const char *path) {
     for (const unsigned char *c = (const unsigned char *)path; *c; c++)
         if (*c < ' ' || *c == 0x7f || *c == '\\') return false;
@@ -33,7 +41,7 @@ bool listing_add(listing *l, const char *path, listed_file file, infer_error *er
     }
     memcpy(file.path, path, size);
     memcpy(file.name, path, size);
-    for (char *slash = file.name; (slash = strchr(slash, '/'));) *slash = '-';
+    flatten(file.name);
     l->files[l->count++] = file;
     return true;
 }
@@ -62,6 +70,14 @@ listed_file *listing_find(const listing *l, const char *path) {
     return NULL;
 }
 
+bool listing_equals(const listing *a, const listing *b) {
+    if (a->count != b->count) return false;
+    for (size_t i = 0; i < a->count; i++)
+        if (!listed_has_sha256(&a->files[i]) || strcmp(a->files[i].id, b->files[i].id) != 0)
+            return false;
+    return true;
+}
+
 // ---- Names
 
 // The "-00001-of-00003.gguf" at the end of a part's name, or NULL.
@@ -72,6 +88,15 @@ static const char *part_suffix(const char *path) {
     for (size_t i = 0; form[i]; i++)
         if (form[i] == '#' ? !isdigit((unsigned char)suffix[i]) : suffix[i] != form[i]) return NULL;
     return suffix;
+}
+
+bool listing_name_part(char *path, long number) {
+    const char *suffix = part_suffix(path);
+    if (!suffix || number > strtol(suffix + strlen(FIRST_PART), NULL, 10)) return false;
+    char digits[24];
+    snprintf(digits, sizeof digits, "-%05ld", number);
+    memcpy(path + (suffix - path), digits, sizeof "-00000" - 1);
+    return true;
 }
 
 static bool starts_word(const char *path, const char *at) {
@@ -103,6 +128,18 @@ static bool has_tag(const char *path, const char *quant) {
         if (starts_word(path, at) && (at == path || at[-1] != '_' || at == type) &&
             strncasecmp(at, quant, size) == 0 && word_size(at + size) == 0 &&
             (!type || type < at + size))
+            return true;
+    return false;
+}
+
+bool listed_is_for_ik(const listed_file *file) {
+    static const char *const endings[] = {"_K", "_KL", "_KS", "_KSS", "_KT"};
+    const char *type = find_type(file->path);
+    if (!type || strncasecmp(type, "IQ", 2) != 0) return false;
+    const char *ending = type + strlen("IQ2");
+    for (size_t i = 0; i < LENGTH_OF(endings); i++)
+        if (word_size(ending) == strlen(endings[i]) &&
+            strncasecmp(ending, endings[i], strlen(endings[i])) == 0)
             return true;
     return false;
 }
@@ -139,45 +176,54 @@ static size_t rank_type(const char *path) {
 
 // Of one type the shortest name wins, so that Q4_K_M means Model-Q4_K_M, not Model-UD-Q4_K_M.
 static bool is_better(const char *a, const char *b) {
-    if (seems_auxiliary(a) != seems_auxiliary(b)) return seems_auxiliary(b);
     if (rank_type(a) != rank_type(b)) return rank_type(a) < rank_type(b);
     return strlen(a) != strlen(b) ? strlen(a) < strlen(b) : strcmp(a, b) < 0;
 }
 
 // A draft model has the header of any small model, and must not stand in for the one that it drafts
-// for. So a file that is named like one has to be larger than any model that was refused.
-listed_file *listing_choose(const listing *l, const char *quant) {
-    uint64_t refused_size = 0;
+// for. So a file that is named like one is tried only once every other model was refused, and only
+// if it is larger than they are. This is the size that it needs.
+static uint64_t least_auxiliary_size(const listing *l) {
+    uint64_t least = 0;
     for (size_t i = 0; i < l->count; i++) {
         const listed_file *file = &l->files[i];
-        if (!file->is_refused || seems_auxiliary(file->path)) continue;
-        uint64_t size =
-            part_suffix(file->path) ? UINT64_MAX : file->size; // only large ones are split
-        if (size > refused_size) refused_size = size;
+        if (!is_first_part(file->path) || seems_auxiliary(file->path)) continue;
+        if (!file->is_refused || part_suffix(file->path)) return UINT64_MAX; // split ones are large
+        if (file->size >= least) least = file->size + 1;
     }
+    return least;
+}
+
+listed_file *listing_choose(const listing *l, const char *quant) {
+    const uint64_t least_size = least_auxiliary_size(l);
+    // A QUANT that is not a weight type stands for one file: I-Compact does not replace Compact.
+    const bool names_one = quant && !find_type(quant);
     listed_file *best = NULL;
     for (size_t i = 0; i < l->count; i++) {
         listed_file *file = &l->files[i];
-        if (file->is_refused || !is_first_part(file->path)) continue;
-        if (quant && !has_tag(file->path, quant)) continue;
-        if (refused_size && file->size <= refused_size && seems_auxiliary(file->path)) continue;
+        if (!is_first_part(file->path) || (quant && !has_tag(file->path, quant))) continue;
+        if (file->is_refused && names_one) return NULL;
+        if (file->is_refused || (seems_auxiliary(file->path) && file->size < least_size)) continue;
         if (!best || is_better(file->path, best->path)) best = file;
     }
     return best;
 }
 
+listed_file *listing_find_named(const listing *l, const char *path) {
+    char name[LISTED_PATH_BYTES];
+    snprintf(name, sizeof name, "%s", path);
+    flatten(name);
+    listing_name_part(name, 1);
+    for (size_t i = 0; i < l->count; i++)
+        if (!l->files[i].is_refused && strcmp(l->files[i].name, name) == 0) return &l->files[i];
+    return NULL;
+}
+
 bool listing_add_parts(listing *parts, const listing *l, const listed_file *first,
                        infer_error *error) {
-    const char *suffix = part_suffix(first->path);
-    long n_parts = suffix ? strtol(suffix + strlen(FIRST_PART), NULL, 10) : 1;
     char path[sizeof first->path];
     memcpy(path, first->path, sizeof path);
-    for (long part = 1; part == 1 || part <= n_parts; part++) {
-        if (suffix) {
-            char number[24];
-            snprintf(number, sizeof number, "-%05ld", part);
-            memcpy(path + (suffix - first->path), number, sizeof "-00000" - 1);
-        }
+    for (long part = 1; part == 1 || listing_name_part(path, part); part++) {
         const listed_file *file = listing_find(l, path);
         if (!file) return FAILURE(error, INFER_ERROR_FORMAT, "the part %s is missing", path);
         if (!listing_add(parts, path, *file, error)) return false;

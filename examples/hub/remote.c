@@ -25,8 +25,11 @@ static bool check_status(const remote *r, int status, const char *what, infer_er
     case 200:
     case 206: return true;
     case 401:
-        advice = r->site.token ? ": check the name, and that HF_TOKEN is valid"
-                               : ": check the name; a private or gated model needs HF_TOKEN";
+        if (r->site.token)
+            return FAILURE(error, INFER_ERROR_SYSTEM,
+                           "HTTP 401 for %s: check the name, and that %s is valid", what,
+                           r->site.token_source);
+        advice = ": check the name; a private or gated model needs HF_TOKEN or `hf auth login`";
         break;
     case 403:
         advice = ": access is refused; if it is gated, accept its terms and set HF_TOKEN";
@@ -101,7 +104,7 @@ static bool add_entries(const json *page, listing *files, infer_error *error) {
         int64_t size = json_natural(json_get(entry, "size"));
         if (!json_equals(json_get(entry, "type"), "file") || size < 0) continue;
         listed_file file = {.size = (uint64_t)size};
-        if (!id[strspn(id, "0123456789abcdefABCDEF")]) snprintf(file.id, sizeof file.id, "%s", id);
+        listed_set_id(&file, id);
         if (!listing_add(files, json_string(json_get(entry, "path"), ""), file, error))
             return false;
     }
@@ -234,6 +237,7 @@ static bool receive(remote *r, transfer *t, const char *url, infer_error *error)
 
 bool remote_read(remote *r, const listed_file *file, uint64_t start, uint64_t end,
                  remote_sink *sink, void *user, infer_error *error) {
+    if (r->is_offline) return FAILURE(error, INFER_ERROR_SYSTEM, "%s is not on disk", file->path);
     transfer t = {file, start, end < file->size ? end : file->size, end == REMOTE_TO_END,
                   sink, user};
     buffer url = {0};

@@ -3,6 +3,7 @@
 #ifndef REMOTE_H
 #define REMOTE_H
 
+#include "hub/foreign.h"
 #include "hub/http.h"
 #include "hub/hub.h"
 #include "hub/listing.h"
@@ -12,6 +13,8 @@ typedef struct remote {
     const char *repository; // OWNER/REPO
     hub_progress_hook *progress;
     void *user;
+    foreign_caches foreign;
+    bool is_offline;   // reading a file fails at once
     bool has_answered; // the site has replied to a request
 } remote;
 

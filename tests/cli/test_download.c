@@ -122,7 +122,8 @@ static void count_checking(void *user, const char *label, uint64_t done, uint64_
 
 static int count_files_hashed(void) {
     int count = 0;
-    free(hub_fetch("o/r", count_checking, &count, &hub_error));
+    free(hub_fetch(&(hub_request){.spec = "o/r", .progress = count_checking, .user = &count},
+                   &hub_error));
     return count;
 }
 

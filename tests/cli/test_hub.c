@@ -119,7 +119,7 @@ static void test_refusals(void) {
     reset();
     publish("m-Q8_0.gguf");
     publish_file("dflash-m-Q4_0.gguf", DFLASH);
-    EXPECT(refuses_early("o/r:Q4_0", "there are also: Q8_0"));
+    EXPECT(refuses_early("o/r:Q4_0", "no Q4_0; there are: Q8_0"));
 
     reset();
     retype(publish_split_model("m") + 2, "_exps.weight", 157);
@@ -262,7 +262,7 @@ static void test_sharded_safetensors(void) {
     EXPECT(refuses("o/r", "SHA-256"));
     *last_byte ^= 1;
 
-    char *path = hub_fetch("o/r", NULL, NULL, &hub_error);
+    char *path = hub_fetch(&(hub_request){.spec = "o/r"}, &hub_error);
     REQUIRE(path, "%s", hub_error.message);
     infer_model *model =
         infer_model_load(path, &(infer_model_options){.scope = INFER_LOAD_PLAN}, &hub_error);
@@ -270,8 +270,12 @@ static void test_sharded_safetensors(void) {
     infer_model_free(model);
     EXPECT(access(disk_join(cache.text, "o/r/.source", "").text, F_OK) != 0);
 
+    hub_name origin;
+    EXPECT(hub_find_origin(path, &origin) && strcmp(origin.text, "o/r") == 0);
+    EXPECT(!hub_find_origin(cached(".lock").text, &origin));
+
     mock->state.n_requests = 0;
-    char *again = hub_fetch("o/r:Q8_0", NULL, NULL, &hub_error);
+    char *again = hub_fetch(&(hub_request){.spec = "o/r:Q8_0"}, &hub_error);
     EXPECT(again && strcmp(path, again) == 0 && mock->state.n_requests == 0);
     free(again);
     free(path);

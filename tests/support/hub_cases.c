@@ -24,12 +24,21 @@ void set_endpoint(int port) {
     setenv("HF_ENDPOINT", url, 1);
 }
 
+// The caches and the token of whoever runs the tests are left out.
 void reset(void) {
+    static const char *const variables[] = {"HF_TOKEN",       "HUGGING_FACE_HUB_TOKEN",
+                                            "HF_TOKEN_PATH",  "HF_HUB_DISABLE_IMPLICIT_TOKEN",
+                                            "HF_HUB_OFFLINE", "HF_HOME",
+                                            "HF_HUB_CACHE",   "HUGGINGFACE_HUB_CACHE",
+                                            "LLAMA_CACHE",    "XDG_CACHE_HOME"};
     memset(&mock->state, 0, sizeof mock->state);
     scratch_remove(cache.text);
     set_endpoint(mock->ports[MOCK_SITE]);
     setenv("INFER_CACHE", cache.text, 1);
-    unsetenv("HF_TOKEN");
+    for (size_t i = 0; i < LENGTH_OF(variables); i++) unsetenv(variables[i]);
+    const disk_path home = disk_join(scratch.text, "home", "");
+    scratch_remove(home.text);
+    setenv("HOME", home.text, 1);
     seconds_waited = 0;
 }
 
@@ -84,7 +93,7 @@ bool holds(const char *path, int index) {
 }
 
 bool fetches(const char *spec, int index) {
-    char *path = hub_fetch(spec, NULL, NULL, &hub_error);
+    char *path = hub_fetch(&(hub_request){.spec = spec}, &hub_error);
     bool ok = holds(path, index);
     free(path);
     return ok;
@@ -92,7 +101,7 @@ bool fetches(const char *spec, int index) {
 
 bool refuses(const char *spec, const char *message) {
     hub_error = (infer_error){0};
-    char *path = hub_fetch(spec, NULL, NULL, &hub_error);
+    char *path = hub_fetch(&(hub_request){.spec = spec}, &hub_error);
     bool ok = !path && strstr(hub_error.message, message);
     free(path);
     return ok;
