@@ -40,6 +40,8 @@ static bool open_parser(chat_turn *t, const turn_options *o, infer_error *error)
         .json_content = rules->json_content,
         .prefill = o->request->prefill,
         .heap = o->format->heap,
+        .trace = o->trace,
+        .trace_user = o->trace_user,
     });
     return t->parser || FAILURE_MEMORY(error);
 }
@@ -82,6 +84,7 @@ static void release_raw(chat_turn *t, size_t size) {
     utf8_add_valid(&valid, t->partial.data, size);
     t->is_out_of_memory |= valid.failed;
     if (!valid.failed) reply_limits_hear(&t->limits, REPLY_CONTENT, valid.data, valid.size);
+    t->n_released += valid.size;
     buffer_free(&valid);
     t->partial.size -= size;
     memmove(t->partial.data, t->partial.data + size, t->partial.size);
@@ -101,6 +104,10 @@ void turn_take(chat_turn *t, infer_token token) {
         t->is_out_of_memory |= t->partial.failed;
         release_raw(t, utf8_whole_size(t->partial.data, t->partial.size));
     }
+}
+
+size_t turn_offset(const chat_turn *t) {
+    return t->parser ? reply_parser_offset(t->parser) : t->n_released + t->partial.size;
 }
 
 bool turn_is_over(const chat_turn *t) {

@@ -20,6 +20,8 @@ typedef struct turn_options {
     bool is_raw;      // the reply is not parsed, so all of it is content
     reply_hook *hook; // its text is not followed by a NUL
     void *user;
+    reply_trace_hook *trace; // may be NULL, and is not called for a raw reply
+    void *trace_user;
 } turn_options;
 
 // It must not move. The sampler may run on one thread while another takes the tokens.
@@ -34,6 +36,7 @@ typedef struct chat_turn {
     budget_guard budget;
     reply_parser *parser; // NULL for a raw reply
     buffer partial;       // of a raw reply: the start of a character
+    size_t n_released;    // and the bytes before that
     bool has_next_turn;   // the model began another message, which ends this one
     bool is_out_of_memory;
 } chat_turn;
@@ -46,6 +49,9 @@ CHAT_PRIVATE bool turn_open(chat_turn *t, const turn_options *options, infer_err
 CHAT_PRIVATE void turn_close(chat_turn *t);
 
 CHAT_PRIVATE void turn_take(chat_turn *t, infer_token token);
+
+// Where the next token's text will start in the reply, in bytes.
+CHAT_PRIVATE size_t turn_offset(const chat_turn *t);
 
 // Whether the turn wants no more tokens, though the model has not stopped.
 CHAT_PRIVATE bool turn_is_over(const chat_turn *t);

@@ -70,6 +70,7 @@ static bool serve(server *s, infer_model *model, const cli_format *format,
     service offered = {
         .model = model,
         .name = model_name(options),
+        .path = options->model,
         .format = &format->chat,
         .defaults =
             {
@@ -83,6 +84,8 @@ static bool serve(server *s, infer_model *model, const cli_format *format,
         .max_queue = options->max_queue,
         .saves_prompts = options->cache_dir != NULL,
         .cache_folder = options->cache_dir,
+        .shows_slots = options->slots,
+        .shows_metrics = options->metrics,
     };
     if (!server_load(s, &offered, limits, error)) return false;
     announce(s, &offered, limits);

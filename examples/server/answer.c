@@ -21,21 +21,30 @@ const answer_part *answer_part_at(const answer *a, size_t index) {
 static void record(answer *a, reply_event event, const char *text, size_t size) {
     answer_part *last = (answer_part *)answer_part_at(a, a->parts.size / sizeof *last - 1);
     if (event == REPLY_CALL_START || (event < REPLY_CALL_START && (!last || last->kind != event))) {
-        buffer_add(&a->parts, &(answer_part){.kind = event}, sizeof *last);
+        buffer_add(&a->parts, &(answer_part){.kind = event, .logprobs = a->new_logprobs},
+                   sizeof *last);
         last = (answer_part *)answer_part_at(a, a->parts.size / sizeof *last - 1);
     }
     a->out.failed |= a->parts.failed;
     if (!last || a->parts.failed) return;
     buffer_add(event == REPLY_CALL_START ? &last->name : &last->text, text, size);
     last->is_whole = event == REPLY_CALL_END;
+    last->logprobs.end = a->new_logprobs.end;
     a->out.failed |= last->name.failed || last->text.failed;
+}
+
+static void hear_logprobs(answer *a, size_t size) {
+    logprobs_hear(a->logprobs, size);
+    a->new_logprobs.end = a->logprobs->n_due;
 }
 
 static void hear(void *user, reply_event event, const char *text, size_t size) {
     answer *a = user;
     a->n_calls += event == REPLY_CALL_START;
+    if (a->logprobs && event < REPLY_CALL_START) hear_logprobs(a, size);
     if (!a->request->is_streamed || a->api->streams_parts_again) record(a, event, text, size);
     if (a->request->is_streamed && !a->out.failed) a->api->stream_event(a, event, text, size);
+    a->new_logprobs.start = a->new_logprobs.end;
 }
 
 static void free_parts(answer *a) {
@@ -65,8 +74,10 @@ static void take_news(follower *f) {
         f->n_read_shown = a->report.n_read;
         a->api->stream_progress(a);
     }
-    while (f->turn.n_taken < a->report.n_generated && !turn_is_over(&f->turn))
+    while (f->turn.n_taken < a->report.n_generated && !turn_is_over(&f->turn)) {
+        if (a->logprobs) logprobs_take(a->logprobs, turn_offset(&f->turn));
         turn_take(&f->turn, f->job.tokens[f->turn.n_taken]);
+    }
 }
 
 // Returns when the reply is over or the client has gone.
@@ -81,6 +92,7 @@ static void follow(follower *f, connection *c, double keep_alive) {
         if (!a->out.size && seconds_now() >= last_sent + keep_alive) a->api->stream_idle(a);
         if (a->out.size) last_sent = seconds_now();
         connection_send_events(c, &a->out);
+        if (a->logprobs && !a->api->streams_parts_again) logprobs_note_sent(a->logprobs);
     }
     a->report.n_generated = f->turn.n_taken;
     a->n_reasoning = f->turn.n_reasoning;
@@ -105,6 +117,7 @@ static bool run_job(follower *f, connection *c, double keep_alive, infer_error *
     }
     if (!turn_finish(&f->turn, a->report.state == JOB_AT_LIMIT, &a->end, error)) return false;
     a->stop_string = f->turn.limits.stop_string;
+    if (a->logprobs && a->api->is_raw && !a->stop_string) hear_logprobs(a, SIZE_MAX);
     if (!a->out.failed) (a->request->is_streamed ? a->api->stream_end : a->api->write_whole)(a);
     if (a->out.failed) return FAILURE_MEMORY(error);
     if (a->request->is_streamed) {
@@ -119,7 +132,7 @@ static bool run_job(follower *f, connection *c, double keep_alive, infer_error *
 static bool make_job(follower *f, const token_prompt *p, infer_error *error) {
     job *j = &f->job;
     *j = (job){p->tokens, .n_marks = p->n_marks, .sampling = f->turn.sampling,
-               .n_max = f->turn.n_max};
+               .n_max = f->turn.n_max, .logprobs = f->answer->logprobs};
     memcpy(j->marks, p->marks, sizeof p->marks);
     j->news = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     if (j->news < 0) return FAILURE_ERRNO(error, "cannot wait for the reply");
@@ -133,8 +146,19 @@ answer answer_begin(const api *through, const service *s, const request *r, cons
     return a;
 }
 
-bool answer_give(answer *a, connection *c, double keep_alive, infer_error *error) {
+// A response is copied once as it is sent. A stream that gives its parts again has them in four
+// events, and a raw reply has its logprobs in two forms.
+static int count_copies(const answer *a) {
+    if (a->request->is_streamed && a->api->streams_parts_again) return 8;
+    return a->api->is_raw ? 4 : 2;
+}
+
+bool answer_give(answer *a, connection *c, double keep_alive, allowance *memory,
+                 infer_error *error) {
     const service *s = a->service;
+    logprobs scores = {
+        .options = {s->model, a->request->n_top_logprobs, memory, count_copies(a), a->api->is_raw}};
+    a->logprobs = a->request->wants_logprobs ? &scores : NULL;
     turn_options options = {
         .format = s->format,
         .model = s->model,
@@ -145,6 +169,8 @@ bool answer_give(answer *a, connection *c, double keep_alive, infer_error *error
         .is_raw = a->api->is_raw,
         .hook = hear,
         .user = a,
+        .trace = a->logprobs ? logprobs_trace : NULL,
+        .trace_user = a->logprobs,
     };
     follower f = {a, .job.news = -1, .n_read_shown = -1};
     bool ok = turn_open(&f.turn, &options, error) && make_job(&f, a->prompt, error) &&
@@ -154,6 +180,8 @@ bool answer_give(answer *a, connection *c, double keep_alive, infer_error *error
     turn_close(&f.turn);
     free_parts(a);
     buffer_free(&a->out);
+    logprobs_free(&scores);
+    a->logprobs = NULL;
     return ok;
 }
 
@@ -165,6 +193,12 @@ void answer_write_text(buffer *out, const char *text) {
     json_write_string(out, valid.data, valid.size);
     out->failed |= valid.failed;
     buffer_free(&valid);
+}
+
+void answer_write_bytes(buffer *out, const char *bytes, size_t size) {
+    buffer_add_string(out, "[");
+    for (size_t i = 0; i < size; i++) buffer_format(out, i ? ",%d" : "%d", (unsigned char)bytes[i]);
+    buffer_add_string(out, "]");
 }
 
 static void write_speed(buffer *out, const char *name, int count, int n_timed, double seconds) {

@@ -4,6 +4,7 @@
 
 #include "chat/turn.h"
 #include "server/connection.h"
+#include "server/logprobs.h"
 #include "server/request.h"
 #include "server/scheduler.h"
 
@@ -13,6 +14,7 @@ typedef struct answer_part {
     buffer name;
     buffer text; // of a call, its arguments
     bool is_whole;
+    logprob_span logprobs;
 } answer_part;
 
 typedef struct answer {
@@ -33,6 +35,9 @@ typedef struct answer {
     int n_reasoning;   // of those tokens
     turn_end end;
     const json *stop_string;
+
+    logprobs *logprobs;        // NULL unless the request wants them
+    logprob_span new_logprobs; // those that have come due, and that the API has yet to write
 } answer;
 
 // How an API reads requests and writes answers, which go to answer.out.
@@ -55,18 +60,23 @@ typedef struct api {
 
 extern const api openai_chat, openai_completion, openai_responses, anthropic_messages;
 
+// These run no model, so write_whole needs only the prompt, and they have no streams.
+extern const api llama_tokenize, llama_detokenize, llama_apply_template;
+
 // What they point to must outlive the answer, and may be filled in later.
 answer answer_begin(const api *through, const service *s, const request *r, const token_prompt *p);
 
 // A failure is left for the caller to send, unless the client has gone. `keep_alive` is the longest
-// silence in a stream, in seconds.
-bool answer_give(answer *a, connection *c, double keep_alive, infer_error *error);
+// silence in a stream, in seconds. Logprobs take their memory from `memory`.
+bool answer_give(answer *a, connection *c, double keep_alive, allowance *memory,
+                 infer_error *error);
 
 // For the APIs.
-const answer_part *answer_part_at(const answer *a, size_t index); // NULL after the last
-void answer_write_timings(answer *a);                             // llama.cpp's, as a member
-void answer_write_progress(answer *a);                            // likewise
-void answer_write_text(buffer *out, const char *text);            // any bytes, as a JSON string
+const answer_part *answer_part_at(const answer *a, size_t index);     // NULL after the last
+void answer_write_timings(answer *a);                                 // llama.cpp's, as a member
+void answer_write_progress(answer *a);                                // likewise
+void answer_write_text(buffer *out, const char *text);                // any bytes, as a JSON string
+void answer_write_bytes(buffer *out, const char *bytes, size_t size); // as a list of numbers
 void openai_write_refusal(buffer *out, const refusal *refused);
 
 #endif

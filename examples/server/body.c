@@ -15,21 +15,23 @@ static bool refuse_busy(refusal *refused) {
     return REFUSE(refused, 503, "the server is busy: the requests in hand fill its memory");
 }
 
+bool allowance_try(allowance *a, size_t bytes) {
+    size_t used = a->n_bytes;
+    while (used + bytes <= a->max_bytes)
+        if (atomic_compare_exchange_weak(&a->n_bytes, &used, used + bytes)) return true;
+    return false;
+}
+
 // Makes the request's share `bytes`, which may be less than it was. It waits a moment for room,
 // since a client's last request is freed only after its response is sent.
 static bool set_share(allowance *a, size_t *share, size_t bytes, refusal *refused) {
     size_t wanted = LEAST_SHARE + bytes, more = wanted - *share; // wraps if it is less
-    for (int n_waits = 0; n_waits < 200;) {
-        size_t used = a->n_bytes;
-        if (used + more > a->max_bytes) {
-            poll(NULL, 0, 5);
-            n_waits++;
-        } else if (atomic_compare_exchange_strong(&a->n_bytes, &used, used + more)) {
-            *share = wanted;
-            return true;
-        }
+    for (int n_waits = 0; !allowance_try(a, more); n_waits++) {
+        if (n_waits == 200) return refuse_busy(refused);
+        poll(NULL, 0, 5);
     }
-    return refuse_busy(refused);
+    *share = wanted;
+    return true;
 }
 
 // An upper bound: a value follows each comma and opening bracket outside a string.

@@ -16,6 +16,9 @@ typedef struct allowance {
     atomic_int n_requests;
 } allowance;
 
+// Takes the bytes if they fit, without waiting. The caller subtracts them from n_bytes later.
+bool allowance_try(allowance *a, size_t bytes);
+
 // Returns a JSON object, or NULL. Either way `*share`, which starts as 0, is what the request has
 // taken of the allowance, and must be given back once the request is freed.
 json *body_read(connection *c, allowance *a, size_t *share, refusal *refused);

@@ -55,7 +55,8 @@ static uint64_t resident_bytes(void) {
     return n_pages * (uint64_t)sysconf(_SC_PAGESIZE);
 }
 
-// A job that runs has a sampler, a grammar at work, and its reply as tokens and as text.
+// A job that runs has a sampler, a grammar at work, and its reply as tokens and as text. The
+// scheduler has one copy of the logits.
 static bool measure_fixed(uint64_t *bytes, const infer_model *model, int n_ctx,
                           infer_error *error) {
     const infer_model_info *info = infer_model_describe(model);
@@ -63,7 +64,7 @@ static bool measure_fixed(uint64_t *bytes, const infer_model *model, int n_ctx,
     if (!vocabulary) return false;
     uint64_t job = GRAMMAR_BYTES + 72 * (uint64_t)n_ctx + 16 * (uint64_t)info->n_vocab;
     *bytes = resident_bytes() + PROGRAM_BYTES + grammar_vocabulary_bytes(vocabulary) +
-             (uint64_t)info->n_sessions * job;
+             (uint64_t)info->n_sessions * job + sizeof(float) * (uint64_t)info->n_vocab;
     grammar_vocabulary_free(vocabulary);
     return true;
 }

@@ -24,10 +24,29 @@ static void open_object(answer *a) {
     buffer_add_string(&a->out, ",\"choices\":[");
 }
 
+// A text completion has OpenAI's lists, and the `content` that llama.cpp gives in their place.
+static void write_logprobs(answer *a, logprob_span span) {
+    if (!a->logprobs || (a->request->is_streamed && span.start == span.end)) {
+        buffer_add_string(&a->out, "null");
+        return;
+    }
+    buffer_add_string(&a->out, "{\"content\":");
+    logprobs_write(&a->out, a->logprobs, span, REPLY_CONTENT);
+    if (a->api->is_raw) {
+        logprobs_write_columns(&a->out, a->logprobs, span);
+    } else {
+        buffer_add_string(&a->out, ",\"refusal\":null,\"reasoning_content\":");
+        logprobs_write(&a->out, a->logprobs, span, REPLY_REASONING);
+    }
+    buffer_add_string(&a->out, "}");
+}
+
 // `key` is that of the text, the delta or the message, which the caller goes on to write.
-static void open_choice(answer *a, const char *key) {
+static void open_choice(answer *a, const char *key, logprob_span span) {
     open_object(a);
-    buffer_format(&a->out, "{\"index\":0,\"logprobs\":null,\"%s\":", key);
+    buffer_add_string(&a->out, "{\"index\":0,\"logprobs\":");
+    write_logprobs(a, span);
+    buffer_format(&a->out, ",\"%s\":", key);
 }
 
 static void close_delta(answer *a) { buffer_add_string(&a->out, ",\"finish_reason\":null}]}\n\n"); }
@@ -86,7 +105,7 @@ static void write_message(answer *a) {
 }
 
 static void write_whole(answer *a) {
-    open_choice(a, a->api->is_raw ? "text" : "message");
+    open_choice(a, a->api->is_raw ? "text" : "message", (logprob_span){0, a->new_logprobs.end});
     if (a->api->is_raw)
         write_joined(a, REPLY_CONTENT, "", "\"\"");
     else
@@ -103,11 +122,11 @@ static void write_whole(answer *a) {
 // another to send.
 static void open_delta(answer *a) {
     if (!a->api->is_raw && !a->n_blocks++) {
-        open_choice(a, "delta");
+        open_choice(a, "delta", (logprob_span){0});
         buffer_add_string(&a->out, "{\"role\":\"assistant\",\"content\":\"\"}");
         close_delta(a);
     }
-    open_choice(a, a->api->is_raw ? "text" : "delta");
+    open_choice(a, a->api->is_raw ? "text" : "delta", a->new_logprobs);
 }
 
 static void open_empty_delta(answer *a) {

@@ -1,6 +1,8 @@
 // request.c: what the readers of all APIs share, and the way from a request to its prompt.
 #include "server/request.h"
 
+#include "server/logprobs.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -29,9 +31,8 @@ bool request_refuse_unsupported(const json *body, infer_error *error) {
     } fields[] = {
         {"n", 1},
         {"best_of", 1},
-        {"logprobs", NAN},
-        {"top_logprobs", 0},
-        {"n_probs", 0},
+        {"post_sampling_probs", NAN},
+        {"prompt_logprobs", NAN},
         {"echo", NAN},
         {"suffix", NAN},
         {"min_tokens", 0},
@@ -60,6 +61,25 @@ bool request_refuse_unsupported(const json *body, infer_error *error) {
                    : BAD_REQUEST(error, "%s can only be %g", fields[i].key, fields[i].harmless);
     }
     return true;
+}
+
+// Text completions have the number of likeliest tokens in `logprobs` itself, and llama.cpp has it
+// in `n_probs`.
+bool request_read_logprobs(request *r, infer_error *error) {
+    static const char *const keys[] = {"n_probs", "logprobs", "top_logprobs"};
+    for (size_t i = 0; i < LENGTH_OF(keys); i++) {
+        const json *given = json_field(r->body, keys[i]);
+        if (!given) continue;
+        bool is_switch = strcmp(keys[i], "logprobs") == 0;
+        int64_t n_top = is_switch && given->type <= JSON_TRUE ? 0 : json_natural(given);
+        if (n_top < 0 || n_top > LOGPROBS_MAX_TOP)
+            return BAD_REQUEST(error, "%s must be %sa whole number from 0 to %d", keys[i],
+                               is_switch ? "true, false or " : "", LOGPROBS_MAX_TOP);
+        if (n_top) r->n_top_logprobs = (int)n_top;
+        r->wants_logprobs |= n_top || (is_switch && given->type != JSON_FALSE);
+    }
+    return !r->wants_logprobs || !json_is(json_get(r->body, "logprobs"), JSON_FALSE) ||
+           BAD_REQUEST(error, "logprobs is false, but another field asks for them");
 }
 
 // A forced call or format leaves no place for text to go on from, so there the message stays one
@@ -109,6 +129,7 @@ bool request_prompt_from_messages(token_prompt *p, const request *r, const servi
         .template_bytes = s->template_bytes,
         .template_steps = s->template_steps,
         .is_only_counted = r->is_only_counted,
+        .keeps_text = r->wants_prompt_text,
         .find_date = s->dates ? date_of_conversation : NULL,
         .user = s->dates,
     };

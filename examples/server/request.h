@@ -13,6 +13,8 @@ typedef struct request {
     chat_request chat;
     buffer prefill;
     bool is_streamed, wants_usage, wants_progress;
+    bool wants_logprobs, wants_prompt_text;
+    int n_top_logprobs;
     bool is_only_counted; // so its prompt need not fit the context
 } request;
 
@@ -29,6 +31,9 @@ bool request_read_responses(request *r, const service *s, infer_error *error);
 
 // Fails at a field that would change the answer, and that infer cannot follow.
 bool request_refuse_unsupported(const json *body, infer_error *error);
+
+// Reads the fields of each API that ask for logprobs. It keeps wants_logprobs if that is set.
+bool request_read_logprobs(request *r, infer_error *error);
 
 // If the last message is the assistant's and has no calls, makes it the start of the reply.
 bool request_take_prefill(request *r, infer_error *error);

@@ -60,11 +60,18 @@ static void write_text_member(answer *a, const item *it, bool is_empty) {
     if (!is_empty) write_item_text(a, it);
 }
 
+// Only a message has them.
+static void write_logprobs(answer *a, const item *it, logprob_span span) {
+    if (it->kind != ITEM_MESSAGE) return;
+    buffer_add_string(&a->out, a->logprobs ? ",\"logprobs\":" : ",\"logprobs\":[]");
+    if (a->logprobs) logprobs_write(&a->out, a->logprobs, span, REPLY_CONTENT);
+}
+
 static void write_content_part(answer *a, const item *it, bool is_empty) {
     buffer_format(&a->out, "{\"type\":\"%s\"", item_words[it->kind].events);
     write_text_member(a, it, is_empty);
-    buffer_add_string(&a->out,
-                      it->kind == ITEM_MESSAGE ? ",\"annotations\":[],\"logprobs\":[]}" : "}");
+    write_logprobs(a, it, is_empty ? (logprob_span){0} : it->part->logprobs);
+    buffer_add_string(&a->out, it->kind == ITEM_MESSAGE ? ",\"annotations\":[]}" : "}");
 }
 
 static void write_item_id(answer *a, const char *key, const item *it) {
@@ -193,7 +200,6 @@ static void open_text_event(answer *a, const item *it, const char *subject, cons
 
 static void open_own_event(answer *a, const item *it, const char *step) {
     open_text_event(a, it, item_words[it->kind].events, step);
-    if (it->kind == ITEM_MESSAGE) buffer_add_string(&a->out, ",\"logprobs\":[]");
 }
 
 static void stream_content_part(answer *a, const item *it, bool is_beginning) {
@@ -216,6 +222,7 @@ static void end_item(answer *a) {
         close_event(a);
     }
     open_own_event(a, &it, ".done");
+    write_logprobs(a, &it, it.part->logprobs);
     write_text_member(a, &it, false);
     if (it.kind == ITEM_FUNCTION) {
         buffer_add_string(&a->out, ",\"name\":");
@@ -240,6 +247,7 @@ static void stream_event(answer *a, reply_event event, const char *text, size_t 
     }
     if (event == REPLY_CALL_START || event == REPLY_CALL_END || it.kind == ITEM_CUSTOM) return;
     open_own_event(a, &it, ".delta");
+    write_logprobs(a, &it, a->new_logprobs);
     buffer_add_string(&a->out, ",\"delta\":");
     json_write_string(&a->out, text, size);
     close_event(a);

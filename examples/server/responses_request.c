@@ -155,7 +155,10 @@ static bool refuse_stored_state(const json *body, infer_error *error) {
 
 bool request_read_responses(request *r, const service *s, infer_error *error) {
     const json *body = r->body, *format = json_field(json_get(body, "text"), "format");
+    for (const json *item = json_first(json_get(body, "include")); item; item = json_next(item))
+        r->wants_logprobs |= json_equals(item, "message.output_text.logprobs");
     return refuse_stored_state(body, error) && request_refuse_unsupported(body, error) &&
+           request_read_logprobs(r, error) &&
            request_read_limit(&r->chat, body, (const char *const[]){"max_output_tokens", NULL}, 1,
                               error) &&
            request_read_sampling(&r->chat, body, &s->defaults, s->model, error) &&

@@ -3,9 +3,11 @@
 
 #include "server/answer.h"
 #include "server/setup.h"
+#include "server/status.h"
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -150,7 +152,8 @@ static bool serve_answer(exchange *x) {
         say(x, INFER_LOG_WARNING,
             "the chat template has a form of tool call that infer does not know, so calls will "
             "come back as text");
-    bool ok = answer_give(a, x->connection, x->router->options.keep_alive, &x->refused.cause);
+    bool ok = answer_give(a, x->connection, x->router->options.keep_alive, &x->router->allowance,
+                          &x->refused.cause);
     if (a->report.n_matched < a->report.n_known && a->report.n_matched < x->prompt.tokens.count)
         log_miss(x, &a->report);
     if (ok) log_answer(x, &a->report);
@@ -170,29 +173,73 @@ static bool serve_count(exchange *x) {
     return respond(x, &body);
 }
 
-// It has the fields of both OpenAI and Anthropic. Clients look for the context under each of its
-// names.
-static void write_model(buffer *out, const service *s) {
-    int n_ctx = infer_model_describe(s->model)->n_ctx;
-    buffer_add_string(out, "{\"id\":");
-    answer_write_text(out, s->name);
-    buffer_add_string(out, ",\"display_name\":");
-    answer_write_text(out, s->name);
-    buffer_format(
-        out,
-        ",\"object\":\"model\",\"type\":\"model\",\"owned_by\":\"infer\",\"lifecycle\":\"active\","
-        "\"created\":0,\"created_at\":\"1970-01-01T00:00:00Z\",\"context_length\":%d,"
-        "\"max_model_len\":%d,\"max_input_tokens\":%d,\"meta\":{\"n_ctx\":%d}}",
-        n_ctx, n_ctx, n_ctx, n_ctx);
+// The allocator for a response that may be far larger than its request. What it takes stays in the
+// request's share until the end.
+static void *allocate_in_share(void *user, size_t size) {
+    exchange *x = user;
+    if (x->refused.status) return NULL;
+    return body_take_more(&x->router->allowance, &x->share, size, &x->refused) ? malloc(size)
+                                                                               : NULL;
+}
+
+static void release_in_share(void *user, void *memory) {
+    (void)user;
+    free(memory);
+}
+
+// Answers with the prompt itself, as tokens or as text. The response is copied as it is sent.
+static bool serve_prompt(exchange *x) {
+    answer *a = &x->answer;
+    *a = answer_begin(x->api, x->service, &x->request, &x->prompt);
+    if (!read_request(x, true)) return false;
+    const heap_hooks heap = {x, allocate_in_share, release_in_share};
+    buffer *out = &a->out;
+    out->heap = &heap;
+    x->api->write_whole(a);
+    if (out->failed && !x->refused.status)
+        failure_set(&x->refused.cause, INFER_ERROR_MEMORY, "out of memory");
+    bool ok =
+        !out->failed && body_take_more(&x->router->allowance, &x->share, out->size, &x->refused);
+    if (ok) connection_respond(x->connection, 200, out);
+    buffer_free(out);
+    out->heap = NULL;
+    return ok;
 }
 
 // Any name is the model's here, as it is in a request.
 static bool serve_models(exchange *x) {
     buffer body = {0};
     if (!*x->item) buffer_add_string(&body, "{\"object\":\"list\",\"has_more\":false,\"data\":[");
-    write_model(&body, x->service);
+    status_write_model(&body, x->service);
     if (!*x->item) buffer_add_string(&body, "]}");
     return respond(x, &body);
+}
+
+static bool serve_props(exchange *x) {
+    buffer body = {0};
+    status_write_props(&body, x->service);
+    return respond(x, &body);
+}
+
+// A load balancer asks with fail_on_no_slot, to learn from the status alone whether there is room.
+static bool serve_slots(exchange *x) {
+    if (!x->service->shows_slots)
+        return REFUSE(&x->refused, 501, "--no-slots has turned /slots off");
+    buffer body = {0};
+    int n_free = status_write_slots(&body, x->service);
+    if (n_free || !strstr(x->connection->head.query, "fail_on_no_slot=")) return respond(x, &body);
+    buffer_free(&body);
+    return REFUSE(&x->refused, 503, "no slot is free");
+}
+
+static bool serve_metrics(exchange *x) {
+    if (!x->service->shows_metrics)
+        return REFUSE(&x->refused, 501, "/metrics is turned off; see --metrics");
+    buffer body = {0};
+    status_write_metrics(&body, x->service);
+    connection_respond_text(x->connection, &body);
+    buffer_free(&body);
+    return true;
 }
 
 // The address is the one that this client reached, so it works wherever the server listens.
@@ -238,6 +285,12 @@ static const struct route {
     {"GET", "/", serve_health, &openai_chat, false},
     {"GET", "/models", serve_models, &openai_chat, true},
     {"GET", "/setup", serve_setup, &openai_chat, true},
+    {"GET", "/props", serve_props, &openai_chat, false},
+    {"GET", "/slots", serve_slots, &openai_chat, false},
+    {"GET", "/metrics", serve_metrics, &openai_chat, false},
+    {"POST", "/tokenize", serve_prompt, &llama_tokenize, false},
+    {"POST", "/detokenize", serve_prompt, &llama_detokenize, false},
+    {"POST", "/apply-template", serve_prompt, &llama_apply_template, false},
     {"POST", "/chat/completions", serve_answer, &openai_chat, false},
     {"POST", "/completions", serve_answer, &openai_completion, false},
     {"POST", "/responses", serve_answer, &openai_responses, false},

@@ -3,12 +3,14 @@
 #include "server/scheduler.h"
 
 #include "common/util.h"
+#include "server/logprobs.h"
 
 #include <limits.h>
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
 #include <time.h>
 
@@ -28,6 +30,9 @@ typedef struct slot {
     int n_read_before;              // of the prompt, when the step began
     uint64_t n_drafted, n_accepted; // before this job
     double last_used;
+    work_tally work;    // for the job
+    int draft_position; // of the next token that may be accepted
+    slot_status status; // changed only under the lock
 } slot;
 
 struct scheduler {
@@ -36,6 +41,7 @@ struct scheduler {
     int n_slots, n_places; // the second counts those in the queue too
     slot *slots;
     infer_session **stepping;
+    float *logits; // a copy, for logprobs
     bool has_unsaved;
     int first_slot; // in the next step
 
@@ -46,6 +52,8 @@ struct scheduler {
     bool is_stopping;
     infer_error fault;    // why a worker or the GPU is down; INFER_OK: none is
     double check_started; // 0: no check is under way
+    uint64_t n_admitted;
+    scheduler_status status; // only its work, its steps and n_longest are kept up to date
 };
 
 // ---- What other threads call
@@ -104,6 +112,29 @@ bool scheduler_is_healthy(scheduler *s, infer_error *cause) {
            (!is_slow || FAILURE(cause, INFER_ERROR_NETWORK, "waiting for it to start again"));
 }
 
+slot_status scheduler_describe_slot(scheduler *s, int index) {
+    pthread_mutex_lock(&s->lock);
+    slot_status status = s->slots[index].status;
+    pthread_mutex_unlock(&s->lock);
+    return status;
+}
+
+static int count_held(const slot_status *status) {
+    const double *work = status->work.counts;
+    return (int)(work[WORK_REUSED] + work[WORK_READ] + work[WORK_GENERATED]);
+}
+
+scheduler_status scheduler_measure(scheduler *s) {
+    pthread_mutex_lock(&s->lock);
+    scheduler_status status = s->status;
+    status.n_running = s->n_running;
+    status.n_waiting = s->n_jobs - s->n_running;
+    for (int i = 0; i < s->n_slots; i++) status.n_held += count_held(&s->slots[i].status);
+    s->status.recent = (work_tally){0};
+    pthread_mutex_unlock(&s->lock);
+    return status;
+}
+
 // ---- Workers
 
 static void say(const scheduler *s, infer_log_level level, const char *news, const char *cause) {
@@ -134,6 +165,31 @@ static bool check_workers(scheduler *s, infer_error *error) {
 
 // ---- One job
 
+static void update_work(slot *at) {
+    const job_report *r = &at->report;
+    double *work = at->work.counts;
+    work[WORK_REUSED] = fmax(r->n_reused, 0);
+    work[WORK_READ] = r->is_prepared ? r->n_read - r->n_reused : 0;
+    work[WORK_READING_SECONDS] = (r->first_token > 0 ? r->first_token : seconds_now()) - r->started;
+    work[WORK_GENERATED] = r->n_generated;
+    work[WORK_TIMED] = r->n_generated - 1;
+    work[WORK_WRITING_SECONDS] = r->last_token - r->first_token;
+    work[WORK_DRAFTED] = r->n_drafted;
+    work[WORK_ACCEPTED] = r->n_accepted;
+}
+
+// Adds what is new in the slot's work to all that other threads see. The caller has the lock.
+static void show_work(scheduler *s, slot *at) {
+    for (int i = 0; i < N_WORK_COUNTS; i++) {
+        double more = fmax(at->work.counts[i] - at->status.work.counts[i], 0);
+        at->status.work.counts[i] += more;
+        s->status.work.counts[i] += more;
+        s->status.recent.counts[i] += more;
+    }
+    int n_held = count_held(&at->status);
+    if (n_held > s->status.n_longest) s->status.n_longest = n_held;
+}
+
 // Shows the slot's report to the job's owner, who may free a job that has ended.
 static void publish(scheduler *s, slot *at) {
     bool has_ended = at->report.state > JOB_STARTED;
@@ -142,7 +198,10 @@ static void publish(scheduler *s, slot *at) {
         at->sampler = NULL;
         at->last_used = seconds_now();
     }
+    update_work(at);
     pthread_mutex_lock(&s->lock);
+    show_work(s, at);
+    at->status.is_busy = !has_ended;
     at->job->report = at->report;
     eventfd_write(at->job->news, 1);
     if (has_ended) {
@@ -190,6 +249,33 @@ static void report_progress(void *user, uint64_t done, uint64_t total) {
     publish(at->scheduler, at);
 }
 
+// The logits are at hand, since no token is pending, but are valid only until one is picked.
+static infer_token generate(scheduler *s, slot *at, infer_error *error) {
+    logprobs *wanted = at->job->logprobs;
+    if (!wanted) return infer_session_generate(at->session, at->sampler, error);
+    const float *logits = infer_session_logits(at->session, error);
+    if (!logits) return -1;
+    memcpy(s->logits, logits, (size_t)infer_model_describe(s->model)->n_vocab * sizeof *logits);
+    infer_token token = infer_session_generate(at->session, at->sampler, error);
+    return token >= 0 && logprobs_add(wanted, s->logits, token, error) ? token : -1;
+}
+
+// Notes whether the last token came with a new draft, and whether it was in the draft.
+static void count_drafts(slot *at) {
+    job_report *r = &at->report;
+    const infer_session_info *info = infer_session_describe(at->session);
+    int n_drafted = (int)(info->n_drafted - at->n_drafted);
+    int n_accepted = (int)(info->n_accepted - at->n_accepted);
+    if (n_drafted > r->n_drafted) {
+        at->work.counts[WORK_DRAFTS]++;
+        at->draft_position = 0;
+    }
+    if (n_accepted > r->n_accepted && at->draft_position < INFER_MAX_DRAFT)
+        at->work.counts[WORK_ACCEPTED_AT + at->draft_position++]++;
+    r->n_drafted = n_drafted;
+    r->n_accepted = n_accepted;
+}
+
 // Takes the tokens that need no further step.
 static void sample(scheduler *s, slot *at) {
     job_report *r = &at->report;
@@ -201,10 +287,8 @@ static void sample(scheduler *s, slot *at) {
             publish(s, at);
             return;
         }
-        infer_token token = infer_session_generate(at->session, at->sampler, &r->error);
-        const infer_session_info *info = infer_session_describe(at->session);
-        r->n_drafted = (int)(info->n_drafted - at->n_drafted);
-        r->n_accepted = (int)(info->n_accepted - at->n_accepted);
+        infer_token token = generate(s, at, &r->error);
+        count_drafts(at);
         r->last_token = seconds_now();
         if (!r->n_generated) r->first_token = r->last_token;
         if (token >= 0) at->job->tokens[r->n_generated++] = token;
@@ -259,8 +343,11 @@ static void admit(scheduler *s) {
         pthread_mutex_unlock(&s->lock);
         slot *at = choose_slot(s, &j->prompt);
         at->report = (job_report){JOB_STARTED, .started = seconds_now()}; // it may never begin
+        at->work = (work_tally){0};
         pthread_mutex_lock(&s->lock);
         at->job = j;
+        at->status = (slot_status){++s->n_admitted, true, j->prompt.count, j->n_max,
+                                   .sampling = j->sampling};
         s->has_unsaved = s->options.saves_prompts;
     }
     pthread_mutex_unlock(&s->lock);
@@ -304,6 +391,10 @@ static bool step(scheduler *s, infer_error *error) {
         is_replying |= at->report.n_generated > 0;
     }
     s->first_slot = (s->first_slot + 1) % s->n_slots;
+    pthread_mutex_lock(&s->lock);
+    s->status.n_steps += n_stepping > 0;
+    s->status.n_stepped += n_stepping;
+    pthread_mutex_unlock(&s->lock);
     // A prompt that is alone goes in one call, which keeps every machine of a split busy.
     int max_tokens = is_replying       ? SHARED_PROMPT_TOKENS
                      : n_stepping == 1 ? INT_MAX
@@ -395,6 +486,7 @@ bool scheduler_run(scheduler *s, infer_error *error) {
 
 scheduler *scheduler_new(infer_model *model, const scheduler_options *options, infer_error *error) {
     int n_slots = infer_model_describe(model)->n_sessions;
+    size_t n_vocab = (size_t)infer_model_describe(model)->n_vocab;
     scheduler *s = malloc(sizeof *s);
     if (s)
         *s = (scheduler){.model = model,
@@ -402,9 +494,10 @@ scheduler *scheduler_new(infer_model *model, const scheduler_options *options, i
                          .n_places = n_slots + options->max_queue,
                          .slots = calloc((size_t)n_slots, sizeof(slot)),
                          .stepping = (infer_session **)calloc((size_t)n_slots, sizeof(void *)),
+                         .logits = malloc(n_vocab * sizeof(float)),
                          .lock = PTHREAD_MUTEX_INITIALIZER,
                          .changed = PTHREAD_COND_INITIALIZER};
-    bool ok = (s && s->slots && s->stepping) || FAILURE_MEMORY(error);
+    bool ok = (s && s->slots && s->stepping && s->logits) || FAILURE_MEMORY(error);
     for (; ok && s->n_slots < n_slots; s->n_slots++) {
         slot *at = &s->slots[s->n_slots];
         infer_session_options hooks = {.user = at, .progress = report_progress, .cancel = has_news};
@@ -421,5 +514,6 @@ void scheduler_free(scheduler *s) {
     for (int i = 0; i < s->n_slots; i++) infer_session_free(s->slots[i].session);
     free(s->slots);
     free((void *)s->stepping);
+    free(s->logits);
     free(s);
 }

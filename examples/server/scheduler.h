@@ -30,14 +30,51 @@ typedef struct job {
     token_list prompt;
     int marks[INFER_MAX_MARKS], n_marks;
     infer_sampler_options sampling;
-    int n_max;           // tokens to generate; with 0, the prompt is only read
-    infer_token *tokens; // room for them; those that a report counts may be read
-    int news;            // an eventfd, which is written to when the report changes
+    int n_max;                 // tokens to generate; with 0, the prompt is only read
+    infer_token *tokens;       // room for them; those that a report counts may be read
+    int news;                  // an eventfd, which is written to when the report changes
+    struct logprobs *logprobs; // gets a row for each token; may be NULL
 
     job_report report; // these are the scheduler's
     bool is_withdrawn;
     struct job *next;
 } job;
+
+typedef enum work_count {
+    WORK_REUSED, // tokens of prompts, as is the next
+    WORK_READ,
+    WORK_READING_SECONDS,
+    WORK_GENERATED,
+    WORK_TIMED, // those but the first of each reply, which comes of the prompt's last step
+    WORK_WRITING_SECONDS,
+    WORK_DRAFTS,
+    WORK_DRAFTED, // tokens in those
+    WORK_ACCEPTED,
+    WORK_ACCEPTED_AT, // the first of a count for each position in a draft
+    N_WORK_COUNTS = WORK_ACCEPTED_AT + INFER_MAX_DRAFT,
+} work_count;
+
+// What was done for one job, or for many. No count ever falls.
+typedef struct work_tally {
+    double counts[N_WORK_COUNTS];
+} work_tally;
+
+// A slot's job, or else its last one.
+typedef struct slot_status {
+    uint64_t job_number; // from 1, over all slots; 0: it has had none
+    bool is_busy;
+    int n_prompt, n_max;
+    infer_sampler_options sampling; // what it points to may be gone
+    work_tally work;
+} slot_status;
+
+typedef struct scheduler_status {
+    work_tally work, recent;   // since the start, and since the last measurement
+    double n_steps, n_stepped; // the second counts each job in each step
+    int n_longest;             // tokens of one job
+    double n_held;             // tokens, in all the sessions
+    int n_running, n_waiting;
+} scheduler_status;
 
 typedef struct scheduler_options {
     int max_queue;      // jobs that may wait
@@ -60,6 +97,10 @@ void scheduler_stop(scheduler *s);
 
 // False while a worker or the GPU is down. It never waits for a step or for a worker.
 bool scheduler_is_healthy(scheduler *s, infer_error *cause);
+
+// Nor do these.
+slot_status scheduler_describe_slot(scheduler *s, int index);
+scheduler_status scheduler_measure(scheduler *s);
 
 // Fails if the queue is full. Otherwise the job must be withdrawn before it is freed.
 bool scheduler_submit(scheduler *s, job *j, infer_error *error);

@@ -10,12 +10,13 @@ enum { PROMPT_SHORT_SHARE = 16 };
 
 typedef struct service {
     infer_model *model;
-    const char *name;
+    const char *name, *path;
     const chat_format *format;
     request_defaults defaults;
     int max_queue;
     bool saves_prompts;
     const char *cache_folder; // where they are saved, or NULL
+    bool shows_slots, shows_metrics;
 
     // These are filled in by server_load. The first three are as in prompt_options.
     size_t history_bytes, template_bytes, template_steps;

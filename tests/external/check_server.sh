@@ -15,7 +15,8 @@ has_no_races() {
     make -s -j2 BUILD="$BUILD/tsan" VULKAN=0 CFLAGS='-O1 -g1 -fsanitize=thread' "$BUILD/tsan/infer" &&
         INFER=$BUILD/tsan/infer N_REQUESTS=$([ -n "$CHECK_FULL" ] && echo 2000 || echo 100) \
             python3 tests/external/check_server_guards.py test_mixed_load test_queue_and_termination \
-            test_idle_connections
+            test_idle_connections &&
+        INFER=$BUILD/tsan/infer python3 tests/external/check_server_routes.py test_while_busy
 }
 
 # It listens on every address, so it gets a network of its own, which has none but loopback.
@@ -30,6 +31,7 @@ if command -v python3 >/dev/null; then
     each guards
     each reuse
     each running
+    each routes
     check "ThreadSanitizer" has_no_races
 else
     skip "the server" "python3 is missing"
@@ -38,6 +40,7 @@ if python3 -c 'import anthropic, gguf, openai' 2>/dev/null; then
     each clients
     each agents
     each dialects
+    each logprobs
 else
     skip "the official clients" "openai, anthropic or gguf is missing"
 fi

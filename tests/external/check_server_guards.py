@@ -36,7 +36,7 @@ ENDLESS = {"messages": [user("Hi")], "stream": True, "ignore_eos": True}
 IMAGE = {"type": "image", "source": {"type": "base64", "data": ""}}
 REFUSALS = [
     (CHAT, {**HI, "n": 2}, 400, "n can only be 1"),
-    (CHAT, {**HI, "logprobs": True}, 400, "logprobs"),
+    (CHAT, {**HI, "echo": True}, 400, "echo"),
     (CHAT, {"messages": [user([{"type": "image_url"}])]}, 400, "image_url"),
     (MESSAGES, {"messages": [user([IMAGE])]}, 400, "type image"),
     (RESPONSES, {"input": [user([{"type": "input_image"}])]}, 400, "input[0].content has a part"),

@@ -24,6 +24,7 @@ from serving import (
     eventually,
     resident,
     run,
+    stated,
     story,
     user,
 )
@@ -151,11 +152,6 @@ def test_soft_limit_on_files_is_raised():
     with Server(before="ulimit -Sn 32; ulimit -Hn 900; exec") as server:
         limits = Path(f"/proc/{server.process.pid}/limits").read_text()
         assert re.search(r"open files +900 +900", limits), limits
-
-
-def stated(server, words):
-    size, unit = re.search(words + r" ([\d.]+) (.)iB", server.log()).groups()
-    return int(float(size) * {"K": 2**10, "M": 2**20, "G": 2**30}[unit])
 
 
 def heavy_requests(size):

@@ -93,6 +93,12 @@ def resident(process, field):
     return int(re.search(field + r":\s*(\d+) kB", status)[1]) << 10
 
 
+def stated(server, words):
+    """The size that follows these words in the log, in bytes."""
+    size, unit = re.search(words + r" ([\d.]+) (.)iB", server.log()).groups()
+    return int(float(size) * {"K": 2**10, "M": 2**20, "G": 2**30}[unit])
+
+
 def worker(port=0):
     return Process("worker", "-p", port, "-t", 1, "--cache-size", 0)
 

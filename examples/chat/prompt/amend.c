@@ -288,10 +288,10 @@ static void open_reply_turn(chat_prompt *rendered, const chat_format *f) {
 }
 
 bool amend_prompt(chat_prompt *rendered, const json *amended, const chat_format *f,
-                  infer_error *error) {
+                  bool opens_reply, infer_error *error) {
     const json *texts = json_get(amended, "call_texts");
     if (texts->size && !insert_call_texts(rendered, texts, f, error)) return false;
     if (!chat_prompt_check(rendered, error)) return false;
-    open_reply_turn(rendered, f);
+    if (opens_reply) open_reply_turn(rendered, f);
     return chat_prompt_check(rendered, error);
 }

@@ -11,6 +11,6 @@ CHAT_PRIVATE json *amend_history(json *history, buffer *origins, const chat_form
 
 // Adds what no message could make the template write. `amended` is from amend_history.
 CHAT_PRIVATE bool amend_prompt(chat_prompt *rendered, const json *amended, const chat_format *f,
-                               infer_error *error);
+                               bool opens_reply, infer_error *error);
 
 #endif

@@ -162,6 +162,7 @@ static template_input input_of(const prompt_draft *d) {
         .default_kwargs = d->format.kwargs,
         .thinking = d->request->prefill ? THINKING_OFF : d->request->thinking,
         .kwargs = json_get(d->history, "kwargs"),
+        .no_generation_prompt = d->request->no_generation_prompt,
         .memory_limit = o->template_bytes ? o->template_bytes : PROMPT_MAX_MEMORY,
         .step_limit = o->template_steps,
         .is_rewritten = true,
@@ -205,7 +206,7 @@ static bool render_draft(prompt_draft *d, chat_prompt *rendered, infer_error *er
     template_input input = input_of(d);
     input.now = o->find_date ? &date : NULL;
     if (chat_render(rendered, d->format.parsed, o->model, &input, error))
-        return amend_prompt(rendered, d->history, &d->format, error);
+        return amend_prompt(rendered, d->history, &d->format, !input.no_generation_prompt, error);
     if (rendered->is_over_limit && input.messages->size >= LONG_HISTORY)
         return refuse_length(d, "are more than the chat template can render", error);
     return false;
@@ -263,6 +264,10 @@ bool prompt_make(token_prompt *p, const chat_request *r, const prompt_options *o
     prompt_draft d = draft_begin(r, options);
     chat_prompt rendered = {0};
     bool ok = render_draft(&d, &rendered, error) && tokenize_draft(p, &d, &rendered, error);
+    if (options->keeps_text) {
+        p->text = rendered.text;
+        rendered.text = (buffer){0};
+    }
     chat_prompt_free(&rendered);
     draft_free(&d);
     return ok;
@@ -271,4 +276,5 @@ bool prompt_make(token_prompt *p, const chat_request *r, const prompt_options *o
 void prompt_free(token_prompt *p) {
     tokens_free(&p->tokens);
     buffer_free(&p->places);
+    buffer_free(&p->text);
 }

@@ -18,6 +18,7 @@ typedef struct prompt_options {
     size_t template_bytes; // that the rendering may use; 0: PROMPT_MAX_MEMORY
     size_t template_steps; // that it may take; 0: the default
     bool is_only_counted;  // so the prompt need not fit the context
+    bool keeps_text;
 
     // The date that the template is told, given the messages of history_rewrite. NULL: today's.
     struct tm (*find_date)(void *user, const json *messages);
@@ -34,6 +35,7 @@ typedef struct token_prompt {
     int marks[3], n_marks; // the start of the first user message, of the last, and of the reply
     buffer places;         // a message_place for each message that the template shows unchanged
     bool in_reasoning, skips_reasoning;
+    buffer text; // that the tokens were made of, if it was to be kept
 } token_prompt;
 
 // Call prompt_free afterwards either way.

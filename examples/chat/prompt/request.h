@@ -32,7 +32,8 @@ typedef struct request_defaults {
 // It points into the JSON that it was read from.
 typedef struct chat_request {
     const message_list *messages;
-    const char *prefill; // text that the reply goes on from, or NULL
+    const char *prefill;       // text that the reply goes on from, or NULL
+    bool no_generation_prompt; // the prompt ends with the last message
 
     const json *tools;   // a list in OpenAI's form, or NULL
     uint32_t n_deferred; // of the last tools, which can be called but are not in the prompt's list

@@ -114,8 +114,10 @@ static void step_text(reply_parser *p) {
     } else if (read_content_close(p) || p->is_waiting) {
         return;
     }
+    reply_event event = is_thinking ? REPLY_REASONING : REPLY_CONTENT;
+    if (p->options.trace) p->options.trace(p->options.trace_user, event, reply_offset(p, p->at));
     char c = reply_plain(p->at++);
-    reply_emit(p, is_thinking ? REPLY_REASONING : REPLY_CONTENT, &c, 1);
+    reply_emit(p, event, &c, 1);
     markdown_add(&p->markdown, &c, 1);
     p->has_text = true;
     p->follows_call = false;
@@ -201,6 +203,10 @@ bool reply_parser_feed_token(reply_parser *parser, const infer_model *model, inf
     const char *text = infer_token_text(model, token, &size);
     return dialect_has_token(parser->dialect, token) ? reply_parser_feed_marker(parser, text, size)
                                                      : reply_parser_feed(parser, text, size);
+}
+
+size_t reply_parser_offset(const reply_parser *parser) {
+    return parser->n_dropped + parser->input.size + parser->partial.size;
 }
 
 bool reply_parser_sees_next_turn(const reply_parser *parser, infer_token token) {

@@ -23,6 +23,10 @@ typedef enum reply_event {
 // is empty.
 typedef void reply_hook(void *user, reply_event event, const char *text, size_t size);
 
+// Is told of each byte of reasoning or content before the event that has it, and of its place as
+// reply_parser_offset counts.
+typedef void reply_trace_hook(void *user, reply_event event, size_t offset);
+
 typedef struct reply_options {
     const chat_dialect *dialect; // from dialect_with_tokens
     // A list in OpenAI's form, [{"function": {"name", "parameters"}}], that outlives the parser.
@@ -34,6 +38,8 @@ typedef struct reply_options {
     bool json_content;   // the content is one JSON value, so nothing within it is a marker
     const char *prefill; // text that the content goes on from, or NULL
     const heap_hooks *heap;
+    reply_trace_hook *trace; // may be NULL
+    void *trace_user;
 } reply_options;
 
 typedef struct reply_summary {
@@ -54,6 +60,9 @@ CHAT_PRIVATE bool reply_parser_feed(reply_parser *parser, const char *bytes, siz
 // Feeds a token in whichever of those ways it needs. A stop token is passed over.
 CHAT_PRIVATE bool reply_parser_feed_token(reply_parser *parser, const infer_model *model,
                                           infer_token token);
+
+// The bytes that were fed so far, where a broken character counts as the U+FFFD that it becomes.
+CHAT_PRIVATE size_t reply_parser_offset(const reply_parser *parser);
 
 // Whether a token would begin the next message, as a model that forgot to end its turn writes. In
 // reasoning, a call or code, the token is only being quoted.
