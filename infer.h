@@ -249,6 +249,10 @@ typedef struct infer_model_options {
     // slower. The verdict is remembered in this folder, as is the tuning of infer_gpu_time.
     // NULL: each load compares them again.
     const char *gpu_verdict_folder;
+
+    // A GGUF file whose tensors are used in place of the model's of the same names and shapes, such
+    // as copies in a smaller type. Stored state and workers treat the result as another model.
+    const char *replacement_path;
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped
@@ -372,6 +376,10 @@ const char *infer_model_string(const infer_model *model, const char *key);
 
 // A metadata number or boolean, or `fallback` if the key holds neither.
 double infer_model_number(const infer_model *model, const char *key, double fallback);
+
+// Decodes `n` weights of a GGUF tensor type (a ggml_type), unless `values` is NULL. Returns the
+// size of their blocks, or 0 if infer does not run the type or they are not whole blocks.
+uint64_t infer_dequantize(uint32_t type, const void *blocks, uint64_t n, float *values);
 
 // ---- Text ---------------------------------------------------------------------------------------
 

@@ -334,7 +334,7 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
         {FOR_BENCH, only_zeros(&o->bench_prompts) && only_zeros(&o->bench_gens),
          "-p 0 and -n 0 leave no test to run"},
         {FOR_LOGITS, !o->tokens, "name the token ids with --tokens FILE"},
-        {FOR_CONVERT, !o->folder, "name the folder to convert"},
+        {FOR_CONVERT, !o->folder, "name the folder or the GGUF file to convert"},
         {FOR_LOGITS | FOR_CONVERT, !o->output, "name the output with -o FILE"},
         {FOR_PERPLEXITY, !o->file, "name the text with -f FILE"},
         {FOR_PERPLEXITY, o->n_ctx && o->n_ctx < 3, "-c must be at least 3 to score a token"},

@@ -1,6 +1,7 @@
 // load.c: from flags to a model: downloading, converting and loading, with progress.
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/convert.h"
 #include "cli/key.h"
 #include "cli/prediction.h"
 #include "cli/profile.h"
@@ -111,12 +112,15 @@ static infer_model *load_with_retries(const cli_options *options, infer_model_op
     infer_model *model = NULL;
     bool ok = !options->workers || key_read(&key, options->key_file, error);
     wanted.worker_key = key.data;
+    dense_copy dense = {0};
+    ok = ok && requantize_for_load(&dense, options, &wanted, error);
     for (double since = 0; ok;) {
         model = infer_model_load(options->model, &wanted, error);
         progress_end();
         ok = !model && !isnan(options->rpc_wait) && await_worker(options, &since, error);
     }
     if (!model) add_hint(error);
+    dense_copy_close(&dense);
     buffer_free(&key);
     return model;
 }

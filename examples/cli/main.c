@@ -36,8 +36,8 @@ static const command commands[] = {
      "Measures how well a model predicts a text"},
     {"info", FOR_INFO, command_info, "[-m MODEL]",
      "Describes the machine, a model and its memory budget"},
-    {"convert", FOR_CONVERT, command_convert, "FOLDER -o OUT.gguf",
-     "Turns a Hugging Face safetensors folder into GGUF"},
+    {"convert", FOR_CONVERT, command_convert, "(FOLDER | IN.gguf) -o OUT.gguf",
+     "Turns safetensors into GGUF, or quantizes a model"},
 };
 
 static void print_commands(FILE *stream) {

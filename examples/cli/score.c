@@ -1,6 +1,7 @@
 // score.c: the logits and perplexity commands, which need the logits of many positions.
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/divergence.h"
 #include "cli/input.h"
 #include "common/disk.h"
 
@@ -75,12 +76,6 @@ static int scorer_step(scorer *s, const infer_token *tokens, int n_skipped, int 
 
 // ---- logits
 
-static bool same_file(const char *a, const char *b) {
-    struct stat sa, sb;
-    return stat(a, &sa) == 0 && stat(b, &sb) == 0 && S_ISREG(sa.st_mode) &&
-           sa.st_dev == sb.st_dev && sa.st_ino == sb.st_ino;
-}
-
 static bool write_logits(const cli_options *options, const token_list *ids, int fd,
                          infer_error *error) {
     scorer s = {0};
@@ -100,7 +95,7 @@ static bool write_logits(const cli_options *options, const token_list *ids, int 
 static bool save_logits(const cli_options *options, const token_list *ids, infer_error *error) {
     char target[PATH_MAX];
     const char *path = options->output;
-    if (!same_file(path, "/dev/stdout") && realpath(path, target)) path = target;
+    if (!disk_is_same_file(path, "/dev/stdout") && realpath(path, target)) path = target;
     struct stat status;
     if (lstat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
         int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0666);
@@ -117,7 +112,7 @@ static bool save_logits(const cli_options *options, const token_list *ids, infer
 }
 
 bool command_logits(const cli_options *options, infer_error *error) {
-    if (disk_is_gguf(options->output) || same_file(options->output, options->tokens))
+    if (disk_is_gguf(options->output) || disk_is_same_file(options->output, options->tokens))
         return FAILURE(error, INFER_ERROR_ARGUMENT, "-o %s would overwrite an input or a model",
                        options->output);
     infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
@@ -133,69 +128,117 @@ bool command_logits(const cli_options *options, infer_error *error) {
 
 // ---- perplexity
 
-typedef struct nll_sums {
-    double sum, squares; // of the negative log-likelihoods (NLL)
-    double count;
-} nll_sums;
+// One model's pass over the text.
+typedef struct text_pass {
+    token_list *ids;
+    int size, n_chunks; // the size is that of a chunk
+    divergence *kl;     // NULL if there is no base model
+    bool is_base;
+    double sum, squares, count; // of the negative log-likelihoods
+} text_pass;
 
-static void add_nll(nll_sums *total, const float *logits, int n_vocab, infer_token actual) {
-    float top = logits[0];
-    for (int i = 1; i < n_vocab; i++) top = logits[i] > top ? logits[i] : top;
-    double sum = 0;
-    for (int i = 0; i < n_vocab; i++) sum += expf(logits[i] - top);
-    double nats = log(sum) - (logits[actual] - top);
-    total->sum += nats;
-    total->squares += nats * nats;
-    total->count++;
+static bool score_position(text_pass *p, const float *logits, int n_vocab, infer_token actual,
+                           infer_error *error) {
+    double nats = log_sum_exp(logits, (size_t)n_vocab) - logits[actual];
+    p->sum += nats;
+    p->squares += nats * nats;
+    p->count++;
+    if (!p->kl) return true;
+    return p->is_base ? divergence_record(p->kl, logits, error)
+                      : divergence_compare(p->kl, logits, error);
 }
 
 // Only the second half is scored, so that every prediction has some context.
-static bool score_chunk(scorer *s, const infer_token *chunk, int size, nll_sums *total,
-                        infer_error *error) {
+static bool score_chunk(scorer *s, const infer_token *chunk, text_pass *p, infer_error *error) {
     if (infer_session_sync(s->session, NULL, 0, error) < 0) return false;
-    for (int at = 0, n_skipped = size / 2; at < size - 1; n_skipped = 0) {
-        int n_rows = scorer_step(s, chunk + at, n_skipped, size - 1 - at - n_skipped, error);
+    for (int at = 0, n_skipped = p->size / 2; at < p->size - 1; n_skipped = 0) {
+        int n_rows = scorer_step(s, chunk + at, n_skipped, p->size - 1 - at - n_skipped, error);
         if (n_rows < 0) return false;
         at += n_skipped;
         for (int row = 0; row < n_rows; row++) {
             const float *logits = s->logits + (size_t)row * (size_t)s->n_vocab;
-            add_nll(total, logits, s->n_vocab, chunk[at + row + 1]);
+            if (!score_position(p, logits, s->n_vocab, chunk[at + row + 1], error)) return false;
         }
         at += n_rows;
     }
     return true;
 }
 
-static bool score_text(const cli_options *options, token_list *ids, infer_error *error) {
-    int size = options->n_ctx ? options->n_ctx : DEFAULT_CHUNK, n_chunks = ids->count / size;
-    if (!n_chunks)
-        return FAILURE(error, INFER_ERROR_ARGUMENT,
-                       "%s has %d tokens, and a chunk needs %d; use a longer text or a smaller -c",
-                       options->file, ids->count, size);
-    if (options->n_chunks > 0 && options->n_chunks < n_chunks) n_chunks = options->n_chunks;
+static bool score_text(const cli_options *options, text_pass p, infer_error *error) {
     scorer s = {0};
-    nll_sums total = {0};
-    bool ok = scorer_open(&s, options, size, (uint64_t)n_chunks * (uint64_t)(size - 1), error);
+    bool ok =
+        scorer_open(&s, options, p.size, (uint64_t)p.n_chunks * (uint64_t)(p.size - 1), error);
     infer_token bos = ok ? tokens_expected_bos(s.model) : -1;
     double start = seconds_now();
-    for (int i = 0; ok && i < n_chunks; i++) {
-        infer_token *chunk = ids->ids + (size_t)i * (size_t)size;
+    for (int i = 0; ok && i < p.n_chunks; i++) {
+        infer_token *chunk = p.ids->ids + (size_t)i * (size_t)p.size;
         if (bos >= 0) chunk[0] = bos;
-        ok = score_chunk(&s, chunk, size, &total, error);
-        if (ok && options->verbose) note("[%d]%.4f", i + 1, exp(total.sum / total.count));
+        ok = score_chunk(&s, chunk, &p, error);
+        if (ok && options->verbose) note("[%d]%.4f", i + 1, exp(p.sum / p.count));
     }
     double seconds = seconds_now() - start;
     scorer_close(&s);
     if (!ok) return false;
-    if (isnan(total.sum))
+    if (isnan(p.sum))
         return FAILURE(error, INFER_ERROR_FORMAT,
                        "the logits are not numbers; the weights may be damaged");
-    note("%d chunks of %d tokens, %.0f tokens scored, %.1f tokens/s", n_chunks, size, total.count,
+    note("%d chunks of %d tokens, %.0f tokens scored, %.1f tokens/s", p.n_chunks, p.size, p.count,
          (double)s.done / seconds);
-    double mean = total.sum / total.count, variance = total.squares / total.count - mean * mean;
-    double spread = total.count > 1 && variance > 0 ? sqrt(variance / (total.count - 1)) : 0;
-    printf("Final estimate: PPL = %.4f +/- %.5f\n", exp(mean), exp(mean) * spread);
+    double mean = p.sum / p.count, variance = p.squares / p.count - mean * mean;
+    double spread = p.count > 1 && variance > 0 ? sqrt(variance / (p.count - 1)) : 0;
+    printf("%s: PPL = %.4f +/- %.5f\n", p.is_base ? "Base model" : "Final estimate", exp(mean),
+           exp(mean) * spread);
     return true;
+}
+
+// Logits can be compared only if each id means the same to both models.
+static bool check_same_tokens(const infer_model *model, const infer_model *base, const char *name,
+                              infer_error *error) {
+    const int n_vocab = infer_model_describe(model)->n_vocab;
+    bool is_same = infer_model_describe(base)->n_vocab == n_vocab &&
+                   tokens_expected_bos(base) == tokens_expected_bos(model);
+    for (infer_token i = 0; is_same && i < n_vocab; i++)
+        is_same = strcmp(infer_token_text(model, i, NULL), infer_token_text(base, i, NULL)) == 0;
+    return is_same ||
+           FAILURE(error, INFER_ERROR_ARGUMENT, "%s has another vocabulary than the model", name);
+}
+
+// The base model is that of --kl-model, or else the same file, and is never requantized. Both loads
+// are planned first, so that neither can be refused after a long wait.
+static bool score_with_base(const cli_options *options, text_pass p, infer_error *error) {
+    cli_options base = *options;
+    base.requantize = NULL;
+    if (options->kl_base) base.model = options->kl_base;
+    infer_model *plan = load_model(options, INFER_LOAD_PLAN, p.size, error);
+    infer_model *base_plan = plan ? load_model(&base, INFER_LOAD_PLAN, p.size, error) : NULL;
+    bool ok = base_plan && check_same_tokens(plan, base_plan, base.model, error);
+    const int n_vocab = ok ? infer_model_describe(plan)->n_vocab : 0;
+    infer_model_free(plan);
+    infer_model_free(base_plan);
+    if (!ok) return false;
+
+    divergence kl;
+    p.kl = &kl;
+    text_pass base_pass = p;
+    base_pass.is_base = true;
+    const size_t n_positions = (size_t)p.n_chunks * (size_t)(p.size - 1 - p.size / 2);
+    ok = divergence_open(&kl, n_vocab, n_positions, error) && score_text(&base, base_pass, error) &&
+         score_text(options, p, error);
+    if (ok) divergence_print(&kl);
+    divergence_close(&kl);
+    return ok;
+}
+
+static bool score_tokens(const cli_options *options, token_list *ids, infer_error *error) {
+    text_pass p = {.ids = ids, .size = options->n_ctx ? options->n_ctx : DEFAULT_CHUNK};
+    p.n_chunks = ids->count / p.size;
+    if (!p.n_chunks)
+        return FAILURE(error, INFER_ERROR_ARGUMENT,
+                       "%s has %d tokens, and a chunk needs %d; use a longer text or a smaller -c",
+                       options->file, ids->count, p.size);
+    if (options->n_chunks > 0 && options->n_chunks < p.n_chunks) p.n_chunks = options->n_chunks;
+    return options->requantize || options->kl_base ? score_with_base(options, p, error)
+                                                   : score_text(options, p, error);
 }
 
 bool command_perplexity(const cli_options *options, infer_error *error) {
@@ -207,7 +250,7 @@ bool command_perplexity(const cli_options *options, infer_error *error) {
     ok = ok && tokens_add_text(&ids, vocabulary, text.data, text.size, INFER_TOKENIZE_BOS, error);
     infer_model_free(vocabulary);
     buffer_free(&text);
-    ok = ok && score_text(options, &ids, error);
+    ok = ok && score_tokens(options, &ids, error);
     tokens_free(&ids);
     return ok;
 }

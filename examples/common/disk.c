@@ -60,6 +60,12 @@ bool disk_is_gguf(const char *path) {
     return has_magic;
 }
 
+bool disk_is_same_file(const char *a, const char *b) {
+    struct stat sa, sb;
+    return stat(a, &sa) == 0 && stat(b, &sb) == 0 && S_ISREG(sa.st_mode) &&
+           sa.st_dev == sb.st_dev && sa.st_ino == sb.st_ino;
+}
+
 bool disk_make_folders(const char *path, infer_error *error) {
     disk_path folder = disk_join(path, "", "");
     for (char *slash = strchr(folder.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
@@ -80,6 +86,22 @@ bool disk_require_space(const char *folder, uint64_t bytes, infer_error *error) 
     return FAILURE(error, INFER_ERROR_SYSTEM,
                    "not enough disk space in %s: %.1f MB are needed and %.1f MB are free", folder,
                    (double)bytes / 1e6, (double)available / 1e6);
+}
+
+int disk_open_temporary(uint64_t size, infer_error *error) {
+    const char *folder = getenv("TMPDIR");
+    if (!folder || !*folder) folder = "/var/tmp"; // /tmp is often held in memory
+    disk_path path = disk_join(folder, "infer-XXXXXX", "");
+    int fd = -1;
+    if (disk_require_space(folder, size, error)) {
+        fd = mkostemp(path.text, O_CLOEXEC);
+        if (fd < 0) failure_set_errno(error, "cannot create a file in %s", folder);
+    }
+    if (fd >= 0)
+        unlink(path.text);
+    else
+        failure_prefix(error, "TMPDIR names the folder for temporary files");
+    return fd;
 }
 
 // With O_TMPFILE the file has no name until it is complete, so even a process that is killed leaves
@@ -189,4 +211,27 @@ json *json_parse_file(const char *path, infer_error *error) {
     }
     buffer_free(&text);
     return root;
+}
+
+// ---- Reading and writing at an offset
+
+bool read_at(int fd, const char *name, uint64_t offset, void *bytes, size_t size,
+             infer_error *error) {
+    for (size_t done = 0; done < size;) {
+        ssize_t n = pread(fd, (char *)bytes + done, size - done, (off_t)(offset + done));
+        if (n < 0 && errno == EINTR) continue;
+        if (n < 0) return FAILURE_ERRNO(error, "cannot read %s", name);
+        if (n == 0) return FAILURE(error, INFER_ERROR_FORMAT, "%s is cut short", name);
+        done += (size_t)n;
+    }
+    return true;
+}
+
+bool write_at(int fd, const void *data, size_t size, uint64_t offset) {
+    for (size_t done = 0; done < size;) {
+        ssize_t n = pwrite(fd, (const char *)data + done, size - done, (off_t)(offset + done));
+        if (n < 0 && errno != EINTR) return false;
+        if (n > 0) done += (size_t)n;
+    }
+    return true;
 }

@@ -22,10 +22,17 @@ int64_t disk_file_size(const char *path);
 
 bool disk_is_gguf(const char *path);
 
+// Whether both paths lead to one regular file.
+bool disk_is_same_file(const char *a, const char *b);
+
 bool disk_make_folders(const char *path, infer_error *error);
 
 // Fails if the folder's disk has fewer than `bytes` free.
 bool disk_require_space(const char *folder, uint64_t bytes, infer_error *error);
+
+// Opens a file with no name, which is gone once it is closed, in $TMPDIR or else /var/tmp. `size`
+// is the disk space that it will need. Returns its descriptor, or -1.
+int disk_open_temporary(uint64_t size, infer_error *error);
 
 // A file that is written atomically: it replaces `path` when it is committed, and is deleted
 // otherwise.
@@ -56,5 +63,12 @@ json *json_parse_file(const char *path, infer_error *error);
 
 // Like write(2), but repeats until every byte is written. Sets errno on failure.
 bool write_fully(int fd, const void *data, size_t size);
+
+// The same for pwrite(2).
+bool write_at(int fd, const void *data, size_t size, uint64_t offset);
+
+// Reads exactly `size` bytes. `name` is for messages.
+bool read_at(int fd, const char *name, uint64_t offset, void *bytes, size_t size,
+             infer_error *error);
 
 #endif

@@ -1,132 +1,70 @@
-// convert.c: checks a whole folder, then writes the GGUF header and streams the tensors after it, a
-// few rows at a time. Memory does not grow with the size of the weights.
+// convert.c: checks a whole folder, and describes it to the writer. A GGUF file goes to
+// requantize.c instead.
 #include "convert/convert.h"
 
 #include "common/disk.h"
 #include "convert/mapping.h"
+#include "convert/requantize.h"
 #include "convert/vocabulary.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-enum { GGUF_VERSION = 3, GGUF_ALIGNMENT = 32, CHUNK_VALUES = 1 << 16 };
 
 typedef struct conversion {
     model_config config;
     checkpoint checkpoint;
     mapping mapping;
-    metadata metadata;
-    const mapped_tensor *tensors;
-    size_t n_tensors;
-
-    disk_atomic file;
-    uint64_t written, total;
-    infer_progress_hook *progress;
-    void *user;
+    gguf_output output;
 } conversion;
 
-static uint64_t aligned(uint64_t size) {
-    return (size + GGUF_ALIGNMENT - 1) / GGUF_ALIGNMENT * GGUF_ALIGNMENT;
-}
-
-static void describe_model(conversion *c, const char *folder) {
-    metadata *m = &c->metadata;
+static void describe_model(conversion *c, const char *folder, const type_mix *mix) {
+    metadata *m = &c->output.metadata;
     m->scope = "general";
     metadata_string(m, "architecture", c->config.architecture->name);
     metadata_string(m, "type", "model");
     char *path = realpath(folder, NULL);
     if (path) metadata_string(m, "name", strrchr(path, '/') + 1);
     free(path);
-    metadata_u32(m, "file_type", c->mapping.encoding->file_type);
-    metadata_u32(m, "quantization_version", 2);
+    mix_describe(mix, m);
     config_write(&c->config, c->mapping.has_mtp_layer, m);
     if (c->config.architecture->traits & HAS_STREAMS) ngrams_write(&c->mapping.hash, &c->config, m);
 }
 
-// Builds the GGUF header, and returns the size of the whole file.
-static uint64_t make_header(const conversion *c, buffer *header) {
-    buffer_add_string(header, "GGUF");
-    metadata_put_u32(header, GGUF_VERSION);
-    metadata_put_u64(header, c->n_tensors);
-    metadata_put_u64(header, c->metadata.n_keys);
-    buffer_add(header, c->metadata.bytes.data, c->metadata.bytes.size);
-    uint64_t offset = 0;
-    for (const mapped_tensor *t = c->tensors; t < c->tensors + c->n_tensors; t++) {
-        metadata_put_string(header, t->name, strlen(t->name));
-        metadata_put_u32(header, (uint32_t)t->rank);
-        for (int i = 0; i < t->rank; i++) metadata_put_u64(header, (uint64_t)t->shape[i]);
-        metadata_put_u32(header, t->encoding->tensor_type);
-        metadata_put_u64(header, offset);
-        uint64_t count = (uint64_t)(t->n_matrices * t->n_rows * t->columns);
-        offset += aligned(encoding_bytes(t->encoding, count));
+// Reads whole rows, which may run on from one expert's matrix to the next.
+static bool read_rows(const void *context, const output_tensor *out, uint64_t first, size_t count,
+                      float *values, void *scratch, infer_error *error) {
+    const mapped_tensor *t = out->source;
+    const int64_t end = (int64_t)(first + count) / t->columns;
+    for (int64_t at = (int64_t)first / t->columns, n; at < end; at += n) {
+        const int64_t row = at % t->n_rows;
+        n = end - at < t->n_rows - row ? end - at : t->n_rows - row;
+        if (!mapping_read(context, t, at / t->n_rows, row, n, values, scratch, error)) return false;
+        values += n * t->columns;
     }
-    return aligned(header->size) + offset;
-}
-
-static bool emit(conversion *c, const void *bytes, size_t size, infer_error *error) {
-    if (!disk_atomic_write(&c->file, bytes, size, error)) return false;
-    c->written += size;
-    if (c->progress && size) c->progress(c->user, c->written, c->total);
     return true;
 }
 
-static bool emit_padding(conversion *c, infer_error *error) {
-    static const char zeros[GGUF_ALIGNMENT];
-    return emit(c, zeros, aligned(c->written) - c->written, error);
-}
-
-static bool emit_rows(conversion *c, const mapped_tensor *t, int64_t step, float *values,
-                      void *bytes, infer_error *error) {
-    for (int64_t matrix = 0; matrix < t->n_matrices; matrix++) {
-        for (int64_t row = 0; row < t->n_rows; row += step) {
-            int64_t n_rows = t->n_rows - row < step ? t->n_rows - row : step;
-            size_t count = (size_t)(n_rows * t->columns);
-            if (!mapping_read(&c->mapping, t, matrix, row, n_rows, values, bytes, error))
-                return false;
-            if (!encoding_holds(t->encoding, values, count))
-                return FAILURE(error, INFER_ERROR_FORMAT,
-                               "a weight of %s is not a number, or is too large for %s", t->name,
-                               t->encoding->name);
-            t->encoding->encode(values, count, bytes);
-            if (!emit(c, bytes, encoding_bytes(t->encoding, count), error)) return false;
-        }
+static void describe_tensors(conversion *c, const type_mix *mix) {
+    const mapped_tensor *tensors = (const mapped_tensor *)c->mapping.tensors.data;
+    const mapped_tensor *end = tensors + c->mapping.tensors.size / sizeof *tensors;
+    model_outline model = {.n_layers = c->config.n_layers + c->mapping.has_mtp_layer,
+                           .n_experts = c->config.n_experts,
+                           .gqa = c->config.n_heads / c->config.n_kv_heads,
+                           .is_tied = true};
+    for (const mapped_tensor *t = tensors; t < end; t++)
+        if (strcmp(t->name, "output.weight") == 0) model.is_tied = false;
+    c->output.read = read_rows;
+    c->output.context = &c->mapping;
+    for (const mapped_tensor *t = tensors; t < end; t++) {
+        tensor_entry entry = {.rank = (uint32_t)t->rank, .shape = {1, 1, 1, 1}};
+        snprintf(entry.name, sizeof entry.name, "%s", t->name);
+        for (int i = 0; i < t->rank; i++) entry.shape[i] = (uint64_t)t->shape[i];
+        const encoding *e = mix_choose(mix, &model, entry.name, entry.shape);
+        if (!e) e = encoding_named("F32");
+        output_add(&c->output, (output_tensor){entry, e, t, (uint64_t)t->columns});
     }
-    return emit_padding(c, error);
-}
-
-static bool emit_tensor(conversion *c, const mapped_tensor *t, infer_error *error) {
-    int64_t step = CHUNK_VALUES / t->columns + 1;
-    size_t size = (size_t)(step * t->columns) * sizeof(float);
-    float *values = malloc(size);
-    void *bytes = malloc(size);
-    bool ok = values && bytes ? emit_rows(c, t, step, values, bytes, error) : FAILURE_MEMORY(error);
-    free(values);
-    free(bytes);
-    return ok;
-}
-
-static bool emit_file(conversion *c, const buffer *header, infer_error *error) {
-    if (!emit(c, header->data, header->size, error) || !emit_padding(c, error)) return false;
-    for (size_t i = 0; i < c->n_tensors; i++)
-        if (!emit_tensor(c, &c->tensors[i], error)) return false;
-    return disk_atomic_commit(&c->file, error);
-}
-
-static bool write_file(conversion *c, const char *path, infer_error *error) {
-    c->tensors = (const mapped_tensor *)c->mapping.tensors.data;
-    c->n_tensors = c->mapping.tensors.size / sizeof *c->tensors;
-    buffer header = {0};
-    c->total = make_header(c, &header);
-    bool ok = false;
-    if (header.failed || c->metadata.bytes.failed) {
-        failure_set(error, INFER_ERROR_MEMORY, "out of memory");
-    } else {
-        ok = disk_atomic_open(&c->file, path, c->total, error) && emit_file(c, &header, error);
-        disk_atomic_close(&c->file);
-    }
-    buffer_free(&header);
-    return ok;
 }
 
 // A mistake such as `-o model.safetensors` must not overwrite the user's file.
@@ -140,37 +78,50 @@ static bool check_replaceable(const char *path, infer_error *error) {
 // A DFlash drafter comes with no tokenizer, and needs none.
 static bool describe_vocabulary(conversion *c, const char *folder, infer_error *error) {
     return (c->config.architecture->traits & HAS_DFLASH) ||
-           vocabulary_write(folder, &c->config, &c->metadata, error);
+           vocabulary_write(folder, &c->config, &c->output.metadata, error);
 }
 
-static bool read_folder(conversion *c, const char *folder, const encoding *type,
+static bool read_folder(conversion *c, const char *folder, const type_mix *mix,
                         infer_error *error) {
     if (!config_read(&c->config, folder, error) || !checkpoint_open(&c->checkpoint, folder, error))
         return false;
-    if (!mapping_make(&c->mapping, &c->config, &c->checkpoint, type, error)) {
+    if (!mapping_make(&c->mapping, &c->config, &c->checkpoint, error)) {
         failure_prefix(error, folder);
         return false;
     }
-    describe_model(c, folder);
+    describe_model(c, folder, mix);
+    describe_tensors(c, mix);
     return describe_vocabulary(c, folder, error);
 }
 
 static void conversion_free(conversion *c) {
-    buffer_free(&c->metadata.bytes);
+    output_free(&c->output);
     mapping_free(&c->mapping);
     checkpoint_close(&c->checkpoint);
     config_free(&c->config);
 }
 
-bool convert_folder(const char *folder, const char *out_path, const char *type,
-                    infer_progress_hook *progress, void *user, infer_error *error) {
-    const encoding *target = encoding_named(type ? type : "bf16");
-    if (!target || target == encoding_named("f32"))
-        return FAILURE(error, INFER_ERROR_ARGUMENT,
-                       "the type is %.40s; it must be bf16, f16 or q8_0", type);
-    conversion c = {.progress = progress, .user = user};
-    bool ok = check_replaceable(out_path, error) && read_folder(&c, folder, target, error) &&
-              write_file(&c, out_path, error);
+bool convert_model(const char *input, const char *out_path, const convert_options *options,
+                   infer_error *error) {
+    const convert_options o = options ? *options : (convert_options){0};
+    const type_mix *mix = mix_named(o.type ? o.type : "bf16");
+    if (!mix)
+        return FAILURE(error, INFER_ERROR_ARGUMENT, "the type is %.40s; it must be " MIX_NAMES,
+                       o.type);
+    if (!check_replaceable(out_path, error)) return false;
+    if (disk_file_size(input) >= 0) {
+        if (!disk_is_gguf(input))
+            return FAILURE(error, INFER_ERROR_FORMAT,
+                           "%s is neither a GGUF file nor a folder; for safetensors, name their "
+                           "folder",
+                           input);
+        if (!o.type)
+            return FAILURE(error, INFER_ERROR_ARGUMENT,
+                           "%s is GGUF already; name a new type with --type", input);
+        return requantize_model(input, out_path, mix, &o, error);
+    }
+    conversion c = {0};
+    bool ok = read_folder(&c, input, mix, error) && output_save(&c.output, out_path, &o, error);
     conversion_free(&c);
     return ok;
 }

@@ -1,52 +1,24 @@
-// encoding.c: F32, F16, BF16 and Q8_0. Rounding is that of llama.cpp's converter, bit for bit.
+// encoding.c: the table of encodings, and those that need no search: F32, F16, BF16 and Q8_0, whose
+// rounding is that of llama.cpp's converter, bit for bit.
 #include "convert/encoding.h"
 
 #include "common/util.h"
+#include "convert/half.h"
+#include "convert/quantize.h"
+#include "convert/scale_search.h"
 
 #include <float.h>
 #include <math.h>
 #include <string.h>
 #include <strings.h>
 
-enum { Q8_BLOCK = 32 };
+// A compiler vectorises a loop at -O2 only if it knows its length, so long ones go by strips.
+enum { Q8_BLOCK = 32, STRIP = 32 };
 
 typedef struct q8_block {
     uint16_t scale; // F16
     int8_t steps[Q8_BLOCK];
 } q8_block;
-
-static uint32_t bits_of(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-static float float_of(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-// Drops the low `n` bits, rounding to nearest, ties to even.
-static uint32_t shift_rounded(uint32_t bits, int n) {
-    return (bits + (1U << (n - 1)) - 1 + (bits >> n & 1)) >> n;
-}
-
-static uint16_t to_f16(float value) {
-    uint32_t sign = bits_of(value) >> 16 & 0x8000;
-    float size = fabsf(value);
-    // Floats near 0.5 are 2^-24 apart, as F16's subnormals are, so the addition does the rounding.
-    if (size < 0x1p-14F) return (uint16_t)(sign | (bits_of(size + 0.5F) - bits_of(0.5F)));
-    return (uint16_t)(sign | shift_rounded(bits_of(size) - ((127 - 15) << 23), 13));
-}
-
-static float from_f16(uint32_t half) {
-    uint32_t rest = half & 0x7fff;
-    float size = float_of((rest << 13) + ((127 - 15) << 23));
-    if (rest < 0x400) size = (float)rest * 0x1p-24F; // subnormal
-    if (rest >= 0x7c00) size = NAN;                  // infinities are refused like NaNs
-    return float_of(bits_of(size) | (half & 0x8000) << 16);
-}
 
 static void encode_f32(const float *values, size_t count, void *bytes) {
     memcpy(bytes, values, count * sizeof *values);
@@ -58,12 +30,12 @@ static void decode_f32(const void *bytes, size_t count, float *values) {
 
 static void encode_f16(const float *values, size_t count, void *bytes) {
     uint16_t *halves = bytes;
-    for (size_t i = 0; i < count; i++) halves[i] = to_f16(values[i]);
+    for (size_t i = 0; i < count; i++) halves[i] = half_from_float(values[i]);
 }
 
 static void decode_f16(const void *bytes, size_t count, float *values) {
     const uint16_t *halves = bytes;
-    for (size_t i = 0; i < count; i++) values[i] = from_f16(halves[i]);
+    for (size_t i = 0; i < count; i++) values[i] = half_to_float(halves[i]);
 }
 
 static void encode_bf16(const float *values, size_t count, void *bytes) {
@@ -71,8 +43,10 @@ static void encode_bf16(const float *values, size_t count, void *bytes) {
     for (size_t i = 0; i < count; i++) halves[i] = (uint16_t)shift_rounded(bits_of(values[i]), 16);
 }
 
-static void decode_bf16(const void *bytes, size_t count, float *values) {
+static void decode_bf16(const void *restrict bytes, size_t count, float *restrict values) {
     const uint16_t *halves = bytes;
+    for (; count >= STRIP; count -= STRIP, halves += STRIP, values += STRIP)
+        for (int i = 0; i < STRIP; i++) values[i] = float_of((uint32_t)halves[i] << 16);
     for (size_t i = 0; i < count; i++) values[i] = float_of((uint32_t)halves[i] << 16);
 }
 
@@ -84,7 +58,7 @@ static void encode_q8_0(const float *values, size_t count, void *bytes) {
         for (int i = 0; i < Q8_BLOCK; i++)
             largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
         float scale = largest / 127, inverse = scale >= FLT_MIN ? 1 / scale : 0;
-        block->scale = to_f16(scale);
+        block->scale = half_from_float(scale);
         for (int i = 0; i < Q8_BLOCK; i++) {
             float steps = values[i] * inverse;
             block->steps[i] = (int8_t)(steps + copysignf(0x1.fffffep-2F, steps)); // roundf, inline
@@ -92,16 +66,41 @@ static void encode_q8_0(const float *values, size_t count, void *bytes) {
     }
 }
 
+static void decode_q8_0(const void *restrict bytes, size_t count, float *restrict values) {
+    const q8_block *blocks = bytes;
+    for (size_t b = 0; b < count / Q8_BLOCK; b++, values += Q8_BLOCK) {
+        const float scale = half_to_float(blocks[b].scale);
+        for (int i = 0; i < Q8_BLOCK; i++) values[i] = scale * (float)blocks[b].steps[i];
+    }
+}
+
+// clang-format off
+static const encoding encodings[] = {
+    // name    id  block bytes limit         encode           decode       fallback
+    {"F32",     0,   1,    4, FLT_MAX,      encode_f32,      decode_f32,  NULL},
+    {"F16",     1,   1,    2, 65504,        encode_f16,      decode_f16,  NULL},
+    {"BF16",   30,   1,    2, 0x1.fep127F,  encode_bf16,     decode_bf16, NULL},
+    {"Q8_0",    8,  32,   34, 65504 * 127,  encode_q8_0,     decode_q8_0, "F16"},
+    {"Q4_0",    2,  32,   18, SEARCH_LIMIT, quantize_q4_0,   NULL,        "F16"},
+    {"Q5_0",    6,  32,   22, SEARCH_LIMIT, quantize_q5_0,   NULL,        "F16"},
+    {"Q5_1",    7,  32,   24, SEARCH_LIMIT, quantize_q5_1,   NULL,        "F16"},
+    {"IQ4_NL", 20,  32,   18, SEARCH_LIMIT, quantize_iq4_nl, NULL,        "F16"},
+    {"Q4_K",   12, 256,  144, SEARCH_LIMIT, quantize_q4_k,   NULL,        "Q5_0"},
+    {"Q5_K",   13, 256,  176, SEARCH_LIMIT, quantize_q5_k,   NULL,        "Q5_1"},
+    {"Q6_K",   14, 256,  210, SEARCH_LIMIT, quantize_q6_k,   NULL,        "Q8_0"},
+    {"IQ4_XS", 23, 256,  136, SEARCH_LIMIT, quantize_iq4_xs, NULL,        "IQ4_NL"},
+};
+// clang-format on
+
 const encoding *encoding_named(const char *name) {
-    static const encoding encodings[] = {
-        {"F32", 0, 0, 1, 4, FLT_MAX, encode_f32, decode_f32},
-        {"F16", 1, 1, 1, 2, 65504, encode_f16, decode_f16},
-        {"BF16", 30, 32, 1, 2, 0x1.fep127F, encode_bf16, decode_bf16},
-        {"Q8_0", 8, 7, Q8_BLOCK, sizeof(q8_block), 65504 * 127, encode_q8_0, NULL},
-    };
     for (size_t i = 0; i < LENGTH_OF(encodings); i++)
         if (strcasecmp(name, encodings[i].name) == 0) return &encodings[i];
     return NULL;
+}
+
+const encoding *encoding_for_rows(const encoding *e, uint64_t columns) {
+    while (columns % e->block) e = encoding_named(e->fallback);
+    return e;
 }
 
 uint64_t encoding_bytes(const encoding *e, uint64_t count) {
@@ -109,7 +108,20 @@ uint64_t encoding_bytes(const encoding *e, uint64_t count) {
 }
 
 bool encoding_holds(const encoding *e, const float *values, size_t count) {
-    bool holds = true;
-    for (size_t i = 0; i < count; i++) holds &= fabsf(values[i]) <= e->limit;
+    const float limit = e->limit;
+    int holds = 1;
+    for (; count >= STRIP; count -= STRIP, values += STRIP)
+        for (int i = 0; i < STRIP; i++) holds &= fabsf(values[i]) <= limit;
+    for (size_t i = 0; i < count; i++) holds &= fabsf(values[i]) <= limit;
     return holds;
+}
+
+// The library decodes every type that it runs. The usual sources are faster here.
+void encoding_decode(uint32_t tensor_type, const void *bytes, size_t count, float *values) {
+    const encoding *e = encodings;
+    while (e < encodings + LENGTH_OF(encodings) && e->tensor_type != tensor_type) e++;
+    if (e < encodings + LENGTH_OF(encodings) && e->decode)
+        e->decode(bytes, count, values);
+    else
+        infer_dequantize(tensor_type, bytes, count, values);
 }

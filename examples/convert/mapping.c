@@ -118,14 +118,6 @@ static bool claim_sources(mapping *m, mapped_tensor *t, const scope *s, infer_er
     return claim(m, make_name(s->source, rule->source, 0, s->suffix).text, shape, 0, error);
 }
 
-// Vectors, MoE routers and convolutions are small and sensitive, so they stay F32.
-static const encoding *choose_encoding(const mapping *m, const mapped_tensor *t) {
-    bool is_convolution = t->rule->columns == DELTA_CONV || t->rule->columns == NGRAM_CONV ||
-                          t->rule->rows == SPAN_TAPS;
-    if (t->rank == 1 || t->rule->rows == EXPERTS || is_convolution) return encoding_named("F32");
-    return (size_t)t->columns % m->encoding->block ? encoding_named("F16") : m->encoding;
-}
-
 static bool add_tensor(mapping *m, const mapping_rule *rule, const scope *s, infer_error *error) {
     bool is_vector = rule->columns == ONE || strcmp(s->suffix, ".bias") == 0;
     bool is_experts = strchr(rule->source, '#');
@@ -146,7 +138,6 @@ static bool add_tensor(mapping *m, const mapping_rule *rule, const scope *s, inf
     t.shape[0] = is_vector ? t.n_rows : t.columns;
     t.shape[1] = t.n_rows;
     t.shape[2] = t.n_matrices;
-    t.encoding = choose_encoding(m, &t);
     buffer_add(&m->tensors, &t, sizeof t);
     return !(m->tensors.failed || m->sources.failed) || FAILURE_MEMORY(error);
 }
@@ -272,8 +263,8 @@ static bool add_model(mapping *m, infer_error *error) {
 }
 
 bool mapping_make(mapping *m, const model_config *config, const checkpoint *weights,
-                  const encoding *type, infer_error *error) {
-    *m = (mapping){.config = config, .checkpoint = weights, .encoding = type};
+                  infer_error *error) {
+    *m = (mapping){.config = config, .checkpoint = weights};
     // Only the tensors show whether there is an MTP layer: qwen3_next's config.json does not
     // mention it, and fine-tunes keep the key but drop the tensors.
     m->has_mtp_layer = (config->architecture->traits & HAS_HYBRID_LAYERS) &&

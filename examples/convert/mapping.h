@@ -8,7 +8,6 @@
 
 typedef struct mapped_tensor {
     char name[64];
-    const encoding *encoding;
     int rank;
     int64_t shape[3];        // fastest first, as in GGUF
     int64_t n_rows, columns; // of one matrix, such as an expert's; a vector counts as one column
@@ -22,7 +21,6 @@ typedef struct mapped_tensor {
 typedef struct mapping {
     const model_config *config;
     const checkpoint *checkpoint;
-    const encoding *encoding; // of the large matrices
     bool has_mtp_layer;
     ngram_hash hash; // if the model has an n-gram table
     buffer tensors;  // of mapped_tensor
@@ -32,7 +30,7 @@ typedef struct mapping {
 // Fails, by name, on a tensor that is missing, unknown or of the wrong shape. Free the mapping
 // whether or not this succeeds.
 bool mapping_make(mapping *m, const model_config *config, const checkpoint *weights,
-                  const encoding *type, infer_error *error);
+                  infer_error *error);
 void mapping_free(mapping *m);
 
 // Reads `count` rows of one matrix from row `first` on. `scratch` is as large as `values`.

@@ -5,7 +5,6 @@
 
 #include "common/disk.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -25,18 +24,6 @@ static shard *shard_at(const checkpoint *c, size_t i) { return (shard *)c->shard
 
 static stored_tensor *tensor_at(const checkpoint *c, size_t i) {
     return (stored_tensor *)c->tensors.data + i;
-}
-
-static bool read_at(int fd, const char *name, uint64_t offset, void *bytes, size_t size,
-                    infer_error *error) {
-    for (size_t done = 0; done < size;) {
-        ssize_t n = pread(fd, (char *)bytes + done, size - done, (off_t)(offset + done));
-        if (n < 0 && errno == EINTR) continue;
-        if (n < 0) return FAILURE_ERRNO(error, "cannot read %s", name);
-        if (n == 0) return FAILURE(error, INFER_ERROR_FORMAT, "%s is cut short", name);
-        done += (size_t)n;
-    }
-    return true;
 }
 
 bool stored_read(const stored_tensor *t, uint64_t first, size_t count, void *bytes,
@@ -60,7 +47,7 @@ static bool parse_tensor(const shard *s, const json *entry, stored_tensor *t, in
     // The constants of an n-gram hash are the only integers. No weight has such a name.
     bool is_constant = strstr(t->name, ".ple_embedding.") && !string_ends(t->name, ".weight");
     t->encoding = is_constant && strcmp(type, "I64") == 0 ? &integers : encoding_named(type);
-    if (!t->encoding || !(t->encoding->decode || stored_is_integer(t)))
+    if (!t->encoding || t->encoding->block != 1)
         return FAILURE(error, INFER_ERROR_UNSUPPORTED,
                        "its dtype is %.20s; only F32, F16 and BF16 can be converted", type);
     const json *shape = json_get(entry, "shape");

@@ -6,6 +6,7 @@
 
 #include "common/disk.h"
 #include "convert/convert.h"
+#include "convert/mix.h"
 #include "convert/safetensors.h"
 #include "hub/download.h"
 #include "hub/probe.h"
@@ -265,9 +266,10 @@ static bool download_and_convert(fetch *f, const char *type, infer_error *error)
     if (!disk_make_folders(source.text, error) || !download_settings(f, source.text, error) ||
         !convert_check_folder(source.text, error) || !want_weights(f, source.text, &bytes, error))
         return false;
-    uint64_t converted_bytes = strcmp(type, "q8_0") == 0 ? bytes / 64 * 34 : bytes; // from 16 bits
+    uint64_t converted_bytes = (uint64_t)((double)bytes / 16 * mix_named(type)->bits); // from BF16
+    const convert_options how = {.type = type, .user = &f->remote, .progress = report_conversion};
     if (!download_files(&f->remote, &f->wanted, source.text, converted_bytes, error) ||
-        !convert_folder(source.text, f->result.text, type, report_conversion, &f->remote, error))
+        !convert_model(source.text, f->result.text, &how, error))
         return false;
     remove_folder(source.text);
     rmdir(sources.text);
@@ -294,10 +296,8 @@ static bool has_safetensors(const fetch *f) {
 
 // The type that the spec asks to convert the repository's safetensors to, or NULL.
 static const char *find_conversion(const fetch *f) {
-    static const char *const types[] = {"bf16", "f16", "q8_0"};
-    for (size_t i = 0; !f->file && has_safetensors(f) && i < LENGTH_OF(types); i++)
-        if (strcasecmp(types[i], f->quant ? f->quant : DEFAULT_CONVERSION) == 0) return types[i];
-    return NULL;
+    const type_mix *mix = mix_named(f->quant ? f->quant : DEFAULT_CONVERSION);
+    return mix && !f->file && has_safetensors(f) ? mix->name : NULL;
 }
 
 // Says why no file was chosen, and what else there is.
@@ -314,7 +314,7 @@ static bool refuse_choice(const fetch *f, infer_error *error) {
                     choices.data);
     else if (has_safetensors(f))
         failure_set(error, INFER_ERROR_ARGUMENT,
-                    "there is no %s; its safetensors can become bf16, f16 or q8_0", f->quant);
+                    "there is no %s; its safetensors can become " MIX_NAMES, f->quant);
     else
         failure_set(error, INFER_ERROR_UNSUPPORTED, "there is no %s model",
                     f->quant ? f->quant : "GGUF or safetensors");

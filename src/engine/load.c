@@ -151,6 +151,9 @@ static bool load_weights(infer_model *m, infer_error *err) {
 static bool load_all(infer_model *m, const gguf_source *source, infer_error *err) {
     const infer_model_options *o = &m->options;
     if (!gguf_open(&m->gguf, source, &m->arena, err)) return false;
+    if (o->replacement_path && !source->metadata_only &&
+        !gguf_replace(&m->gguf, o->replacement_path, &m->arena, err))
+        return false;
     if (!load_header(m, err)) {
         error_prefix(err, m->gguf.files[0].name);
         return false;

@@ -5,6 +5,16 @@ const infer_model_info *infer_model_describe(const infer_model *model) {
     return model ? &model->info : NULL;
 }
 
+uint64_t infer_dequantize(uint32_t type, const void *blocks, uint64_t n, float *values) {
+    const format *f = format_find(type);
+    if (!f || n % (uint64_t)f->block_weights || (values && !blocks)) return 0;
+    const uint64_t n_blocks = n / (uint64_t)f->block_weights;
+    const uint64_t block_bytes = (uint64_t)f->block_bytes;
+    for (uint64_t i = 0; values && i < n_blocks; i++, values += f->block_weights)
+        format_to_floats(f, (const uint8_t *)blocks + i * block_bytes, values, f->block_weights);
+    return n_blocks * block_bytes;
+}
+
 static bool model_check_loaded(const infer_model *m, infer_error *err) {
     if (!argument_is_given(m, "model", err)) return false;
     return m->device || FAIL(err, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");

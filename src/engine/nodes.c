@@ -17,7 +17,7 @@ static bool nodes_configure_own(infer_model *m, infer_error *err) {
     const cpu_options for_cpu = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
     gpu_options for_gpu = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit,
                            .verdict_folder = o->gpu_verdict_folder};
-    for (int i = 0; i < m->gguf.n_files; i++) for_gpu.model_bytes += m->gguf.files[i].size;
+    for_gpu.model_bytes = gguf_bytes(&m->gguf);
     if (!cpu_configure(&config->cpu, for_cpu, &m->log, err) || !node_find_gpu(config, for_gpu, err))
         return false;
     const char *const cache_types[] = {o->key_cache_type, o->value_cache_type};

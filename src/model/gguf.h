@@ -39,6 +39,7 @@ typedef struct gguf {
     gguf_value *values; // of the first part
     gguf_tensor *tensors;
     int n_files, n_values, n_tensors;
+    uint64_t replaced_bytes; // of the tensors that gguf_replace has put out of use
 
     // For tensors that are not in a local file. If set, call it before reading a tensor, whose
     // bytes stay readable until the next call.
@@ -65,6 +66,13 @@ typedef struct gguf_source {
 // The tables live in the arena. Call gguf_close before freeing it, after a failure too.
 // Messages name the file.
 INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err);
+
+// Adds one more file, whose tensors take the place of those of the same names. Call it at most
+// once.
+INFER_PRIVATE bool gguf_replace(gguf *g, const char *path, arena *a, infer_error *err);
+
+// The size of the files, without the tensors that were replaced.
+INFER_PRIVATE uint64_t gguf_bytes(const gguf *g);
 
 // Maps the files into memory.
 INFER_PRIVATE bool gguf_map(gguf *g, infer_error *err);

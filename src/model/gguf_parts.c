@@ -101,7 +101,7 @@ static bool parts_join(gguf *g, const gguf_source *source, arena *a, const file 
     if (!parts_check_source(source, count, err) ||
         !gguf_get_int(g, "split.tensors.count", g->n_tensors, 1 << 16, &n_total, err))
         return false;
-    file *files = arena_alloc(a, (size_t)count, sizeof *files, err);
+    file *files = arena_alloc(a, (size_t)count + 1, sizeof *files, err); // one for gguf_replace
     gguf_tensor *tensors = arena_alloc(a, (size_t)n_total, sizeof *tensors, err);
     if (!files || !tensors) return false;
     files[0] = g->files[0];
@@ -135,6 +135,34 @@ bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err) {
         return true;
     if (culprit->name) error_prefix(err, culprit->name);
     return false;
+}
+
+static bool parts_replace_tensor(gguf *g, const gguf_tensor *t, infer_error *err) {
+    char name[256];
+    snprintf(name, sizeof name, "%.*s", (int)t->name.size, t->name.data);
+    const gguf_tensor *old = gguf_find_tensor(g, name);
+    if (!old || !text_equal(old->name, t->name) || memcmp(old->dims, t->dims, sizeof t->dims) != 0)
+        return FAIL(err, INFER_ERROR_FORMAT, "the model has no tensor %s of this shape", name);
+    g->replaced_bytes += old->size;
+    g->tensors[old - g->tensors] = *t;
+    return true;
+}
+
+bool gguf_replace(gguf *g, const char *path, arena *a, infer_error *err) {
+    file *f = &g->files[g->n_files++];
+    gguf other = {0};
+    bool ok = parts_open(f, &(gguf_source){.path = path}, 0, 1, a, err) &&
+              gguf_read_header(&other, f, false, a, err) && gguf_sort_tensors(&other, err);
+    for (int i = 0; ok && i < other.n_tensors; i++)
+        ok = parts_replace_tensor(g, &other.tensors[i], err);
+    if (!ok) error_prefix(err, path);
+    return ok;
+}
+
+uint64_t gguf_bytes(const gguf *g) {
+    uint64_t bytes = 0;
+    for (int i = 0; i < g->n_files; i++) bytes += g->files[i].size;
+    return bytes - min_u64(g->replaced_bytes, bytes);
 }
 
 bool gguf_map(gguf *g, infer_error *err) {

@@ -253,7 +253,7 @@ bool network_describe(const network *net, infer_model_info *info, infer_block_in
         all[w->block].weight_bytes += w->role == WEIGHT_ON_DISK ? 0 : weight_bytes(w);
         info->n_parameters += (uint64_t)w->n_in * (uint64_t)w->n_out * (uint64_t)w->n_experts;
     }
-    for (int i = 0; i < net->gguf->n_files; i++) info->file_bytes += net->gguf->files[i].size;
+    info->file_bytes = gguf_bytes(net->gguf);
     *blocks = all;
     info->blocks = list;
     info->n_blocks = net->n_blocks;

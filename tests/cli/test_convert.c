@@ -142,8 +142,10 @@ static void test_fixture(const struct fixture *f) {
     for (int i = 0; i < COUNT_OF(types); i++) {
         infer_error error = {0};
         progress seen = {0};
-        REQUIRE(convert_folder(disk_join("tests/fixtures/hf", f->name, "").text, output.text,
-                               types[i].name, note_progress, &seen, &error),
+        const convert_options how = {
+            .type = types[i].name, .user = &seen, .progress = note_progress};
+        REQUIRE(convert_model(disk_join("tests/fixtures/hf", f->name, "").text, output.text, &how,
+                              &error),
                 "%s", error.message);
         CHECK(!seen.went_back && seen.done == seen.total &&
                   (int64_t)seen.total == disk_file_size(output.text),
@@ -179,7 +181,7 @@ static void test_dflash(void) {
     infer_error error = {0};
     CHECK(!convert_check_folder(folder, &error) && strstr(error.message, "DFlash drafter"),
           "it does not run by itself: %s", error.message);
-    REQUIRE(convert_folder(folder, output.text, NULL, NULL, NULL, &error), "%s", error.message);
+    REQUIRE(convert_model(folder, output.text, NULL, &error), "%s", error.message);
     compare_files("tests/fixtures/drafts/dflash-causal.gguf", keys, FORMAT_BF16);
 }
 
@@ -194,7 +196,7 @@ static void test_dflash2(void) {
                                        NULL};
     const char *folder = "tests/fixtures/drafts/dflash2-inkling2_loop";
     infer_error error = {0};
-    REQUIRE(convert_folder(folder, output.text, NULL, NULL, NULL, &error), "%s", error.message);
+    REQUIRE(convert_model(folder, output.text, NULL, &error), "%s", error.message);
     compare_files("tests/fixtures/drafts/dflash2-inkling2_loop.gguf", keys, FORMAT_BF16);
 }
 

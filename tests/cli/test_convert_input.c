@@ -60,7 +60,7 @@ static void edit(const char *name, const char *from, const char *to) {
 }
 
 static bool convert(infer_error *error) {
-    return convert_folder(folder.text, output.text, NULL, NULL, NULL, error);
+    return convert_model(folder.text, output.text, NULL, error);
 }
 
 static int count_entries(const char *path) {
@@ -403,15 +403,14 @@ static void test_damaged_hash(void) {
 static void test_output(void) {
     copy_fixture("llama");
     infer_error error = {0};
-    CHECK(!convert_folder(folder.text, output.text, "q4_0", NULL, NULL, &error) &&
+    CHECK(!convert_model(folder.text, output.text, &(convert_options){.type = "q3_k_m"}, &error) &&
               error.code == INFER_ERROR_ARGUMENT,
           "a bad type");
-    CHECK(!convert_folder(folder.text, disk_join(folder.text, WEIGHTS, "").text, NULL, NULL, NULL,
-                          &error) &&
+    CHECK(!convert_model(folder.text, disk_join(folder.text, WEIGHTS, "").text, NULL, &error) &&
               strstr(error.message, "not a GGUF"),
           "over the input: %s", error.message);
-    CHECK(!convert_folder(folder.text, disk_join(outputs.text, "absent/out.gguf", "").text, NULL,
-                          NULL, NULL, &error) &&
+    CHECK(!convert_model(folder.text, disk_join(outputs.text, "absent/out.gguf", "").text, NULL,
+                         &error) &&
               strstr(error.message, "cannot create"),
           "into no folder: %s", error.message);
 

@@ -38,7 +38,7 @@ enum { N_CASES = 4 * N_DISK_FAULTS };
 
 static bool conversion_fails(void) {
     infer_error error = {0};
-    return !convert_folder(FIXTURES "hf/qwen3", output.text, NULL, NULL, NULL, &error) &&
+    return !convert_model(FIXTURES "hf/qwen3", output.text, NULL, &error) &&
            strstr(error.message, "cannot write");
 }
 

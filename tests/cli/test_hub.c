@@ -244,7 +244,7 @@ static void test_unsupported_safetensors(void) {
     static const char config[] = "{\"model_type\": \"mamba\"}";
     publish("model.safetensors");
     publish_bytes("config.json", config, strlen(config));
-    EXPECT(refuses("o/r:Q4_K_M", "bf16, f16 or q8_0"));
+    EXPECT(refuses("o/r:Q3_K_M", "can become bf16"));
     EXPECT(refuses("o/r", "architecture mamba") && mock->state.bytes_sent == strlen(config));
 
     reset();
@@ -278,6 +278,13 @@ static void test_sharded_safetensors(void) {
     char *again = hub_fetch(&(hub_request){.spec = "o/r:Q8_0"}, &hub_error);
     EXPECT(again && strcmp(path, again) == 0 && mock->state.n_requests == 0);
     free(again);
+    free(path);
+
+    path = hub_fetch(&(hub_request){.spec = "o/r:Q4_K_M"}, &hub_error);
+    REQUIRE(path, "%s", hub_error.message);
+    model = infer_model_load(path, &(infer_model_options){.scope = INFER_LOAD_PLAN}, &hub_error);
+    EXPECT(model && infer_model_number(model, "general.file_type", 0) == 15);
+    infer_model_free(model);
     free(path);
 }
 

@@ -67,7 +67,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     infer_error error = {0};
     disk_path out = disk_join(scratch.text, "out.gguf", "");
     bool ok =
-        convert_folder(p->folder.text, out.text, size % 2 ? "q8_0" : NULL, NULL, NULL, &error);
+        convert_model(p->folder.text, out.text,
+                      &(convert_options){.type = size % 2 ? "q8_0" : NULL, .n_threads = 1}, &error);
     if (ok == (error.code != INFER_OK) || ok != (unlink(out.text) == 0)) abort();
     return 0;
 }

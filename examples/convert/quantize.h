@@ -1,0 +1,12 @@
+// quantize.h: the encoders of the formats whose scales are searched for. Each takes whole blocks.
+#ifndef QUANTIZE_H
+#define QUANTIZE_H
+
+#include <stddef.h>
+
+typedef void quantizer(const float *values, size_t count, void *bytes);
+
+quantizer quantize_q4_0, quantize_q5_0, quantize_q5_1, quantize_iq4_nl;
+quantizer quantize_q4_k, quantize_q5_k, quantize_q6_k, quantize_iq4_xs;
+
+#endif
