@@ -31,7 +31,6 @@ bool request_refuse_unsupported(const json *body, infer_error *error) {
     } fields[] = {
         {"n", 1},
         {"best_of", 1},
-        {"post_sampling_probs", NAN},
         {"prompt_logprobs", NAN},
         {"echo", NAN},
         {"suffix", NAN},
@@ -78,8 +77,11 @@ bool request_read_logprobs(request *r, infer_error *error) {
         if (n_top) r->n_top_logprobs = (int)n_top;
         r->wants_logprobs |= n_top || (is_switch && given->type != JSON_FALSE);
     }
-    return !r->wants_logprobs || !json_is(json_get(r->body, "logprobs"), JSON_FALSE) ||
-           BAD_REQUEST(error, "logprobs is false, but another field asks for them");
+    if (!r->wants_logprobs) return true;
+    if (json_is(json_get(r->body, "logprobs"), JSON_FALSE))
+        return BAD_REQUEST(error, "logprobs is false, but another field asks for them");
+    return !json_bool(json_get(r->body, "post_sampling_probs"), false) ||
+           BAD_REQUEST(error, "post_sampling_probs is not supported: logprobs are the model's own");
 }
 
 // A forced call or format leaves no place for text to go on from, so there the message stays one

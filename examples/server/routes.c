@@ -234,7 +234,7 @@ static bool serve_slots(exchange *x) {
 
 static bool serve_metrics(exchange *x) {
     if (!x->service->shows_metrics)
-        return REFUSE(&x->refused, 501, "/metrics is turned off; see --metrics");
+        return REFUSE(&x->refused, 501, "--no-metrics has turned /metrics off");
     buffer body = {0};
     status_write_metrics(&body, x->service);
     connection_respond_text(x->connection, &body);

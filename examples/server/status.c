@@ -4,6 +4,7 @@
 #include "server/answer.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static const char *truth(bool value) { return value ? "true" : "false"; }
 
@@ -46,12 +47,13 @@ static void write_params(buffer *out, const infer_sampler_options *o, int max_to
 // where the template falls short.
 static void write_capabilities(buffer *out, const chat_format *f) {
     const char *has_calls = truth(f->dialect->call_open != NULL);
+    bool has_effort = strstr(f->source, "reasoning_effort") != NULL;
     buffer_format(out,
                   ",\"chat_template_caps\":{\"supports_string_content\":true,"
                   "\"supports_typed_content\":true,\"supports_system_role\":true,"
                   "\"supports_tools\":%s,\"supports_tool_calls\":%s,"
                   "\"supports_parallel_tool_calls\":%s,\"supports_reasoning_effort\":%s}",
-                  has_calls, has_calls, has_calls, truth(f->efforts.taken != 0));
+                  has_calls, has_calls, has_calls, truth(has_effort));
     buffer_add_string(out, ",\"modalities\":{\"vision\":false,\"video\":false,\"audio\":false}");
 }
 

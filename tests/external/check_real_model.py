@@ -18,6 +18,7 @@ from pathlib import Path
 
 import huggingface_hub
 import numpy as np
+import serving
 import torch
 import transformers
 from tokenizers import Tokenizer
@@ -28,6 +29,7 @@ MAX_BF16_KL = 0.001
 MAX_Q8_KL_RATIO = 1.2  # to llama.cpp's, on the same file
 LLAMA_CPP_BF16_LENGTH = 24  # tokens of each sample: its BF16 is slow in a build without AVX
 MAX_TIE = 0.1  # between the logits of two tokens that rounding may put in either order
+MAX_LOGPROB_ERROR = 0.05  # the mean, with BF16 weights
 TIMEOUT_SECONDS = 600
 EXIT_SKIPPED = 77  # the model could not be downloaded, so nothing was checked
 
@@ -198,6 +200,20 @@ class RealModel:
         found = f"mean KL {ours:.2e}, {ours / theirs:.2f} times llama.cpp's {theirs:.2e}"
         return ours <= MAX_Q8_KL_RATIO * theirs, f"{found}; limit {MAX_Q8_KL_RATIO}"
 
+    def check_logprobs(self) -> tuple[bool, str]:
+        """The server's ten likeliest tokens, at every tenth position of the chat's start."""
+        serving.INFER = self.infer
+        errors, flags = [], ("-c", 512, "--device", "cpu")
+        with serving.Server(*flags, model=self.file("bf16"), template=None) as server:
+            for size in range(10, 101, 10):
+                body = {"prompt": self.samples[-1][:size], "max_tokens": 1, "logprobs": 10}
+                (entry,) = server.ask(serving.TEXT, body)[1]["choices"][0]["logprobs"]["content"]
+                row = self.expected[-1][size - 1].double().log_softmax(0)
+                errors += [abs(t["logprob"] - float(row[t["id"]])) for t in entry["top_logprobs"]]
+        mean = sum(errors) / len(errors)
+        found = f"mean error {mean:.4f} over {len(errors)} tokens; limit {MAX_LOGPROB_ERROR}"
+        return mean < MAX_LOGPROB_ERROR, found
+
     def check_answer(self, kind: str) -> tuple[bool, str]:
         flags = ("-p", "What is the capital of France?", "--temp", "0", "-n", "32")
         answer = output_of(self.infer, "run", "-m", self.file(kind), *flags)
@@ -246,6 +262,7 @@ def run_checks(tally: Tally, model: RealModel, llama_logits: str) -> None:
         tally.run(f"tokenize {name}", model.check_tokens, text)
     tally.run("tokenize --special", model.check_tokens, CHAT, "--special")
     tally.run("bf16 logits", model.check_bf16)
+    tally.run("the server's logprobs", model.check_logprobs)
     tally.run("bf16 in llama.cpp", model.check_bf16_in_llama_cpp, llama_logits)
     tally.run("q8_0 logits", model.check_q8, llama_logits)
     for kind in ("bf16", "q8_0"):

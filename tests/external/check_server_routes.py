@@ -82,6 +82,7 @@ def test_keys_and_switches():
         for path, body, words in REFUSALS:
             status, reply = server.ask(path, body)
             assert status == 400 and words in reply["error"]["message"], (path, words, reply)
+        get(server, TEXT, {"prompt": "Hi", "max_tokens": 1, "post_sampling_probs": True})
 
 
 def test_props():
@@ -93,6 +94,7 @@ def test_props():
         assert props["model_alias"] == model["id"] == 'a "b"' and props["model_path"] == MODEL
         assert props["chat_template"] == Path(TEMPLATE).read_text().removesuffix("\n")
         assert props["chat_template_caps"]["supports_tool_calls"] is True
+        assert props["chat_template_caps"]["supports_reasoning_effort"] is False
         assert len(get(server, "/tokenize", {"content": props["eos_token"]})["tokens"]) == 1
         assert model["meta"]["size"] == Path(MODEL).stat().st_size
 
@@ -109,7 +111,9 @@ def test_tokens():
             ({"add_special": True}, ["--special", "--bos"]),
         ]:
             command = [INFER, "tokenize", "-m", MODEL, *flags]
-            printed = subprocess.check_output(command, input=text.encode())
+            printed = subprocess.check_output(
+                command, input=text.encode(), stderr=subprocess.DEVNULL
+            )
             assert tokenize(text, **fields) == [*map(int, printed.split())], fields
         ids, pieces = tokenize(text), tokenize(text, with_pieces=True)
         assert ids != tokenize(text, parse_special=False)
