@@ -1,6 +1,8 @@
 // console.c: messages, progress and Ctrl-C. The state is global, as stderr and signals are.
 #include "cli/console.h"
 
+#include "cli/terminal.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <pthread.h>
@@ -8,7 +10,6 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -76,11 +77,10 @@ const char *node_name(const infer_node_info *n) { return n->address ? n->address
 // ---- Progress
 
 void progress_begin(const char *label, const char *unit) {
-    const char *term = getenv("TERM");
     show_progress(NULL);
     snprintf(progress.label, sizeof progress.label, "%s", label);
     progress.unit = unit;
-    progress.terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0);
+    progress.terminal = terminal_is_capable(STDERR_FILENO);
     progress.due = seconds_now() + (progress.terminal ? 0.5 : 3);
     progress.started = 0;
 }

@@ -5,6 +5,8 @@
 #include "cli/commands.h"
 #include "cli/console.h"
 #include "cli/sampling.h"
+#include "cli/terminal.h"
+#include "cli/thoughts.h"
 #include "common/text.h"
 
 #include <inttypes.h>
@@ -102,7 +104,34 @@ static bool is_shown(const replier *r, infer_token token) {
     return false;
 }
 
-static bool stream_tokens(replier *r, buffer *pending, reply *outcome, infer_error *error) {
+// A reply goes to a terminal through `thoughts`, and anywhere else as the model wrote it.
+typedef struct reply_output {
+    thought_printer thoughts;
+    buffer pending; // a character that the reply's end cuts short is dropped
+} reply_output;
+
+static bool open_output(const replier *r, reply_output *out, infer_error *error) {
+    if (!r->options->raw && terminal_is_capable(STDOUT_FILENO))
+        return thoughts_open(&out->thoughts, r->format.chat.marked, r->format.in_reasoning, error);
+    // If the prompt ends in <think>, that tag is printed too, to match the model's </think>.
+    const char *opening = r->format.opens_thought ? "<think>\n" : "";
+    return stream_text(&out->pending, opening, strlen(opening), error);
+}
+
+static bool print_token(const replier *r, reply_output *out, infer_token token,
+                        infer_error *error) {
+    reply_parser *parser = out->thoughts.parser;
+    if (!is_shown(r, token) && !(parser && dialect_has_token(r->format.chat.marked, token)))
+        return true;
+    if (parser)
+        return reply_parser_feed_token(parser, r->model, token) ? flush_results(error)
+                                                                : FAILURE_MEMORY(error);
+    size_t size;
+    const char *text = infer_token_text(r->model, token, &size);
+    return stream_text(&out->pending, text, size, error);
+}
+
+static bool stream_tokens(replier *r, reply_output *out, reply *outcome, infer_error *error) {
     while (outcome->n_generated != r->options->n_predict) {
         if (interrupt_pending(NULL)) return FAILURE(error, INFER_ERROR_CANCELLED, "interrupted");
         infer_token token;
@@ -112,10 +141,7 @@ static bool stream_tokens(replier *r, buffer *pending, reply *outcome, infer_err
         if (token < 0) return false;
         outcome->n_generated++;
         if (is_stop(r, token)) break;
-        if (!is_shown(r, token)) continue;
-        size_t size;
-        const char *text = infer_token_text(r->model, token, &size);
-        if (!stream_text(pending, text, size, error)) return false;
+        if (!print_token(r, out, token, error)) return false;
     }
     return true;
 }
@@ -128,20 +154,20 @@ static bool ended_early(reply *outcome, const infer_error *error) {
 }
 
 static bool stream_reply(replier *r, reply *outcome, infer_error *error) {
-    // If the prompt ends in <think>, that tag is printed too, to match the model's </think>.
-    const char *opening = r->format.opens_thought ? "<think>\n" : "";
-    buffer pending = {0}; // a character that the reply's end cuts short is dropped
+    reply_output out = {0};
     double start = seconds_now();
     chat_request request = {.budget = r->format.budget};
     bool ok = budget_open(&r->budget, &request, r->format.in_reasoning, &r->format.chat, r->model,
                           error) &&
-              stream_text(&pending, opening, strlen(opening), error) &&
-              (stream_tokens(r, &pending, outcome, error) || ended_early(outcome, error));
+              open_output(r, &out, error) &&
+              (stream_tokens(r, &out, outcome, error) || ended_early(outcome, error));
     ok = ok && (!r->budget.is_out_of_memory || FAILURE_MEMORY(error));
     budget_close(&r->budget);
     progress_end();
     outcome->reply_seconds = seconds_now() - start;
-    buffer_free(&pending);
+    bool is_cut = outcome->end != REPLY_FINISHED || outcome->n_generated == r->options->n_predict;
+    thoughts_close(&out.thoughts, is_cut);
+    buffer_free(&out.pending);
     putchar('\n');
     return flush_results(ok ? error : NULL) && ok;
 }

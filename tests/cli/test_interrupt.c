@@ -21,6 +21,7 @@ static char *const arguments[] = {
 
 static void chat_on(const char *terminal) {
     setsid();
+    setenv("TERM", "dumb", 1);       // check_terminal covers the line editor
     int fd = open(terminal, O_RDWR); // becomes the controlling terminal, which sends SIGINT
     for (int stream = 0; stream < 3; stream++) dup2(fd, stream);
     cli_options options;
