@@ -209,6 +209,9 @@ def test_commands():
         first = t.sends(FILE)
         second = t.sends("/think", "/think")
         assert first < second == t.sends("/think", "/regen")
+        t.press("/clear", "Enter")
+        t.shows("[a new conversation]", "", ">")
+        assert t.sends("/think", "/think") < second
 
 
 def test_reasoning():
@@ -253,6 +256,8 @@ def test_the_terminal_is_restored():
                 os.kill(int((FOLDER / "pid").read_text()), ending)
             eventually(t.is_restored)
             t.shows("$")
+            t.press("echo status $?", "Enter")
+            t.shows(f"status {0 if isinstance(ending, list) else 128 + ending}", "$")
             t.start()
 
 
