@@ -161,6 +161,13 @@ typedef enum infer_load_scope {
 
 enum { INFER_MAX_WORKERS = 7, INFER_MAX_DRAFT = 15 };
 
+// A metadata value to use in place of the file's, or where the file has none.
+typedef struct infer_override {
+    const char *key;    // such as "qwen3.rope.scaling.factor"
+    const char *string; // NULL: the value is `number`
+    double number;      // a boolean is 0 or 1
+} infer_override;
+
 // What the options point to is needed only during the load, except for `user` and the transports.
 typedef struct infer_model_options {
     int n_ctx;              // tokens a session holds; 0: the largest that fits, up to the model's
@@ -253,6 +260,11 @@ typedef struct infer_model_options {
     // A GGUF file whose tensors are used in place of the model's of the same names and shapes, such
     // as copies in a smaller type. Stored state and workers treat the result as another model.
     const char *replacement_path;
+
+    // Of two overrides of one key, the later counts. They reach workers, but not a draft_path.
+    // Saved sessions and prompt caches serve only a model with the same keys of its architecture.
+    const infer_override *overrides;
+    int n_overrides;
 } infer_model_options;
 
 // Loads a GGUF file. For a split model, name its first part. A file that shrinks while it is mapped

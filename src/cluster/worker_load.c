@@ -2,13 +2,18 @@
 #include "cluster/worker_connection.h"
 #include "model/manifest.h"
 
+// Only the tensors come from the worker's own file. The metadata stays the coordinator's, which may
+// have overrides.
 static bool connection_open_own_copy(worker_connection *conn, uint64_t fingerprint,
                                      infer_error *err) {
-    manifest own;
+    const gguf sent = conn->gguf;
     if (!gguf_open(&conn->gguf, &(gguf_source){.path = conn->options->model_path}, &conn->arena,
-                   err) ||
-        !manifest_make(&own, &conn->gguf, &conn->arena, err))
+                   err))
         return false;
+    conn->gguf.values = sent.values;
+    conn->gguf.n_values = sent.n_values;
+    manifest own;
+    if (!manifest_make(&own, &conn->gguf, &conn->arena, err)) return false;
     if (own.fingerprint != fingerprint)
         return FAIL(err, INFER_ERROR_FORMAT,
                     "its model file has other weights or shapes than the first machine's; copy the "
@@ -37,12 +42,11 @@ bool connection_offer(worker_connection *conn, frame f, infer_error *err) {
                                         .log = conn->log,
                                         .scratch = conn->scratch,
                                         .memory = {.allocator = conn->arena.allocator}};
+    if (!gguf_adopt_header(&conn->gguf, header, size, false, &conn->arena, err)) return false;
     if (o->model_path) {
         if (!connection_open_own_copy(conn, model.fingerprint, err)) return false;
     } else {
-        if (!gguf_adopt_header(&conn->gguf, header, size, false, &conn->arena, err) ||
-            !gguf_sort_tensors(&conn->gguf, err))
-            return false;
+        if (!gguf_sort_tensors(&conn->gguf, err)) return false;
         weight_fetch_attach(&conn->weight_fetch, &conn->gguf);
     }
     const char *const cache_types[2] = {0}; // they come only with LOAD

@@ -9,7 +9,7 @@ static bool load_check_options(const infer_model_options *o, infer_error *err) {
     } ranges[] = {
         {"n_ctx", o->n_ctx, MAX_CONTEXT},         {"n_sessions", o->n_sessions, INT_MAX},
         {"n_batch", o->n_batch, INT_MAX},         {"scope", (int)o->scope, INFER_LOAD_VOCABULARY},
-        {"n_draft", o->n_draft, INFER_MAX_DRAFT},
+        {"n_draft", o->n_draft, INFER_MAX_DRAFT}, {"n_overrides", o->n_overrides, 1024},
     };
     for (int i = 0; i < COUNT_OF(ranges); i++)
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
@@ -150,7 +150,9 @@ static bool load_weights(infer_model *m, infer_error *err) {
 
 static bool load_all(infer_model *m, const gguf_source *source, infer_error *err) {
     const infer_model_options *o = &m->options;
-    if (!gguf_open(&m->gguf, source, &m->arena, err)) return false;
+    if (!gguf_open(&m->gguf, source, &m->arena, err) ||
+        !gguf_override(&m->gguf, o->overrides, o->n_overrides, &m->arena, err))
+        return false;
     if (o->replacement_path && !source->metadata_only &&
         !gguf_replace(&m->gguf, o->replacement_path, &m->arena, err))
         return false;

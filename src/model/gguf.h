@@ -13,6 +13,7 @@ enum {
     GGUF_TYPE_F32 = 6,
     GGUF_TYPE_STRING = 8,
     GGUF_TYPE_ARRAY = 9,
+    GGUF_TYPE_I64 = 11,
     GGUF_TYPE_F64 = 12
 };
 
@@ -73,6 +74,10 @@ INFER_PRIVATE bool gguf_replace(gguf *g, const char *path, arena *a, infer_error
 
 // The size of the files, without the tensors that were replaced.
 INFER_PRIVATE uint64_t gguf_bytes(const gguf *g);
+
+// Replaces or adds metadata. What it needs of the overrides is copied.
+INFER_PRIVATE bool gguf_override(gguf *g, const infer_override *overrides, int count, arena *a,
+                                 infer_error *err);
 
 // Maps the files into memory.
 INFER_PRIVATE bool gguf_map(gguf *g, infer_error *err);
