@@ -6,6 +6,7 @@
 #include "cli/scheduling.h"
 
 #include <math.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,7 +25,7 @@ typedef struct bench {
 } bench;
 
 typedef struct bench_test {
-    int n_prompt, n_gen, n_depth; // one of the first two is 0
+    int n_prompt, n_gen, n_depth;
     char name[48];
     double mean, deviation;      // tokens per second
     double seconds;              // summed over all repetitions
@@ -60,11 +61,17 @@ static bool evaluate(bench *b, int depth, int count, int stride, infer_error *er
     return true;
 }
 
+// Prefills in one call, and then decodes a token in each.
+static bool run_once(bench *b, int depth, int n_prompt, int n_gen, infer_error *error) {
+    return evaluate(b, depth, n_prompt, n_prompt, error) &&
+           evaluate(b, depth + n_prompt, n_gen, 1, error);
+}
+
 static bool warm_up(bench *b, const bench_test *t, infer_error *error) {
-    int count = t->n_prompt + t->n_gen, most = t->n_prompt ? WARMUP_PREFILL : WARMUP_DECODE;
-    if (count > most) count = most;
+    const int n_prompt = t->n_prompt < WARMUP_PREFILL ? t->n_prompt : WARMUP_PREFILL;
+    const int n_gen = t->n_gen < WARMUP_DECODE ? t->n_gen : WARMUP_DECODE;
     return infer_session_sync(b->session, b->tokens, t->n_depth, error) >= 0 &&
-           evaluate(b, t->n_depth, count, t->n_prompt ? count : 1, error);
+           run_once(b, t->n_depth, n_prompt, n_gen, error);
 }
 
 static bool measure(bench *b, bench_test *t, infer_error *error) {
@@ -79,7 +86,7 @@ static bool measure(bench *b, bench_test *t, infer_error *error) {
         b->done = (uint64_t)t->n_depth + (uint64_t)count * (uint64_t)i;
         double start = seconds_now();
         profile_resume(true);
-        if (!evaluate(b, t->n_depth, count, t->n_prompt ? count : 1, error)) return false;
+        if (!run_once(b, t->n_depth, t->n_prompt, t->n_gen, error)) return false;
         profile_resume(false);
         t->seconds += seconds_now() - start;
         double rate = count / (seconds_now() - start), change = rate - t->mean;
@@ -108,17 +115,17 @@ static void measure_peaks(bench *b, infer_model *model) {
 
 // ---- Printing
 
-static void print_quoted(const char *text, bool json) {
-    putchar('"');
+static void print_quoted(FILE *out, const char *text, bool json) {
+    fputc('"', out);
     for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
         if (json && (*c < ' ' || *c == '"' || *c == '\\'))
-            printf("\\u%04x", *c);
+            fprintf(out, "\\u%04x", *c);
         else if (*c == '"')
-            fputs("\"\"", stdout);
+            fputs("\"\"", out);
         else
-            putchar(*c);
+            fputc(*c, out);
     }
-    putchar('"');
+    fputc('"', out);
 }
 
 static const char *backend(const infer_model_info *info) {
@@ -126,7 +133,7 @@ static const char *backend(const infer_model_info *info) {
 }
 
 // The limit column shows the share of the memory or the arithmetic peak, whichever is larger.
-static void print_markdown(const bench *b, const bench_test *t) {
+static void print_markdown(FILE *out, const bench *b, const bench_test *t) {
     char rate[32] = "unknown", share[32] = "unknown";
     bool is_arithmetic = t->arithmetic_share > t->memory_share;
     if (!isnan(t->bytes)) snprintf(rate, sizeof rate, "%.1f", 1e-9 * t->bytes);
@@ -136,21 +143,24 @@ static void print_markdown(const bench *b, const bench_test *t) {
                  is_arithmetic ? "int8" : "memory");
     const char *varying = b->options->varying.data;
     if (!b->n_rows)
-        printf("| model        |       size |   params | kernels     | threads |            test |"
-               "                  t/s |    GB/s |          limit |%s\n"
-               "| ------------ | ---------: | -------: | ----------- | ------: | --------------: |"
-               " -------------------: | ------: | -------------: |%s\n",
-               varying ? " flags |" : "", varying ? " ----- |" : "");
-    printf("| %-12s | %10s | %6.2f B | %-11s | %7d | %15s | %10.2f \u00b1 %7.2f | %7s | %14s |",
-           b->info->architecture, size_text(b->info->file_bytes).text,
-           (double)b->info->n_parameters * 1e-9, backend(b->info),
-           t->n_prompt ? b->info->n_threads_batch : b->info->n_threads, t->name, t->mean,
-           t->deviation, rate, share);
-    if (varying) printf(" %s |", varying);
-    putchar('\n');
+        fprintf(out,
+                "| model        |       size |   params | kernels     | threads |            test |"
+                "                  t/s |    GB/s |          limit |%s\n"
+                "| ------------ | ---------: | -------: | ----------- | ------: | --------------: |"
+                " -------------------: | ------: | -------------: |%s\n",
+                varying ? " flags |" : "", varying ? " ----- |" : "");
+    fprintf(out,
+            "| %-12s | %10s | %6.2f B | %-11s | %7d | %15s | %10.2f \u00b1 %7.2f | %7s | %14s |",
+            b->info->architecture, size_text(b->info->file_bytes).text,
+            (double)b->info->n_parameters * 1e-9, backend(b->info),
+            t->n_prompt ? b->info->n_threads_batch : b->info->n_threads, t->name, t->mean,
+            t->deviation, rate, share);
+    if (varying) fprintf(out, " %s |", varying);
+    fputc('\n', out);
 }
 
-static void print_record(const bench *b, const bench_test *t, bool json) {
+static void print_record(FILE *out, const char *format, const bench *b, const bench_test *t) {
+    const bool is_array = strcmp(format, "json") == 0, json = string_starts(format, "json");
     const struct {
         const char *name, *text;
         double number;
@@ -177,46 +187,58 @@ static void print_record(const bench *b, const bench_test *t, bool json) {
     };
     // The last field, flags, is printed only if some flag has several values.
     size_t last = LENGTH_OF(fields) - (b->options->varying.data ? 1 : 2);
-    if (json) fputs(b->n_rows ? ",\n  {" : "[\n  {", stdout);
+    if (is_array) fputs(b->n_rows ? ",\n  " : "[\n  ", out);
+    if (json) fputc('{', out);
     if (!json && !b->n_rows) // the CSV header
-        for (size_t i = 0; i <= last; i++) printf("%s%c", fields[i].name, i < last ? ',' : '\n');
+        for (size_t i = 0; i <= last; i++)
+            fprintf(out, "%s%c", fields[i].name, i < last ? ',' : '\n');
     for (size_t i = 0; i <= last; i++) {
-        if (json) printf("%s\"%s\": ", i ? " " : "", fields[i].name);
+        if (json) fprintf(out, "%s\"%s\": ", i ? " " : "", fields[i].name);
         if (fields[i].text)
-            print_quoted(fields[i].text, json);
+            print_quoted(out, fields[i].text, json);
         else if (isnan(fields[i].number))
-            fputs(json ? "null" : "", stdout);
+            fputs(json ? "null" : "", out);
         else
-            printf("%.*f", fields[i].decimals, fields[i].number);
-        if (i < last) putchar(',');
+            fprintf(out, "%.*f", fields[i].decimals, fields[i].number);
+        if (i < last) fputc(',', out);
     }
-    putchar(json ? '}' : '\n');
+    if (json) fputc('}', out);
+    if (!is_array) fputc('\n', out);
+}
+
+static bool is_format(const char *format, const char *name) {
+    return format && strcmp(format, name) == 0;
+}
+
+static void print_row(FILE *out, const char *format, const bench *b, const bench_test *t) {
+    if (is_format(format, "md"))
+        print_markdown(out, b, t);
+    else if (format && !is_format(format, "none"))
+        print_record(out, format, b, t);
 }
 
 // ---- The command
 
-static bool is_format(const bench *b, const char *name) {
-    return strcmp(b->options->format, name) == 0;
-}
-
 static bool run_test(bench *b, int n_prompt, int n_gen, int n_depth, infer_error *error) {
     if (!n_prompt && !n_gen) return true;
     bench_test t = {.n_prompt = n_prompt, .n_gen = n_gen, .n_depth = n_depth};
-    int size = snprintf(t.name, sizeof t.name, "%s%d", n_prompt ? "pp" : "tg", n_prompt + n_gen);
+    int size = snprintf(t.name, sizeof t.name, "%s%d", n_prompt ? "pp" : "tg",
+                        n_prompt ? n_prompt : n_gen);
+    if (n_prompt && n_gen)
+        size += snprintf(t.name + size, sizeof t.name - (size_t)size, "+tg%d", n_gen);
     if (n_depth) snprintf(t.name + size, sizeof t.name - (size_t)size, " @ d%d", n_depth);
+    poll(NULL, 0, (int)(1000 * b->options->delay));
     progress_begin(t.name, "tokens");
     bool ok = measure(b, &t, error);
     progress_end();
     if (!ok) return false;
-    if (is_format(b, "md"))
-        print_markdown(b, &t);
-    else
-        print_record(b, &t, is_format(b, "json"));
+    print_row(stdout, b->options->format, b, &t);
+    print_row(stderr, b->options->error_format, b, &t);
     b->n_rows++;
     if (b->options->profile)
         profile_print(t.name, t.seconds, b->options->repetitions * (n_gen ? n_gen : 1));
     // A JSON row has no line end yet, so the next progress line would erase it from a terminal.
-    return is_format(b, "json") || flush_results(error);
+    return is_format(b->options->format, "json") || flush_results(error);
 }
 
 static int_list list_or(int_list list, int fallback) {
@@ -233,7 +255,11 @@ static int largest(const int_list *list, int floor) {
 static bool run_tests(const cli_options *options, int *n_rows, infer_error *error) {
     int_list prompts = list_or(options->bench_prompts, 512);
     int_list gens = list_or(options->bench_gens, 128), depths = list_or(options->bench_depths, 0);
-    int n_ctx = largest(&depths, 0) + largest(&prompts, largest(&gens, 1));
+    const int *pairs = options->bench_pairs.values, *pairs_end = pairs + options->bench_pairs.count;
+    int longest = largest(&prompts, largest(&gens, 1));
+    for (const int *pair = pairs; pair < pairs_end; pair += 2)
+        if (pair[0] + pair[1] > longest) longest = pair[0] + pair[1];
+    const int n_ctx = largest(&depths, 0) + longest;
     // Profiling costs the CPU next to nothing, but on a GPU it could slow what is being timed.
     cli_options counted = *options;
     infer_gpu_info gpu;
@@ -256,6 +282,8 @@ static bool run_tests(const cli_options *options, int *n_rows, infer_error *erro
             ok = run_test(&b, prompts.values[i], 0, depths.values[d], error);
         for (int i = 0; ok && i < gens.count; i++)
             ok = run_test(&b, 0, gens.values[i], depths.values[d], error);
+        for (const int *pair = pairs; ok && pair < pairs_end; pair += 2)
+            ok = run_test(&b, pair[0], pair[1], depths.values[d], error);
     }
     *n_rows = b.n_rows;
     free(b.tokens);
@@ -285,6 +313,7 @@ bool command_bench(const cli_options *options, infer_error *error) {
     bool ok = run_tests(options, &n_rows, error);
     for (int i = 1; ok && i < options->n_combinations; i++)
         ok = run_combination(options, i, &n_rows, error);
-    if (n_rows && strcmp(options->format, "json") == 0) puts("\n]");
+    if (n_rows && is_format(options->format, "json")) puts("\n]");
+    if (n_rows && is_format(options->error_format, "json")) fputs("\n]\n", stderr);
     return ok;
 }

@@ -1,4 +1,6 @@
-// flag_table.c: every flag, and the defaults. Flags that llama.cpp also has keep its spellings.
+// flag_table.c: every flag, and the defaults. Each flag of llama-server, llama-cli, llama-bench and
+// rpc-server is here too: followed, accepted or refused. None that could change the answer, or who
+// gets in, is ever merely accepted.
 #include "cli/flag_table.h"
 
 #include "server/server.h"
@@ -13,6 +15,7 @@ enum {
     ENGINE = REPLIES | SCORES | FOR_INFO,
     TEMPLATES = REPLIES | FOR_TEMPLATE,
     MODEL = ENGINE | FOR_TOKENIZE | FOR_TEMPLATE,
+    UNTIMED = ENGINE & ~FOR_BENCH,
     COMPUTE = ENGINE | FOR_WORKER,
     ALL = MODEL | FOR_CONVERT | FOR_WORKER,
     MAX_TOKENS = 1 << 24,
@@ -52,6 +55,19 @@ const cli_options flag_defaults = {
 #define RANGE(field, min, max) offsetof(cli_options, field), min, max
 #define NO_FIELD 0, 0, 0
 #define HEADING(title) "", NULL, 0, FLAG_HEADING, title, NO_FIELD
+#define MEANS(other) FLAG_MEANS, other, NO_FIELD
+#define ACCEPTED FLAG_ACCEPTED, NULL, NO_FIELD
+#define ACCEPTED_BUT(warning) FLAG_ACCEPTED, warning, NO_FIELD
+#define FIXED(reason) FLAG_FIXED, reason, NO_FIELD
+#define REFUSED(reason) FLAG_REFUSED, reason, NO_FIELD
+
+#define NO_SAMPLER "infer lacks this sampler; use --min-p, --top-p or --presence-penalty"
+#define ONE_ORDER "the order is always penalties, top-k, top-p, min-p, temperature; leave it out"
+#define TEXT_ONLY "infer reads and writes only text; leave it out"
+#define NO_PAGES "infer serves no web pages; use a client of its API"
+#define PRESERVES(yes, no)                                                                         \
+    "--chat-template-kwargs={\"preserve_reasoning\":" #yes ",\"preserve_thinking\":" #yes          \
+    ",\"clear_thinking\":" #no ",\"truncate_history_thinking\":" #no ",\"drop_thinking\":" #no "}"
 
 const flag flag_table[] = {
     {HEADING("Input and output")},
@@ -60,6 +76,11 @@ const flag flag_table[] = {
     {"-f --file", "FILE", FOR_RUN | FOR_TOKENIZE | FOR_PERPLEXITY, FLAG_TEXT,
      "a file that holds the text; - is stdin", AT(file)},
     {"-sys --system-prompt", "TEXT", TERMINAL, FLAG_TEXT, "the system message", AT(system_prompt)},
+    {"-sysf --system-prompt-file", "FILE", TERMINAL, FLAG_FILE, "a file that holds it",
+     AT(system_prompt)},
+    {"-e --escape", NULL, TERMINAL, FLAG_ON, "read \\n, \\t and such in -p and -sys", AT(escape)},
+    {"--no-escape", NULL, MODEL, FLAG_OFF, "take backslashes as they are (the default)",
+     AT(escape)},
     {"-f --file", "FILE", FOR_TEMPLATE, FLAG_TEXT, "a chat request in JSON (stdin)", AT(file)},
     {"--chat-template", "JINJA", TEMPLATES, FLAG_TEXT, "a template's text, or chatml (the model's)",
      AT(chat_template)},
@@ -69,10 +90,12 @@ const flag flag_table[] = {
      AT(chat_template_kwargs)},
     {"-rea --reasoning", "auto|on|off", TEMPLATES, FLAG_CHOICE,
      "think before answering (auto: as the template has it)", AT(reasoning)},
-    {"--reasoning-budget", "N", REPLIES, FLAG_INT,
+    {"--reasoning-effort", "LEVEL", TEMPLATES, FLAG_MEMBER,
+     "such as low or high, for templates that take one", AT(chat_template_kwargs)},
+    {"--reasoning-budget THINK_BUDGET", "N", REPLIES, FLAG_INT,
      "most tokens of reasoning in a reply (-1: no limit)", RANGE(reasoning_budget, -1, INT_MAX)},
-    {"--reasoning-budget-message", "TEXT", REPLIES, FLAG_TEXT, "ends reasoning that has spent them",
-     AT(reasoning_budget_message)},
+    {"--reasoning-budget-message THINK_BUDGET_MESSAGE", "TEXT", REPLIES, FLAG_TEXT,
+     "ends reasoning that has spent them", AT(reasoning_budget_message)},
     {"--ids", NULL, FOR_TEMPLATE, FLAG_ON, "print the prompt's token ids", AT(ids)},
     {"--raw -no-cnv --no-conversation", NULL, FOR_RUN, FLAG_ON,
      "no template; control tokens in the text count", AT(raw)},
@@ -88,7 +111,7 @@ const flag flag_table[] = {
      FLAG_CHOICE, "the weights' format (bf16)", AT(type)},
     {"--chunks", "N", FOR_PERPLEXITY, FLAG_INT, "most chunks to score (-1: all)",
      RANGE(n_chunks, -1, INT_MAX)},
-    {"--kl-model", "FILE", FOR_PERPLEXITY, FLAG_TEXT,
+    {"--kl-model", "FILE", FOR_PERPLEXITY, FLAG_MODEL,
      "also print the KL divergence from this model", AT(kl_base)},
 
     {HEADING("Server")},
@@ -102,17 +125,18 @@ const flag flag_table[] = {
     {"--cors-origins", "URL,...", FOR_SERVE, FLAG_JOINED, "web pages that may call; *: all (none)",
      AT(origins)},
     {"-a --alias", "NAME", FOR_SERVE, FLAG_TEXT, "the model's name (its file's)", AT(alias)},
-    {"-np --parallel", "N", FOR_SERVE, FLAG_INT, "requests at once, each with a whole context (1)",
-     RANGE(n_parallel, -1, SERVER_MAX_SLOTS)},
+    {"-np --parallel N_PARALLEL", "N", FOR_SERVE, FLAG_INT,
+     "requests at once, each with a whole context (1)", RANGE(n_parallel, -1, SERVER_MAX_SLOTS)},
     {"--max-queue", "N", FOR_SERVE, FLAG_INT, "requests that may wait; more get a 503 (32)",
      RANGE(max_queue, 0, SERVER_MAX_QUEUE)},
     {"-to --timeout", "SECONDS", FOR_SERVE, FLAG_REAL,
      "for a client to send or to read; replies take their time (120)", RANGE(timeout, 0.01, 1e9)},
-    {"--keep-alive", "SECONDS", FOR_SERVE, FLAG_REAL, "the longest silence in a stream (10)",
-     RANGE(keep_alive, 0.001, 1e9)},
-    {"--metrics", NULL, FOR_SERVE, FLAG_ON, "answer /metrics (the default)", AT(metrics)},
+    {"--keep-alive --sse-ping-interval", "SECONDS", FOR_SERVE, FLAG_REAL,
+     "the longest silence in a stream (10)", RANGE(keep_alive, 0.001, 1e9)},
+    {"--metrics ENDPOINT_METRICS", NULL, FOR_SERVE, FLAG_ON, "answer /metrics (the default)",
+     AT(metrics)},
     {"--no-metrics", NULL, FOR_SERVE, FLAG_OFF, "do not", AT(metrics)},
-    {"--slots", NULL, FOR_SERVE, FLAG_ON, "answer /slots (the default)", AT(slots)},
+    {"--slots ENDPOINT_SLOTS", NULL, FOR_SERVE, FLAG_ON, "answer /slots (the default)", AT(slots)},
     {"--no-slots", NULL, FOR_SERVE, FLAG_OFF, "do not", AT(slots)},
 
     {HEADING("Several models")},
@@ -146,11 +170,18 @@ const flag flag_table[] = {
      RANGE(bench_prompts, 0, MAX_TOKENS)},
     {"-n --n-gen", "N,...", FOR_BENCH, FLAG_LIST, "tokens to decode; 0 skips the test (128)",
      RANGE(bench_gens, 0, MAX_TOKENS)},
+    {"-pg", "N,N", FOR_BENCH, FLAG_PAIR, "one more test: a prefill and then a decode",
+     RANGE(bench_pairs, 0, MAX_TOKENS)},
     {"-d --n-depth", "N,...", FOR_BENCH, FLAG_LIST, "tokens already in the context (0)",
      RANGE(bench_depths, 0, MAX_TOKENS)},
     {"-r --repetitions", "N", FOR_BENCH, FLAG_INT, "runs of each test (5)",
      RANGE(repetitions, 1, 1000000)},
-    {"-o --output", "md|json|csv", FOR_BENCH, FLAG_CHOICE, "the table's format (md)", AT(format)},
+    {"-o --output", "md|json|jsonl|csv", FOR_BENCH, FLAG_CHOICE, "the table's format (md)",
+     AT(format)},
+    {"-oe --output-err", "none|md|json|jsonl|csv", FOR_BENCH, FLAG_CHOICE,
+     "the format of a second table, on stderr (none)", AT(error_format)},
+    {"--delay", "SECONDS", FOR_BENCH, FLAG_REAL, "a pause before each test (0)",
+     RANGE(delay, 0, 86400)},
     {"--no-warmup", NULL, FOR_BENCH, FLAG_ON, "skip the untimed first run", AT(no_warmup)},
     {"--profile", NULL, FOR_BENCH, FLAG_ON, "show each op's time and GB/s, on stderr", AT(profile)},
     {"--tune", NULL, FOR_BENCH, FLAG_ON, "first find and keep the GPU's fastest tile sizes",
@@ -178,8 +209,8 @@ const flag flag_table[] = {
     {"-s --seed", "N", REPLIES, FLAG_SEED, "equal seeds give equal text (-1: random)", NO_FIELD},
 
     {HEADING("Model")},
-    {"-m --model", "FILE", MODEL, FLAG_TEXT, "a GGUF file, or the first part of one", AT(model)},
-    {"-m --model", "FILE", FOR_WORKER, FLAG_TEXT, "this machine's copy (the weights are sent)",
+    {"-m --model", "FILE", MODEL, FLAG_MODEL, "a GGUF file, or any part of a split one", AT(model)},
+    {"-m --model", "FILE", FOR_WORKER, FLAG_MODEL, "this machine's copy (the weights are sent)",
      AT(model)},
     {"-hf -hfr --hf-repo", "REPO", MODEL | FOR_WORKER, FLAG_TEXT,
      "OWNER/REPO[:QUANT] on Hugging Face", AT(hf_repo)},
@@ -204,13 +235,15 @@ const flag flag_table[] = {
      RANGE(n_threads_batch, -1, MAX_THREADS)},
     {"-C --cpu-mask", "HEX", COMPUTE, FLAG_MASK, "run on these CPUs only; 0x5 is 0 and 2",
      AT(cpu_mask)},
+    {"-Cr --cpu-range", "N-N", COMPUTE, FLAG_CPUS, "the same, as a range",
+     RANGE(cpu_mask, 0, 4095)},
     {"--numa", "distribute|isolate|numactl", COMPUTE, FLAG_CHOICE,
      "all nodes, this one, or no pinning (distribute)", AT(numa)},
     {"--prio", "N", COMPUTE, FLAG_INT, "priority, from -1, low, to 3, highest (0: as it is)",
      RANGE(priority, -1, 3)},
-    {"-b --batch-size", "N", ENGINE, FLAG_INT, "tokens evaluated at once (what suits the model)",
-     RANGE(n_batch, 1, MAX_TOKENS)},
-    {"-ub --ubatch-size", "N", ENGINE, FLAG_INT, "the same; the smaller of the two decides",
+    {"-b --batch-size BATCH", "N", ENGINE, FLAG_INT,
+     "tokens evaluated at once (what suits the model)", RANGE(n_batch, 1, MAX_TOKENS)},
+    {"-ub --ubatch-size UBATCH", "N", ENGINE, FLAG_INT, "the same; the smaller of the two decides",
      RANGE(n_ubatch, 1, MAX_TOKENS)},
     {"-ctk --cache-type-k", "i16|f16|q8_0|q4_0", ENGINE, FLAG_CHOICE,
      "the format of cached keys (i16)", AT(key_cache_type)},
@@ -218,39 +251,72 @@ const flag flag_table[] = {
      "the format of cached values (i16)", AT(value_cache_type)},
     {"--isa", "scalar|avx2|avx-vnni|avx512|avx512-vnni|avx512-bf16|neon|dotprod|i8mm", COMPUTE,
      FLAG_CHOICE, "force a kernel tier (the fastest that runs here)", AT(isa)},
-    {"--mmap", NULL, COMPUTE, FLAG_ON, "run from the file: starts at once, is slower", AT(mmap)},
+    {"--mmap", NULL, COMPUTE & ~FOR_BENCH, FLAG_ON, "run from the file: starts at once, is slower",
+     AT(mmap)},
+    {"-mmp --mmap", "[0|1]", FOR_BENCH, FLAG_ON, "run from the file: starts at once, is slower",
+     AT(mmap)},
     {"--no-mmap", NULL, COMPUTE, FLAG_OFF, "load the weights (the default)", AT(mmap)},
+    {"--mlock", NULL, ENGINE, FLAG_ON, "keep the loaded model out of swap", AT(mlock)},
+    {"-lm --load-mode", "auto|none|dio|mmap|mlock|mmap+mlock", ENGINE, FLAG_CHOICE,
+     "the same as --mmap and --mlock; the first three are neither", AT(load_mode)},
     {"--memory", "SIZE", FOR_SERVE, FLAG_SIZE,
      "for the model, its cache and requests (what is free)", RANGE(memory_limit, 1, 0x1p60)},
     {"--memory", "SIZE", COMPUTE & ~FOR_SERVE, FLAG_SIZE,
      "the memory budget, such as 96G (what is free)", RANGE(memory_limit, 1, 0x1p60)},
 
+    {HEADING("Metadata and RoPE (the file's, by default)")},
+    {"--override-kv", "KEY=TYPE:VALUE", MODEL, FLAG_OVERRIDES,
+     "TYPE is int, float, bool or str; may be repeated", NO_FIELD},
+    {"--rope-scaling ROPE_SCALING_TYPE", "none|linear|yarn", ENGINE, FLAG_CHOICE,
+     "how the context is stretched", AT(rope.scaling)},
+    {"--rope-scale", "X", ENGINE, FLAG_REAL, "by this factor", RANGE(rope.scale, 0.001, 1e6)},
+    {"--rope-freq-scale", "X", ENGINE, FLAG_REAL, "or by one over this",
+     RANGE(rope.frequency_scale, 0, 1000)},
+    {"--rope-freq-base", "X", ENGINE, FLAG_REAL, "RoPE's base", RANGE(rope.base, 0, 1e30)},
+    {"--yarn-orig-ctx", "N", ENGINE, FLAG_COUNT, "the context before YaRN stretches it",
+     RANGE(rope.original_context, 0, MAX_TOKENS)},
+    {"--yarn-beta-fast", "X", ENGINE, FLAG_REAL,
+     "pairs with more turns in it are not stretched (32)", RANGE(rope.beta_fast, -1, 1e6)},
+    {"--yarn-beta-slow", "X", ENGINE, FLAG_REAL, "pairs with fewer are stretched in full (1)",
+     RANGE(rope.beta_slow, -1, 1e6)},
+    {"--yarn-ext-factor", "-1|0|1", ENGINE, FLAG_CHOICE,
+     "1: YaRN; 0: linear; -1: as --rope-scaling", AT(rope.extrapolation)},
+    {"--yarn-attn-factor", "X", ENGINE, FLAG_REAL,
+     "scales rotated queries and keys, unless YaRN does", RANGE(rope.attention_factor, -1, 1000)},
+
     {HEADING("Speculation")},
-    {"--spec-type", "auto|none|mtp|ngram|draft|dflash", REPLIES | FOR_INFO, FLAG_ONCE,
+    {"--spec-type", "auto|none|mtp|ngram|draft|dflash", REPLIES | FOR_INFO, FLAG_DRAFTERS,
      "what guesses the next tokens (auto)", AT(speculation)},
-    {"-md --model-draft --spec-draft-model", "FILE", REPLIES | FOR_INFO, FLAG_TEXT,
+    {"-md --model-draft --spec-draft-model", "FILE", REPLIES | FOR_INFO, FLAG_MODEL,
      "an MTP head, a DFlash model or a small model", AT(draft_model)},
-    {"--spec-draft-n-max", "N", REPLIES | FOR_INFO, FLAG_INT,
-     "tokens in a draft (as many as are seen to pay)", RANGE(n_draft, 0, INFER_MAX_DRAFT)},
+    {"-hfd -hfrd --spec-draft-hf --hf-repo-draft SPEC_DRAFT_HF_REPO", "REPO", REPLIES | FOR_INFO,
+     FLAG_TEXT, "the same, on Hugging Face", AT(draft_repo)},
+    {"--spec-draft-n-max --draft-max --draft-n --draft", "N", REPLIES | FOR_INFO, FLAG_INT,
+     "tokens in a draft (as many as are seen to pay)", RANGE(n_draft, 0, INT_MAX)},
     {"--spec-draft-vocab", "N", REPLIES | FOR_INFO, FLAG_INT,
      "a drafter picks from the first N tokens; -1: all (a quarter)",
      RANGE(n_draft_vocab, -1, INT_MAX)},
 
     {HEADING("GPU")},
-    {"-dev --device", "NAME", COMPUTE, FLAG_TEXT,
+    {"-dev --device", "NAME", ENGINE, FLAG_TEXT,
      "cpu, vulkan or vulkanN (a real GPU if there is one)", AT(device)},
-    {"-ngl --gpu-layers --n-gpu-layers", "N", COMPUTE, FLAG_LAYERS,
+    {"-d -dev --device", "NAME", FOR_WORKER, FLAG_TEXT,
+     "cpu, vulkan or vulkanN (a real GPU if there is one)", AT(device)},
+    {"--list-devices", NULL, COMPUTE, FLAG_ON, "list those names, and exit", AT(list_devices)},
+    {"-ngl --gpu-layers --n-gpu-layers", "N", COMPUTE, FLAG_INT,
      "the last N layers, or all, go to the GPU (what fits)", RANGE(n_gpu_layers, -2, INT_MAX)},
     {"-ncmoe --n-cpu-moe", "N", COMPUTE, FLAG_INT, "the first N layers' experts stay on the CPU",
      RANGE(n_cpu_moe, 0, INT_MAX)},
     {"-cmoe --cpu-moe", NULL, COMPUTE, FLAG_ON, "all experts stay on the CPU", AT(cpu_moe)},
+    {"-ot --override-tensor", "REGEX=CPU", ENGINE, FLAG_JOINED,
+     "as many experts as it matches stay on the CPU", AT(tensor_rules)},
     {"--gpu-memory", "SIZE", COMPUTE, FLAG_SIZE, "the GPU's budget (what is free)",
      RANGE(gpu_memory_limit, 1, 0x1p60)},
     {"--check", NULL, FOR_INFO, FLAG_ON, "compare each op on the GPU with the CPU's", AT(check)},
     {"--report", NULL, FOR_INFO, FLAG_ON, "check and time the GPU, for a bug report", AT(report)},
 
     {HEADING("Several machines")},
-    {"--rpc", "HOST:PORT,...", ENGINE, FLAG_JOINED, "workers to run a part of the model",
+    {"-rpc --rpc", "HOST:PORT,...", ENGINE, FLAG_JOINED, "workers to run a part of the model",
      AT(workers)},
     {"-sm --split-mode", "auto|layer|tensor", ENGINE, FLAG_CHOICE,
      "how they divide it (auto: what is predicted to decode faster)", AT(split)},
@@ -265,7 +331,7 @@ const flag flag_table[] = {
     {"-H --host", "ADDRESS", FOR_WORKER, FLAG_TEXT,
      "listen here; 0.0.0.0 or :: is everywhere (127.0.0.1)", AT(host)},
     {"-p --port", "N", FOR_WORKER, FLAG_INT, "0 takes a free one (50052)", RANGE(port, 0, 65535)},
-    {"--cache", "FOLDER", FOR_WORKER, FLAG_TEXT, "keep sent weights here (in the user's cache)",
+    {"--cache", "[FOLDER]", FOR_WORKER, FLAG_TEXT, "keep sent weights here (in the user's cache)",
      AT(cache)},
     {"--cache-size", "SIZE", FOR_WORKER, FLAG_SIZE, "the most that it holds; 0: keep none (256G)",
      RANGE(cache_limit, 0, 0x1p60)},
@@ -273,22 +339,209 @@ const flag flag_table[] = {
      AT(key_file)},
 
     {HEADING("General")},
-    {"-v --verbose", NULL, ALL, FLAG_ON, "show the library's log", AT(verbose)},
-    {"-h --help", NULL, ALL, FLAG_ON, "show this help", AT(help)},
+    {"-v --verbose --log-verbose", NULL, ALL, FLAG_ON, "show the library's log", AT(verbose)},
+    {"-h --help --usage", NULL, ALL, FLAG_ON, "show this help", AT(help)},
     {"--version", NULL, ALL, FLAG_ON, "show the version", AT(version)},
 
-    {"-fa --flash-attn", "on|1|auto", ENGINE, FLAG_FIXED, "flash attention is always on", NO_FIELD},
-    {"--jinja", NULL, ENGINE | FOR_TEMPLATE, FLAG_FIXED, "", NO_FIELD},
-    {"--no-display-prompt", NULL, TERMINAL, FLAG_FIXED, "", NO_FIELD},
-    {"-st --single-turn", NULL, FOR_RUN, FLAG_FIXED, "", NO_FIELD},
-    {"-cnv --conversation", NULL, FOR_CHAT, FLAG_FIXED, "", NO_FIELD},
-    {"--no-escape", NULL, MODEL, FLAG_FIXED, "", NO_FIELD},
-    {"-fit --fit", "on", ENGINE, FLAG_FIXED, "the memory budget is always checked", NO_FIELD},
-    {"--spec-type", "none", SCORES, FLAG_FIXED, "this command generates no text", NO_FIELD},
-    {"-np --parallel", "1", ENGINE & ~FOR_SERVE, FLAG_FIXED, "only serve runs several sequences",
-     NO_FIELD},
-    {"-cb --cont-batching --no-webui --no-context-shift", NULL, FOR_SERVE, FLAG_FIXED, "",
-     NO_FIELD},
+    // ---- llama.cpp's other flags: prompts and replies
+    {"--jinja, --no-skip-chat-parsing, --prefill-assistant, --no-context-shift", NULL,
+     ENGINE | FOR_TEMPLATE, ACCEPTED},
+    {"--keep", "N", ENGINE, ACCEPTED},
+    {"-cnv --conversation, --display-prompt, --no-display-prompt, --verbose-prompt, --simple-io, "
+     "-mli --multiline-input, --show-timings, --no-show-timings",
+     NULL, TERMINAL, ACCEPTED},
+    {"-co --color", "[WHEN]", TERMINAL, ACCEPTED},
+    {"-st --single-turn", NULL, FOR_RUN, ACCEPTED},
+    {"-e --escape, --spm-infill", NULL, FOR_SERVE, ACCEPTED},
+    {"--reasoning-preserve", NULL, TEMPLATES, MEANS(PRESERVES(true, false))},
+    {"--no-reasoning-preserve", NULL, TEMPLATES, MEANS(PRESERVES(false, true))},
+    {"--reasoning-format THINK", "auto|deepseek", TEMPLATES,
+     FIXED("reasoning is always set apart; --reasoning off turns it off")},
+    {"--no-jinja", NULL, TEMPLATES,
+     REFUSED("templates are always Jinja; --chat-template-file gives another")},
+    {"--skip-chat-parsing, -sp --special", NULL, REPLIES,
+     REFUSED("replies are always parsed; /v1/completions and run --raw give the plain text")},
+    {"--no-prefill-assistant", NULL, REPLIES,
+     REFUSED("a last message of the assistant is always continued; end with the user's instead")},
+    {"--context-shift", NULL, ENGINE,
+     REFUSED("infer never drops tokens from a full context; leave it out, or raise -c")},
+    {"-r --reverse-prompt", "TEXT", REPLIES,
+     REFUSED("stop strings come with each request; send \"stop\" to serve")},
+    {"--grammar, --grammar-file, -j --json-schema, -jf --json-schema-file", "TEXT", REPLIES,
+     REFUSED("a format comes with each request; send serve a JSON schema in \"response_format\"")},
+    {"-st --single-turn, -no-cnv --no-conversation", NULL, FOR_CHAT,
+     REFUSED("chat holds a conversation; use `infer run`")},
+    {"-p --prompt, -f --file", "TEXT", FOR_CHAT,
+     REFUSED(
+         "chat reads its messages from the terminal; `infer run`, or llama-cli -st, answers one")},
+    {"-p --prompt, -f --file", "TEXT", FOR_SERVE,
+     REFUSED("prompts come with each request; leave it out")},
+    {"-bf --binary-file", "FILE", REPLIES, REFUSED("a prompt must be text; use run -f")},
+    {"-o --output --output-file", "FILE", TERMINAL,
+     REFUSED("replies go to stdout; redirect it with >FILE")},
+    {"--server-base", "URL", TERMINAL,
+     REFUSED("this command loads the model itself; name it with -m FILE")},
+
+    // ---- Samplers. Those that infer lacks must be off, so their settings have no effect.
+    {"--typical --typical-p", "1", REPLIES, FIXED(NO_SAMPLER)},
+    {"--top-nsigma --top-n-sigma", "-1|0", REPLIES, FIXED(NO_SAMPLER)},
+    {"--adaptive-target", "-1", REPLIES, FIXED(NO_SAMPLER)},
+    {"--mirostat, --xtc-probability, --dry-multiplier, --dynatemp-range", "0", REPLIES,
+     FIXED(NO_SAMPLER)},
+    {"--mirostat-lr, --mirostat-ent, --xtc-threshold, --dry-base, --dry-allowed-length, "
+     "--dry-penalty-last-n, --dry-sequence-breaker, --dynatemp-exp, --adaptive-decay",
+     "X", REPLIES, ACCEPTED},
+    {"--samplers",
+     "penalties;top_k;top_p;min_p;temperature|"
+     "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature",
+     REPLIES, FIXED(ONE_ORDER)},
+    {"--sampler-seq --sampling-seq", "ekpmt|edskypmxt", REPLIES, FIXED(ONE_ORDER)},
+    {"-bs --backend-sampling", NULL, REPLIES, ACCEPTED},
+
+    // ---- Threads, memory and devices, which infer arranges itself
+    {"--cpu-strict, --cpu-strict-batch, --poll, --poll-batch, --prio-batch, -Cb --cpu-mask-batch, "
+     "-Crb --cpu-range-batch, -fit --fit, -fitt --fit-target, -fitc --fit-ctx, -dt --defrag-thold",
+     "X", ENGINE, ACCEPTED},
+    {"--swa-full, -kvu --kv-unified, -no-kvu --no-kv-unified, -kvo --kv-offload, -nkvo "
+     "--no-kv-offload, --op-offload, --no-op-offload, --repack, -nr --no-repack, --no-host, -dio "
+     "--direct-io DIO, -ndio --no-direct-io, --warmup, --no-warmup",
+     NULL, UNTIMED, ACCEPTED},
+    {"-nkvo --no-kv-offload, -nopo --no-op-offload, --no-host, -embd --embeddings", "0", FOR_BENCH,
+     FIXED("infer has no such mode to measure; leave it out")},
+    {"-dio --direct-io", "X", FOR_BENCH, ACCEPTED},
+    {"--check-tensors", NULL, ENGINE, ACCEPTED_BUT("shapes are always checked, and values never")},
+    {"-fa --flash-attn", "[on|auto]", ENGINE, ACCEPTED_BUT("flash attention is always on")},
+    {"-mg --main-gpu", "0", ENGINE, FIXED("a process uses one GPU; name it with --device vulkanN")},
+    {"-np --parallel N_PARALLEL", "1", ENGINE & ~FOR_SERVE,
+     FIXED("only serve runs several sequences; leave it out")},
+    {"-c", NULL, FOR_WORKER, ACCEPTED}, // a worker keeps its weights by default
+
+    // ---- Drafters, which never change the text
+    {"--spec-type", "none", SCORES, FIXED("this command generates no text; time `infer run`")},
+    {"--spec-default, --spec-draft-backend-sampling, --no-spec-draft-backend-sampling, -cmoed "
+     "--spec-draft-cpu-moe --cpu-moe-draft",
+     NULL, REPLIES, ACCEPTED},
+    {"--spec-draft-n-min --draft-min --draft-n-min, --spec-draft-p-min --draft-p-min, "
+     "--spec-draft-p-split --draft-p-split, -cd --ctx-size-draft",
+     "X", REPLIES, ACCEPTED},
+    {"-ngld --spec-draft-ngl --gpu-layers-draft --n-gpu-layers-draft, -devd --spec-draft-device "
+     "--device-draft, -otd --spec-draft-override-tensor --override-tensor-draft, -ncmoed "
+     "--spec-draft-n-cpu-moe --spec-draft-ncmoe --n-cpu-moe-draft, -ctkd --spec-draft-type-k "
+     "--cache-type-k-draft SPEC_DRAFT_CACHE_TYPE_K, -ctvd --spec-draft-type-v --cache-type-v-draft "
+     "SPEC_DRAFT_CACHE_TYPE_V",
+     "X", REPLIES, ACCEPTED},
+    {"-td --spec-draft-threads --threads-draft, -tbd --spec-draft-threads-batch "
+     "--threads-batch-draft, -Cd --spec-draft-cpu-mask --cpu-mask-draft, -Cbd "
+     "--spec-draft-cpu-mask-batch --cpu-mask-batch-draft, -Crd --spec-draft-cpu-range "
+     "--cpu-range-draft, --spec-draft-cpu-strict --cpu-strict-draft, --spec-draft-cpu-strict-batch "
+     "--cpu-strict-batch-draft, --spec-draft-prio --prio-draft, --spec-draft-prio-batch "
+     "--prio-batch-draft, --spec-draft-poll --poll-draft, --spec-draft-poll-batch "
+     "--poll-batch-draft",
+     "X", REPLIES, ACCEPTED},
+    {"--spec-ngram-mod-n-min, --spec-ngram-mod-n-max, --spec-ngram-mod-n-match, "
+     "--spec-ngram-size-n, --spec-ngram-size-m, --spec-ngram-min-hits, --spec-ngram-simple-size-n, "
+     "--spec-ngram-simple-size-m, --spec-ngram-simple-min-hits, --spec-ngram-map-k-size-n, "
+     "--spec-ngram-map-k-size-m, --spec-ngram-map-k-min-hits, --spec-ngram-map-k4v-size-n, "
+     "--spec-ngram-map-k4v-size-m, --spec-ngram-map-k4v-min-hits, -lcs --lookup-cache-static, -lcd "
+     "--lookup-cache-dynamic",
+     "X", REPLIES, ACCEPTED},
+
+    // ---- The prompt cache, which never changes the text either
+    {"-ctxcp --ctx-checkpoints --swa-checkpoints, -cms --checkpoint-min-step "
+     "CHECKPOINT_MIN_SPACING_NT, -cpent --checkpoint-every-n-tokens CHECKPOINT_EVERY_NT, "
+     "--cache-reuse, -sps --slot-prompt-similarity",
+     "N", REPLIES, ACCEPTED},
+    {"-cram --cache-ram", "MIB", TERMINAL, ACCEPTED},
+    {"--cache-prompt, --cache-idle-slots, --no-cache-idle-slots", NULL, FOR_SERVE, ACCEPTED},
+    {"--no-cache-prompt", NULL, FOR_SERVE,
+     ACCEPTED_BUT("a prompt's start is always reused; --cache-ram 0 keeps no other conversation")},
+    {"--slot-save-path", "FOLDER", FOR_SERVE,
+     ACCEPTED_BUT("slots cannot be saved by request; --cache-dir keeps conversations on disk")},
+
+    // ---- The server
+    {"-cb --cont-batching, -nocb --no-cont-batching, --reuse-port, --no-cors-credentials, --no-ui "
+     "--no-webui, --no-ui-mcp-proxy --no-webui-mcp-proxy, -no-ag --no-agent",
+     NULL, FOR_SERVE, ACCEPTED},
+    {"--threads-http, --tags, --tools-runtime, --pooling, --embd-normalize", "X", FOR_SERVE,
+     ACCEPTED},
+    {"--ui --webui", NULL, FOR_SERVE, ACCEPTED_BUT(NO_PAGES)},
+    {"--path STATIC_PATH, --ui-config --webui-config, --ui-config-file --webui-config-file", "X",
+     FOR_SERVE, ACCEPTED_BUT(NO_PAGES)},
+    {"--props ENDPOINT_PROPS", NULL, FOR_SERVE,
+     ACCEPTED_BUT("/props can be read, and never changed")},
+    {"--api-prefix", "", FOR_SERVE,
+     FIXED("the routes are fixed; let a reverse proxy strip the prefix")},
+    {"--cors-methods", "*|GET, POST, DELETE, OPTIONS", FOR_SERVE,
+     FIXED("an allowed page may use every method; limit --cors-origins instead")},
+    {"--cors-headers", "*", FOR_SERVE,
+     FIXED("an allowed page may send every header; limit --cors-origins instead")},
+    {"--cors-credentials", NULL, FOR_SERVE,
+     REFUSED("infer takes no cookies; let the page send a key of --api-key")},
+    {"--ssl-key-file, --ssl-cert-file", "FILE", FOR_SERVE,
+     REFUSED("infer speaks plain HTTP; put a reverse proxy with TLS before it")},
+    {"-ag --agent, --ui-mcp-proxy --webui-mcp-proxy", NULL, FOR_SERVE,
+     REFUSED("the server runs no tools; let the client run them")},
+    {"--tools, --mcp-servers-config, --mcp-servers-json", "X", FOR_SERVE,
+     REFUSED("the server runs no tools; let the client run them")},
+    {"--embedding --embeddings, --rerank --reranking, --embd-gemma-default", NULL, FOR_SERVE,
+     REFUSED("infer only generates text; keep llama-server for this model")},
+
+    // ---- Other models, and other kinds of input
+    {"--no-mmproj --no-mmproj-auto, --mmproj-offload, --no-mmproj-offload, "
+     "--lora-init-without-apply",
+     NULL, REPLIES, ACCEPTED},
+    {"--image-min-tokens, --image-max-tokens, --mtmd-batch-max-tokens", "N", REPLIES, ACCEPTED},
+    {"-mm --mmproj, -mmu --mmproj-url, --image, --audio, --video, --media-path, -mv "
+     "--model-vocoder, -hfv -hfrv --hf-repo-v, -hffv --hf-file-v",
+     "FILE", REPLIES, REFUSED(TEXT_ONLY)},
+    {"--mmproj-auto, --tts-use-guide-tokens", NULL, REPLIES, REFUSED(TEXT_ONLY)},
+    {"--lora, --lora-scaled", "FILE", ENGINE,
+     REFUSED("infer loads no adapters; merge them into the model, as llama-export-lora does")},
+    {"--control-vector, --control-vector-scaled, --control-vector-layer-range", "X", ENGINE,
+     REFUSED("infer has no control vectors; leave it out, and steer with a system prompt")},
+    {"-mu --model-url, -dr --docker-repo", "URL", MODEL,
+     REFUSED("infer downloads only with -hf; fetch the file, and name it with -m")},
+    {"--gpt-oss-20b-default, --gpt-oss-120b-default, --vision-gemma-4b-default, "
+     "--vision-gemma-12b-default, --fim-qwen-1.5b-default, --fim-qwen-3b-default, "
+     "--fim-qwen-7b-default, --fim-qwen-30b-default, --fim-qwen-7b-spec, --fim-qwen-14b-spec",
+     NULL, REPLIES, REFUSED("infer has no built-in presets; name the model with -hf OWNER/REPO")},
+    {"-cl --cache-list", NULL, MODEL,
+     REFUSED("infer keeps no list; look in ~/.cache/infer, or run `hf cache ls`")},
+
+    // ---- Logs
+    {"--log-disable, --log-prefix, --no-log-prefix, --log-timestamps, --no-log-timestamps, --perf, "
+     "--no-perf, --progress",
+     NULL, MODEL, ACCEPTED},
+    {"-lv --verbosity --log-verbosity", "N", MODEL, ACCEPTED},
+    {"--log-colors", "[WHEN]", MODEL, ACCEPTED},
+    {"--log-file", "FILE", MODEL, ACCEPTED_BUT("the log goes to stderr; redirect it with 2>FILE")},
+    {"--log-prompts-dir", "FOLDER", REPLIES,
+     ACCEPTED_BUT("prompts are never logged; `infer template` shows one")},
+    {"--license", NULL, MODEL,
+     REFUSED("the program holds no such text; read LICENSE in its source")},
+    {"--completion-bash", NULL, MODEL,
+     REFUSED("infer has no completion script; --help lists the flags")},
 };
 
 const size_t flag_count = LENGTH_OF(flag_table);
+
+const flag_synonym flag_synonyms[] = {
+    {"-ngl", "auto", "-2", NULL}, // see normalize_device
+    {"-ngl", "all", "-1", NULL},
+    {"-dev", "none", "cpu", NULL},
+    {"-sm", "none", "layer", NULL},
+    {"-sm", "row", "tensor", NULL},
+    {"-fa", "-1", "auto", NULL},
+    {"--seed", "4294967295", "-1", NULL},
+    {"--keep-alive", "-1", "1e9", NULL},
+    {"--spec-type", "draft-simple", "draft", NULL},
+    {"--spec-type", "draft-mtp", "mtp", NULL},
+    {"--spec-type", "draft-dflash", "dflash", NULL},
+    {"--spec-type", "ngram-simple|ngram-map-k|ngram-map-k4v|ngram-mod|ngram-cache", "ngram", NULL},
+    {"--spec-type", "draft-eagle3|draft-dspark", NULL,
+     "infer lacks this drafter; use mtp, dflash or ngram"},
+    {"--cors-origins", "localhost", NULL,
+     "origins are compared whole; list each, as in http://localhost:3000"},
+};
+
+const size_t flag_synonym_count = LENGTH_OF(flag_synonyms);

@@ -20,7 +20,7 @@ enum {
 };
 
 typedef struct int_list {
-    int values[32];
+    int values[256];
     int count;
 } int_list;
 
@@ -34,24 +34,35 @@ typedef struct share_list {
     int count;
 } share_list;
 
-// Strings point into argv or `made`, and are NULL if the flag was not given.
+// The numbers are 0 if their flags were not given.
+typedef struct rope_flags {
+    const char *scaling;
+    double scale, frequency_scale, base, original_context, attention_factor, beta_fast, beta_slow;
+    const char *extrapolation; // "1" asks for YaRN, and "0" for linear scaling
+} rope_flags;
+
+// Strings point into argv, the environment or `made`, and are NULL if the flag was not given.
 typedef struct cli_options {
     const char *model, *hf_repo, *key_cache_type, *value_cache_type, *isa;
     const char *numa, *cpu_mask; // the mask is hexadecimal digits alone
     int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch;
-    bool mmap;
+    bool mmap, mlock;
+    const char *load_mode; // after parsing, those two say the same
     double memory_limit;
     const char *requantize; // a format's name in lower case
+
+    buffer overrides; // of infer_override
+    rope_flags rope;
 
     const char *hf_file, *hf_token;
     bool offline;
 
-    const char *speculation, *draft_model;
+    const char *speculation, *draft_model, *draft_repo;
     int n_draft, n_draft_vocab; // after parsing, as the library takes them
 
-    const char *device;
+    const char *device, *tensor_rules;
     int n_gpu_layers, n_cpu_moe; // after parsing, these three are as the library takes them
-    bool cpu_moe, check, report, tune;
+    bool cpu_moe, check, report, tune, list_devices;
     double gpu_memory_limit;
 
     const char *workers, *split, *link, *key_file, *host, *cache;
@@ -74,7 +85,7 @@ typedef struct cli_options {
     const char *chat_template, *chat_template_file, *chat_template_kwargs, *reasoning;
     const char *reasoning_budget_message;
     int n_predict, reasoning_budget;
-    bool raw, ignore_eos;
+    bool raw, ignore_eos, escape;
 
     // temperature to repeat_last_n are NAN if not given, since the model's file may have defaults.
     double temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n;
@@ -84,8 +95,10 @@ typedef struct cli_options {
     buffer biases; // of infer_logit_bias
 
     int_list bench_prompts, bench_gens, bench_depths;
+    int_list bench_pairs; // each test's prompt, and then its tokens to decode
     int repetitions;
-    const char *format;
+    double delay;
+    const char *format, *error_format;
     bool no_warmup, profile;
     int n_combinations; // in a bench sweep; these options are one combination
     buffer varying;     // the swept flags with their values here, such as "-t 4 -b 64"
@@ -99,11 +112,12 @@ typedef struct cli_options {
     unsigned command; // one of the FOR_ values
     int argc;
     char *const *argv;
-    buffer made; // of char *: strings that were joined or cut from arguments
+    buffer warnings; // lines about flags that have no effect
+    buffer made;     // of char *: strings that were joined or cut from arguments
 } cli_options;
 
-// Parses the arguments that follow the command's name. A failure is wrong usage.
-// Call flags_free afterwards either way.
+// Parses the LLAMA_ARG_ variables, and then the arguments that follow the command's name. A failure
+// is wrong usage. Call flags_free afterwards either way.
 bool flags_parse(cli_options *options, unsigned command, int argc, char *const *argv,
                  infer_error *error);
 void flags_free(cli_options *options);

@@ -89,6 +89,23 @@ void report_absent_gpu(void) {
         printf("\n%s\n", cause.message);
 }
 
+void list_devices(void) {
+    enum { MOST_GPUS = 16 };
+    infer_machine_info machine;
+    infer_machine_describe(&machine);
+    printf("Available devices:\n  cpu: %s kernels (%s free)\n", machine.isa,
+           size_text(machine.available_bytes).text);
+    infer_gpu_info gpu;
+    if (!infer_gpu_describe("vulkan", &gpu, NULL)) return;
+    for (int i = 0; i < MOST_GPUS; i++) {
+        char name[24];
+        snprintf(name, sizeof name, "vulkan%d", i);
+        if (infer_gpu_describe(name, &gpu, NULL))
+            printf("  %s: %s (%s free)\n", gpu.name, gpu.description,
+                   size_text(gpu.available_bytes).text);
+    }
+}
+
 bool tune_gpu(const cli_options *options, infer_error *error) {
     disk_path folder;
     if (!disk_cache_path(&folder, "gpu"))

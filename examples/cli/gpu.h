@@ -14,6 +14,9 @@ bool report_gpu(const cli_options *options, infer_error *error);
 // Says what Vulkan has, where no GPU is used.
 void report_absent_gpu(void);
 
+// --list-devices: prints the names that --device takes.
+void list_devices(void);
+
 // `bench --tune`.
 bool tune_gpu(const cli_options *options, infer_error *error);
 

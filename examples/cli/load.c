@@ -3,6 +3,7 @@
 #include "cli/console.h"
 #include "cli/convert.h"
 #include "cli/key.h"
+#include "cli/overrides.h"
 #include "cli/prediction.h"
 #include "cli/profile.h"
 #include "common/disk.h"
@@ -14,6 +15,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 static void report_fetch(void *user, const char *label, uint64_t done, uint64_t total) {
@@ -136,6 +138,14 @@ static void add_serving(infer_model_options *wanted, const cli_options *options)
     wanted->snapshot_interval = options->snapshot_interval;
 }
 
+// Only pages that are used get locked, so this takes no more memory than the budget says. As in
+// llama.cpp, a failure is only a warning.
+static void lock_memory(void) {
+    if (mlockall(MCL_CURRENT | MCL_ONFAULT) != 0)
+        note("warning: --mlock failed: %s; raise `ulimit -l`, or a service's LimitMEMLOCK",
+             strerror(errno));
+}
+
 infer_model *load_model(const cli_options *options, infer_load_scope scope, int n_needed,
                         infer_error *error) {
     if (options->n_ctx && options->n_ctx < n_needed) {
@@ -186,8 +196,13 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
                    (scope == INFER_LOAD_PLAN && options->command != FOR_SERVE);
     if (!is_last) model_options.log = NULL;
 
-    infer_model *model = load_with_retries(options, model_options, error);
+    override_list overrides = {0};
+    infer_model *model = overrides_apply(&overrides, options, &model_options, error)
+                             ? load_with_retries(options, model_options, error)
+                             : NULL;
+    overrides_free(&overrides);
     if (!model || scope != INFER_LOAD_ALL) return model;
+    if (options->mlock) lock_memory();
     note_budget(infer_model_describe(model));
     warn_without_simd(options);
     return model;

@@ -1,6 +1,7 @@
 // main.c: build/infer. Picks the command, and turns its outcome into an exit status.
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/gpu.h"
 #include "cli/scheduling.h"
 
 #include <signal.h>
@@ -62,11 +63,34 @@ static int finish(bool ok, infer_error *error) {
     return EXIT_FAILURE;
 }
 
+// Runs the command, once the files that -hf and -hfd name are there.
+static bool perform(const command *c, cli_options *options, infer_error *error) {
+    char *model = NULL, *draft = NULL;
+    bool ok = true;
+    if (options->hf_repo) {
+        options->model = model = load_fetch(options, error);
+        ok = model != NULL;
+    }
+    if (ok && options->draft_repo) {
+        cli_options for_draft = *options;
+        for_draft.hf_repo = options->draft_repo;
+        for_draft.hf_file = NULL;
+        options->draft_model = draft = load_fetch(&for_draft, error);
+        ok = draft != NULL;
+    }
+    ok = ok && c->function(options, error);
+    free(model);
+    free(draft);
+    return ok;
+}
+
 static int dispatch(const command *c, int argc, char **argv) {
     cli_options options;
     infer_error error;
     int status = EXIT_USAGE;
-    if (!flags_parse(&options, c->id, argc, argv, &error)) {
+    const bool is_parsed = flags_parse(&options, c->id, argc, argv, &error);
+    if (is_parsed && options.warnings.size) fputs(options.warnings.data, stderr);
+    if (!is_parsed) {
         note("infer %s: %s\nSee `infer %s --help`.", c->name, error.message, c->name);
     } else if (options.version) {
         puts("infer " INFER_VERSION);
@@ -75,18 +99,38 @@ static int dispatch(const command *c, int argc, char **argv) {
         printf("usage: infer %s %s [FLAGS]\n%s.\n", c->name, c->synopsis, c->summary);
         flags_print_help(c->id);
         status = finish(true, &error);
-    } else if (!scheduling_apply(&options, &error)) {
-        status = finish(false, &error);
-    } else if (options.hf_repo) {
-        char *path = load_fetch(&options, &error);
-        options.model = path;
-        status = finish(path && c->function(&options, &error), &error);
-        free(path);
+    } else if (options.list_devices) {
+        list_devices();
+        status = finish(true, &error);
     } else {
-        status = finish(c->function(&options, &error), &error);
+        status = finish(scheduling_apply(&options, &error) && perform(c, &options, &error), &error);
     }
     flags_free(&options);
     return status;
+}
+
+// The command that a link with the name of one of llama.cpp's programs stands for, or NULL.
+static const command *linked_command(int argc, char **argv) {
+    static const char *const links[][2] = {
+        {"llama-server", "serve"}, {"llama-cli", "chat"},         {"llama-bench", "bench"},
+        {"rpc-server", "worker"},  {"ggml-rpc-server", "worker"},
+    };
+    static const char *const one_reply[] = {"-st", "--single-turn", "-no-cnv", "--no-conversation"};
+    const char *slash = strrchr(argv[0], '/'), *program = slash ? slash + 1 : argv[0];
+    const command *c = NULL;
+    for (size_t i = 0; i < LENGTH_OF(links); i++)
+        if (strcmp(program, links[i][0]) == 0) c = nearest_command(links[i][1]);
+    for (int i = 1; c && c->id == FOR_CHAT && i < argc; i++)
+        for (size_t j = 0; j < LENGTH_OF(one_reply); j++)
+            if (strcmp(argv[i], one_reply[j]) == 0) c = nearest_command("run");
+    return c;
+}
+
+static int dispatch_link(const command *c, int argc, char **argv) {
+    if (!(c->id & (FOR_RUN | FOR_CHAT))) return dispatch(c, argc - 1, argv + 1);
+    // llama-cli reads escapes by default.
+    argv[0] = "--escape";
+    return dispatch(c, argc, argv);
 }
 
 // A model may have 2,048 parts, and the usual soft limit is 1,024 files.
@@ -104,6 +148,10 @@ int main(int argc, char **argv) {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     allow_more_files();
+    // None of llama.cpp's programs takes a bare word first, so that is still a command.
+    const bool has_command = argc > 1 && argv[1][0] != '-';
+    const command *linked = argc > 0 && !has_command ? linked_command(argc, argv) : NULL;
+    if (linked) return dispatch_link(linked, argc, argv);
     if (argc < 2) {
         print_commands(stderr);
         return EXIT_USAGE;

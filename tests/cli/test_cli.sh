@@ -48,7 +48,7 @@ check 'help and version' helps
 check 'no command' refuses 2 usage
 check 'an unknown command' refuses 2 'nearest is bench' bnech
 check 'an unknown flag' refuses 2 'nearest is --temp' run -m $TINY --tmep 0
-check 'a flag that is refused' refuses 2 'name it with -m' serve --models-dir models
+check 'a flag that is refused' refuses 2 'name it with -m' serve --model-url models
 check 'a missing model, before the prompt is read' refuses 1 missing.gguf run -m "$TMP/missing.gguf"
 check 'an empty prompt' refuses 1 'prompt is empty' run -m $TINY
 check 'a bias for no token' refuses 1 'token 301' run -m $TINY -p Hi -l 301+1

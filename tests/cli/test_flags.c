@@ -1,6 +1,6 @@
 // test_flags.c: the command line's flag parser.
 #include "check.h"
-#include "cli/flag_table.h"
+#include "cli/flag_names.h"
 
 #include <limits.h>
 #include <math.h>
@@ -131,7 +131,7 @@ static void test_lines(void) {
         {FOR_INFO, "", NULL},
         {FOR_INFO, "--link usb4", "--link needs a model"},
         {FOR_LOGITS, "--help", NULL},
-        {FOR_RUN, "-m m -fa off", "-fa off is not supported"},
+        {FOR_RUN, "-m m -mg 1", "-mg 1 is not supported"},
         {FOR_RUN, "-m m -ctk q5_1", "takes i16|f16|q8_0|q4_0"},
         {FOR_WORKER, "--numa=isolate -C 0xF0 --cpu-mask 1ffffffffffffffff --prio -1", NULL},
         {FOR_RUN, "-m m --numa mirror", "takes distribute|isolate|numactl"},
@@ -154,7 +154,7 @@ static void test_lines(void) {
         {FOR_RUN, "-m m -md d --spec-type dflash --spec-draft-n-max 15 --spec-draft-vocab -1",
          NULL},
         {FOR_RUN, "-m m --spec-type eagle3", "takes auto|none|mtp"},
-        {FOR_RUN, "-m m --spec-draft-n-max 16", "from 0 to 15"},
+        {FOR_RUN, "-m m --spec-draft-n-max -1", "from 0 to"},
         {FOR_BENCH, "-m m --spec-type mtp", "generates no text"},
         {FOR_RUN, "-m m --chat-template llama3", "takes chatml"},
         {FOR_RUN, "-m m --chat-template chatml --chat-template-file t", "not both"},
@@ -186,15 +186,14 @@ static void test_lines(void) {
         {FOR_RUN, "-m m -l 5+inf", "signed bias"},
         {FOR_RUN, "-m m -l 5-nan", "signed bias"},
         {FOR_BENCH, "-m m -p 1,", "commas"},
-        {FOR_BENCH, "-m m -p 1-8", "commas"},
+        {FOR_BENCH, "-m m -p 1-", "commas"},
         {FOR_BENCH, "-m m -p 0 -n 0,0", "no test"},
-        {FOR_BENCH, "-m m -d 0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0 -d 0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0",
-         "at most 32"},
+        {FOR_BENCH, "-m m -d 1-256 -d 0", "at most 256"},
         {FOR_BENCH, "-m m --isa scalar,avx2", NULL},
         {FOR_BENCH, "-m m -t 1,x", "-t takes a whole number"},
         {FOR_BENCH, "-m m -ctk f16 -ctk q5_1", "takes i16|f16|q8_0|q4_0"},
         {FOR_RUN, "-m m -t 1,2", "whole number"},
-        {FOR_RUN, "-m m --spec-type mtp --spec-type ngram", "not both mtp and ngram"},
+        {FOR_RUN, "-m m --spec-type mtp --spec-type draft", "not both mtp and draft"},
         {FOR_RUN, "-m m --chat-template-kwargs {} --chat-template-kwargs 1", "takes an object"},
         {FOR_RUN, "-p x", "name a model"},
         {FOR_RUN, "-m m -hf a/b", "not both"},
@@ -217,15 +216,10 @@ static void test_lines(void) {
 // The first row would hide the second.
 static void test_no_command_has_a_name_twice(void) {
     for (const flag *a = flag_table; a < flag_table + flag_count; a++) {
-        snprintf(words, sizeof words, "%s", a->names);
-        for (char *name = strtok(words, " "); name; name = strtok(NULL, " ")) {
-            for (const flag *b = flag_table; b < a; b++) {
-                char list[128], word[64];
-                snprintf(list, sizeof list, " %s ", b->names);
-                snprintf(word, sizeof word, " %s ", name);
-                CHECK(!(a->commands & b->commands) || !strstr(list, word), "%s", name);
-            }
-        }
+        char *names = strdup(a->names);
+        for (char *name = strtok(names, ", "); name; name = strtok(NULL, ", "))
+            CHECK(flag_find(name, a->commands) == a, "%s", name);
+        free(names);
     }
 }
 
