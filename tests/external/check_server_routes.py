@@ -152,7 +152,7 @@ def test_apply_template():
 
 
 def test_metrics_count_the_work():
-    with Server("-c", 4096) as server:
+    with Server("-c", 4096, "--spec-draft-n-max", 4) as server:
         assert set(scrape(server).values()) == {0}
         repeats = [user("One day the cat sat on the mat. " * 20)]
         replies = [server.chat(repeats, max_tokens=n, ignore_eos=True) for n in (200, 30)]
