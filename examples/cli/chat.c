@@ -3,6 +3,7 @@
 #include "cli/chat_input.h"
 #include "cli/commands.h"
 #include "cli/console.h"
+#include "cli/input.h"
 #include "cli/reply.h"
 #include "common/disk.h"
 #include "common/text.h"
@@ -235,12 +236,17 @@ static bool check_complete(const chat *c, infer_error *error) {
 
 bool command_chat(const cli_options *options, infer_error *error) {
     chat c = {.last_start = -1};
+    buffer first = {0};
+    bool ok = (!options->prompt && !options->file) ||
+              input_read_prompt(&first, options->prompt, options->file, error);
     chat_input_open(&c.input); // before the wait for the weights, during which a user may paste
-    bool ok = replier_open(&c.replier, options, error) && replier_load(&c.replier, error);
+    ok = ok && replier_open(&c.replier, options, error) && replier_load(&c.replier, error);
     if (ok && c.input.is_typed)
         note("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D or /exit leaves.");
+    if (ok && first.size) ok = send_new_message(&c, first.data, error);
     ok = ok && converse(&c, error) && check_complete(&c, error);
     chat_input_close(&c.input);
+    buffer_free(&first);
     buffer_free(&c.files);
     buffer_free(&c.last);
     tokens_free(&c.history);

@@ -75,6 +75,8 @@ const flag flag_table[] = {
      "the text; with no -p or -f, stdin is read", AT(prompt)},
     {"-f --file", "FILE", FOR_RUN | FOR_TOKENIZE | FOR_PERPLEXITY, FLAG_TEXT,
      "a file that holds the text; - is stdin", AT(file)},
+    {"-p --prompt", "TEXT", FOR_CHAT, FLAG_TEXT, "the first message", AT(prompt)},
+    {"-f --file", "FILE", FOR_CHAT, FLAG_TEXT, "a file that holds it", AT(file)},
     {"-sys --system-prompt", "TEXT", TERMINAL, FLAG_TEXT, "the system message", AT(system_prompt)},
     {"-sysf --system-prompt-file", "FILE", TERMINAL, FLAG_FILE, "a file that holds it",
      AT(system_prompt)},
@@ -100,7 +102,7 @@ const flag flag_table[] = {
     {"--raw -no-cnv --no-conversation", NULL, FOR_RUN, FLAG_ON,
      "no template; control tokens in the text count", AT(raw)},
     {"-n --predict --n-predict", "N", REPLIES, FLAG_INT, "most tokens in a reply (-1: no limit)",
-     RANGE(n_predict, -2, INT_MAX)},
+     RANGE(n_predict, -1, INT_MAX)},
     {"--ignore-eos", NULL, REPLIES, FLAG_ON, "ban the tokens that end a reply", AT(ignore_eos)},
     {"--bos", NULL, FOR_TOKENIZE, FLAG_ON, "begin with BOS, if the model expects it", AT(bos)},
     {"--special", NULL, FOR_TOKENIZE, FLAG_ON, "recognise control tokens", AT(special)},
@@ -352,6 +354,7 @@ const flag flag_table[] = {
      NULL, TERMINAL, ACCEPTED},
     {"-co --color", "[WHEN]", TERMINAL, ACCEPTED},
     {"-st --single-turn", NULL, FOR_RUN, ACCEPTED},
+    {"-i --interactive", NULL, FOR_CHAT, ACCEPTED},
     {"-e --escape, --spm-infill", NULL, FOR_SERVE, ACCEPTED},
     {"--reasoning-preserve", NULL, TEMPLATES, MEANS(PRESERVES(true, false))},
     {"--no-reasoning-preserve", NULL, TEMPLATES, MEANS(PRESERVES(false, true))},
@@ -371,9 +374,6 @@ const flag flag_table[] = {
      REFUSED("a format comes with each request; send serve a JSON schema in \"response_format\"")},
     {"-st --single-turn, -no-cnv --no-conversation", NULL, FOR_CHAT,
      REFUSED("chat holds a conversation; use `infer run`")},
-    {"-p --prompt, -f --file", "TEXT", FOR_CHAT,
-     REFUSED(
-         "chat reads its messages from the terminal; `infer run`, or llama-cli -st, answers one")},
     {"-p --prompt, -f --file", "TEXT", FOR_SERVE,
      REFUSED("prompts come with each request; leave it out")},
     {"-bf --binary-file", "FILE", REPLIES, REFUSED("a prompt must be text; use run -f")},
@@ -415,6 +415,7 @@ const flag flag_table[] = {
     {"-np --parallel N_PARALLEL", "1", ENGINE & ~FOR_SERVE,
      FIXED("only serve runs several sequences; leave it out")},
     {"-c", NULL, FOR_WORKER, ACCEPTED}, // a worker keeps its weights by default
+    {"--mem", "MIB", FOR_WORKER, REFUSED("a size needs its unit; use --memory 8G")},
 
     // ---- Drafters, which never change the text
     {"--spec-type", "none", SCORES, FIXED("this command generates no text; time `infer run`")},
@@ -494,7 +495,8 @@ const flag flag_table[] = {
     {"-mm --mmproj, -mmu --mmproj-url, --image, --audio, --video, --media-path, -mv "
      "--model-vocoder, -hfv -hfrv --hf-repo-v, -hffv --hf-file-v",
      "FILE", REPLIES, REFUSED(TEXT_ONLY)},
-    {"--mmproj-auto, --tts-use-guide-tokens", NULL, REPLIES, REFUSED(TEXT_ONLY)},
+    {"--mmproj-auto", NULL, REPLIES, ACCEPTED_BUT("infer reads only text")},
+    {"--tts-use-guide-tokens", NULL, REPLIES, REFUSED(TEXT_ONLY)},
     {"--lora, --lora-scaled", "FILE", ENGINE,
      REFUSED("infer loads no adapters; merge them into the model, as llama-export-lora does")},
     {"--control-vector, --control-vector-scaled, --control-vector-layer-range", "X", ENGINE,
@@ -532,6 +534,7 @@ const flag_synonym flag_synonyms[] = {
     {"-sm", "none", "layer", NULL},
     {"-sm", "row", "tensor", NULL},
     {"-fa", "-1", "auto", NULL},
+    {"--predict", "-2", "-1", NULL}, // until the context is full
     {"--seed", "4294967295", "-1", NULL},
     {"--keep-alive", "-1", "1e9", NULL},
     {"--spec-type", "draft-simple", "draft", NULL},

@@ -24,11 +24,12 @@ static bool apply_variable(cli_options *o, const char *name, const char *text, i
     if (!f && !flag_spell(name, ~0U, &spelling))
         buffer_format(&o->warnings, "warning: %s is no flag's variable, and has no effect\n", name);
     if (!f || flag_is(f, "--api-key-file")) return true; // api_keys.c reads that one
+    // An empty variable asks for nothing. An empty key is a mistake that must stop the server.
+    if (!*text && !flag_is(f, "--api-key")) return true;
     if (f->value) return flag_apply(f, name, text, o, error);
-    bool is_on = false;
-    if (*text && !flag_read_truth(name, text, &is_on, error)) return false;
-    // An empty variable, or one that denies a NO_, asks for nothing.
-    if (!is_on && (!*text || string_starts(spelling.name, "--no-"))) return true;
+    bool is_on;
+    if (!flag_read_truth(name, text, &is_on, error)) return false;
+    if (!is_on && string_starts(spelling.name, "--no-")) return true;
     if (!is_on) f = flag_find(spelling.opposite, o->command);
     return !f || flag_apply(f, name, "", o, error);
 }
@@ -178,6 +179,8 @@ static bool normalize_device(cli_options *o, infer_error *error) {
 }
 
 static void normalize_loading(cli_options *o) {
+    if (o->rope.extrapolation && strcmp(o->rope.extrapolation, "-1") == 0)
+        o->rope.extrapolation = NULL;
     if (!o->load_mode) return;
     o->mmap |= strstr(o->load_mode, "mmap") != NULL;
     o->mlock |= strstr(o->load_mode, "mlock") != NULL;

@@ -24,6 +24,17 @@ bool input_read(buffer *text, const char *path, text_mode mode, infer_error *err
     return true;
 }
 
+bool input_read_prompt(buffer *text, const char *prompt, const char *path, infer_error *error) {
+    if (prompt) {
+        buffer_add_string(text, prompt);
+        return !text->failed || FAILURE_MEMORY(error);
+    }
+    if (!input_read(text, path, TEXT_PROSE, error)) return false;
+    // A final newline comes from the editor or from echo, and is not part of the prompt.
+    if (string_ends(text->data, "\n")) text->data[--text->size] = '\0';
+    return true;
+}
+
 // ---- Token ids
 
 static bool parse_ids(token_list *ids, const char *text, int n_vocab, infer_error *error) {

@@ -34,7 +34,7 @@ static const char *choose_scaling(override_list *list, const rope_flags *r) {
     const char *type = r->scaling;
     if (!type) type = infer_model_string(list->file, full_key(list, "rope.scaling.type"));
     if (!type) type = "linear";
-    if (strcmp(type, "none") == 0 || !r->extrapolation || *r->extrapolation == '-') return type;
+    if (strcmp(type, "none") == 0 || !r->extrapolation) return type;
     return *r->extrapolation == '1' ? "yarn" : "linear";
 }
 

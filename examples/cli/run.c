@@ -5,14 +5,7 @@
 #include "cli/reply.h"
 
 static bool read_prompt(const cli_options *options, buffer *text, infer_error *error) {
-    if (options->prompt) {
-        buffer_add_string(text, options->prompt);
-        if (text->failed) return FAILURE_MEMORY(error);
-    } else {
-        if (!input_read(text, options->file, TEXT_PROSE, error)) return false;
-        // A final newline comes from the editor or from echo, and is not part of the prompt.
-        if (string_ends(text->data, "\n")) text->data[--text->size] = '\0';
-    }
+    if (!input_read_prompt(text, options->prompt, options->file, error)) return false;
     return text->size || options->raw ||
            FAILURE(error, INFER_ERROR_ARGUMENT,
                    "the prompt is empty; give one with -p TEXT, with -f FILE or on stdin");

@@ -90,6 +90,8 @@ static void test_followed(void) {
         {FOR_SERVE, "LLAMA_ARG_NO_MMAP=0 LLAMA_ARG_MLOCK=on -m m", " mmap=0 mlock=1 "},
         {FOR_SERVE, "LLAMA_ARG_SPEC_TYPE=draft-mtp -m m --spec-type none", " spec=none "},
         {FOR_SERVE, "LLAMA_ARG_EMBEDDINGS=0 LLAMA_ARG_JINJA= -m m", " warnings=- "},
+        {FOR_SERVE, "LLAMA_ARG_CTX_SIZE= LLAMA_ARG_MMPROJ= LLAMA_ARG_HOST= -m m",
+         " host=127.0.0.1 "},
         {FOR_SERVE, "LLAMA_ARG_N_CTX=9 -m m", "warning: LLAMA_ARG_N_CTX is no flag's"},
         {FOR_RUN, "LLAMA_ARG_SSL_KEY_FILE=k -m m", " warnings=- "},
         {FOR_WORKER, "LLAMA_ARG_HOST=0.0.0.0 LLAMA_ARG_PORT=1", " host=127.0.0.1 port=50052 "},

@@ -50,7 +50,7 @@ acts_as_llama_cli() {
     "$INFER" run "$@" -sys 'Be brief.' -p "$(printf 'Go\non.')" >"$TMP/run" && [ -s "$TMP/run" ] &&
         "$TMP/llama-cli" "$@" -sysf "$TMP/system" -p 'Go\non.' -st | cmp - "$TMP/run" &&
         printf 'Go on.\nAnd then?\n' | "$INFER" chat "$@" >"$TMP/chat" &&
-        printf 'Go on.\nAnd then?\n' | "$TMP/llama-cli" "$@" --color | cmp - "$TMP/chat"
+        echo 'And then?' | "$TMP/llama-cli" "$@" -p 'Go on.' --color | cmp - "$TMP/chat"
 }
 
 acts_as_llama_bench() {
