@@ -179,6 +179,7 @@ static bool normalize_device(cli_options *o, infer_error *error) {
 }
 
 static void normalize_loading(cli_options *o) {
+    if (!o->workers && !o->link) o->split = NULL; // one machine has nothing to divide
     if (o->rope.extrapolation && strcmp(o->rope.extrapolation, "-1") == 0)
         o->rope.extrapolation = NULL;
     if (!o->load_mode) return;

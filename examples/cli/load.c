@@ -6,6 +6,7 @@
 #include "cli/overrides.h"
 #include "cli/prediction.h"
 #include "cli/profile.h"
+#include "cli/routed.h"
 #include "common/disk.h"
 #include "hub/hub.h"
 
@@ -127,6 +128,17 @@ static infer_model *load_with_retries(const cli_options *options, infer_model_op
     return model;
 }
 
+// A router gives its --spec-type to all its models, of which only some may have an MTP head. A
+// drafter never changes the text, so the others run without one.
+static infer_model *load_with_any_drafter(const cli_options *options, infer_model_options wanted,
+                                          infer_error *error) {
+    infer_model *model = load_with_retries(options, wanted, error);
+    if (model || !routed_is_model() || !strstr(error->message, "has no MTP head")) return model;
+    if (wanted.log) note("warning: --spec-type mtp has no effect: this model has no MTP head");
+    wanted.speculation = NULL;
+    return load_with_retries(options, wanted, error);
+}
+
 static void add_serving(infer_model_options *wanted, const cli_options *options) {
     wanted->n_sessions = options->n_parallel > 0 ? options->n_parallel : 0;
     wanted->prompt_cache_limit =
@@ -198,7 +210,7 @@ infer_model *load_model(const cli_options *options, infer_load_scope scope, int 
 
     override_list overrides = {0};
     infer_model *model = overrides_apply(&overrides, options, &model_options, error)
-                             ? load_with_retries(options, model_options, error)
+                             ? load_with_any_drafter(options, model_options, error)
                              : NULL;
     overrides_free(&overrides);
     if (!model || scope != INFER_LOAD_ALL) return model;

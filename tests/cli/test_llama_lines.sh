@@ -31,6 +31,18 @@ serves_over_two_workers() {
         grep "^$address, layer" "$TMP/server.log" && ls "$TMP"/cache/infer/worker-weights/*.weights
 }
 
+# Of the two models, only the first has an MTP head.
+serves_a_folder() {
+    mkdir "$TMP/models" && cp $MODELS/qwen35.gguf "$TMP/models/headed.gguf" &&
+        cp $MODELS/llama.gguf "$TMP/models/plain.gguf" || return
+    template='{% for m in messages %}{{ m.content }}
+{% endfor %}'
+    start_server "$TMP/llama-server" --models-dir "$TMP/models" --chat-template "$template" --ctx-size 262114 \
+        --fit on --n-gpu-layers 999 --split-mode tensor --parallel 1 --flash-attn on --port 0 --timeout 2200 \
+        --spec-type mtp --spec-draft-n-max 4 -t 1 && ask headed && ask plain &&
+        [ "$(grep -c 'warning: --spec-type mtp has no effect' "$TMP/server.log")" = 1 ]
+}
+
 serves_from_variables() {
     export LLAMA_ARG_MODEL=$MODEL LLAMA_ARG_PORT=0 LLAMA_ARG_THREADS=1 LLAMA_ARG_CTX_SIZE=200 LLAMA_ARG_MLOCK=1
     start_server "$TMP/llama-server" && ask a && grep 'a context of 200;' "$TMP/server.log" || return
@@ -85,18 +97,11 @@ warns_of_what_has_no_effect() {
         grep "qwen3.context_length has no effect.*llama\.$" "$TMP/err" && grep 'no experts' "$TMP/err"
 }
 
-# places FLAG...: prints which device has the experts.
-places() { "$INFER" info -m $MODELS/qwen3moe.gguf -dev vulkan -ngl 99 "$@" 2>&1 | grep -e experts -e '^    weights'; }
-
-keeps_experts_on_the_cpu() {
-    [ "$(places -ot '.ffn_.*_exps.=CPU')" = "$(places --cpu-moe)" ] &&
-        [ "$(places -ot 'blk\.1\.ffn_.*_exps=CPU')" = "$(places -ncmoe 1)" ] && [ "$(places -cmoe)" != "$(places)" ]
-}
-
 lists_devices() { "$TMP/llama-server" --list-devices | grep '^  cpu: .* free)$'; }
 
 if command -v curl >/dev/null; then
     check "a server over two workers with -c" serves_over_two_workers
+    check "a router with a guide's flags" serves_a_folder
     check "a server that has only variables" serves_from_variables
 else
     skip "the servers" "they need curl"
@@ -108,9 +113,4 @@ check "any part of a split model" loads_from_any_part
 check "YaRN's flags" stretches_the_context
 check "flags that do not fit the model" warns_of_what_has_no_effect
 check "--list-devices" lists_devices
-if "$INFER" info --list-devices | grep -q vulkan; then
-    check "-ot" keeps_experts_on_the_cpu
-else
-    skip "-ot" "it needs a Vulkan device"
-fi
 summary

@@ -18,11 +18,16 @@ informs() {
         places -ngl 2 && shows 'experts  *1  0 .* cpu' && shows 'experts  *1  1 .* vulkan' &&
         places --n-cpu-moe 1 && shows 'delta net .* vulkan' && shows 'experts  *1  0 .* cpu' &&
         places --cpu-moe && shows 'experts  *2 .* cpu' && shows 'keeps the experts of 2 layers on its CPU' &&
+        places -ot '.ffn_.*_exps.=CPU' && shows 'experts  *2 .* cpu' && shows 'delta net .* vulkan' &&
+        places -ot 'blk\.0\.ffn_.*_exps=CPU' && shows 'experts  *1  0 .* cpu' && shows 'experts  *1  1 .* vulkan' &&
         places --gpu-memory 1M && shows 'warning.*do not fit its GPU' && shows 'head .* cpu' &&
         ! places --gpu-memory 1M -ngl all && shows 'fewer layers' &&
         places -ngl 0 && shows 'GPU  *none' && shows 'head .* cpu'
 }
 check 'info shows where the flags put each block' informs
+
+lists() { infer info --list-devices && shows '^  vulkan[0-9]*: .* free)$'; }
+check '--list-devices' lists
 
 profiles() {
     infer bench -m $MODEL --device vulkan -p 16 -n 0 -r 1 --n-cpu-moe 1 --profile &&

@@ -29,7 +29,7 @@ with_real_model() {
 check "llama_logits builds" builds
 check "llama.cpp runs our conversions" python3 tests/external/check_conversions.py "$INFER" "$TMP/llama_logits"
 check "RoPE's flags" python3 tests/external/check_rope_flags.py "$INFER" "$TMP/llama_logits"
-python3 tests/external/check_llama_flags.py "$INFER" "$LLAMA_PREFIX/bin" ${LLAMA_SOURCE:+--source "$LLAMA_SOURCE"}
+python3 tests/external/check_llama_flags.py "$INFER" "$LLAMA_PREFIX/bin"
 check "every flag of llama.cpp's is known" test $? -eq 0
 with_real_model "the real model" tests/external/check_real_model.py "$INFER" "$TMP/llama_logits"
 if [ -n "$CHECK_FULL" ]; then

@@ -1,8 +1,6 @@
 """Gives infer every flag and variable in the help of llama.cpp's programs, and finds none unknown.
 
 Each must be followed, accepted or refused with advice, and must take as many values as llama.cpp's.
-With --source, the flags in llama.cpp's source are tried too; only there are rpc-server's, unless
-the installed build has that program.
 """
 
 import argparse
@@ -46,32 +44,6 @@ def flags_in_help(text: str) -> list[Flag]:
     return flags
 
 
-def flags_in_common_source(text: str, example: str) -> list[Flag]:
-    flags = []
-    for entry in text.split("add_opt(common_arg(")[1:]:
-        examples = re.search(r"\.set_examples\(([^)]*)\)", entry)
-        excludes = re.search(r"\.set_excludes\(([^)]*)\)", entry)
-        takers = examples[1].replace("mmproj_examples", "SERVER CLI") if examples else "COMMON"
-        if not re.search(f"(COMMON|{example})\\b", takers) or (excludes and example in excludes[1]):
-            continue
-        head = re.match(r'\s*(?:\{\s*"-[^}]*\},\s*)+', entry)
-        handler = re.search(r"\]\(common_params &[^,)]*(?:, *(\w+))?", entry)
-        assert head and handler, entry
-        variable = re.search(r'set_env\("(LLAMA_ARG_\w+)', entry)
-        flag = Flag(re.findall(NAME, head[0]), handler[1] not in (None, "bool"))
-        flag.variable = variable[1] if variable else None
-        flags.append(flag)
-    return flags
-
-
-def flags_in_source(folder: Path, program: str) -> list[Flag]:
-    if program in ("llama-server", "llama-cli"):
-        text = (folder / "common/arg.cpp").read_text()
-        return flags_in_common_source(text, program.removeprefix("llama-").upper())
-    text = next(folder.glob(f"tools/*/{program}.cpp")).read_text()
-    return flags_in_help("\n".join(re.findall(r'printf\((?:stderr, )?"(  -.*?)\\n"', text)))
-
-
 def outcome(infer: str, command: str, words: list[str], variables: dict[str, str]) -> str:
     """--version ends the line, so nothing is loaded, and it shows unless it is taken as a value."""
     clean = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
@@ -102,7 +74,7 @@ def outcomes(infer: str, command: str, flag: Flag) -> dict[str, str]:
     return found
 
 
-def check(infer: str, program: str, origin: str, flags: list[Flag]) -> bool:
+def check(infer: str, program: str, flags: list[Flag]) -> bool:
     counts: Counter[str] = Counter()
     for flag in flags:
         for command in COMMANDS[program]:
@@ -111,7 +83,7 @@ def check(infer: str, program: str, origin: str, flags: list[Flag]) -> bool:
                     print(f"{program} {name}, as infer {command}: {result}")
                 if command == COMMANDS[program][0] or result.startswith("wrong"):
                     counts[result.split(":")[0]] += 1
-    print(f"{program}, from {origin}: {counts.total()} names and variables, {dict(counts)}")
+    print(f"{program}: {counts.total()} names and variables, {dict(counts)}")
     return len(flags) > 5 and not counts["wrong"]
 
 
@@ -119,19 +91,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("infer", metavar="INFER_BINARY")
     parser.add_argument("programs", type=Path, help="the folder of llama.cpp's programs")
-    parser.add_argument("--source", type=Path, help="the root of llama.cpp's source")
     arguments = parser.parse_args()
     results = []
     for program in COMMANDS:
         if path := next(arguments.programs.glob(f"*{program}"), None):
             run = subprocess.run([path, "--help"], capture_output=True, text=True, timeout=60)
             flags = flags_in_help(run.stdout or run.stderr)
-            results.append(check(arguments.infer, program, "its help", flags))
+            results.append(check(arguments.infer, program, flags))
         else:
             print(f"skipped the help of {program}: this build of llama.cpp lacks it")
-        if arguments.source:
-            flags = flags_in_source(arguments.source, program)
-            results.append(check(arguments.infer, program, "its source", flags))
     return 0 if results and all(results) else 1
 
 

@@ -21,6 +21,8 @@ CASES = [
     ("llama", {"rope-freq-base": 300}),
     ("llama-linear-rope", {"rope-scaling": "none"}),
     ("llama-linear-rope", {"rope-scaling": "yarn"}),
+    ("gemma4-dense", YARN | {"yarn-orig-ctx": 64}),
+    ("glm4moe", YARN | {"yarn-orig-ctx": 64}),
     ("qwen3", YARN | {"yarn-orig-ctx": 64}),
     ("qwen3moe", YARN | {"yarn-orig-ctx": 64}),
     ("qwen35", YARN | {"yarn-orig-ctx": 64}),
