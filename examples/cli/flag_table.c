@@ -292,7 +292,7 @@ const flag flag_table[] = {
     {"-md --model-draft --spec-draft-model", "FILE", REPLIES | FOR_INFO, FLAG_MODEL,
      "an MTP head, a DFlash model or a small model", AT(draft_model)},
     {"-hfd -hfrd --spec-draft-hf --hf-repo-draft SPEC_DRAFT_HF_REPO", "REPO", REPLIES | FOR_INFO,
-     FLAG_TEXT, "the same, on Hugging Face", AT(draft_repo)},
+     FLAG_TEXT, "a small model on Hugging Face", AT(draft_repo)},
     {"--spec-draft-n-max --draft-max --draft-n --draft", "N", REPLIES | FOR_INFO, FLAG_INT,
      "tokens in a draft (as many as are seen to pay)", RANGE(n_draft, 0, INT_MAX)},
     {"--spec-draft-vocab", "N", REPLIES | FOR_INFO, FLAG_INT,

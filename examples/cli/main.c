@@ -63,6 +63,14 @@ static int finish(bool ok, infer_error *error) {
     return EXIT_FAILURE;
 }
 
+static char *fetch_draft(cli_options options, infer_error *error) {
+    options.hf_repo = options.draft_repo;
+    options.hf_file = NULL;
+    char *path = load_fetch(&options, error);
+    if (!path) failure_prefix(error, "-hfd, which takes a whole model (-md takes any drafter)");
+    return path;
+}
+
 // Runs the command, once the files that -hf and -hfd name are there.
 static bool perform(const command *c, cli_options *options, infer_error *error) {
     char *model = NULL, *draft = NULL;
@@ -72,10 +80,7 @@ static bool perform(const command *c, cli_options *options, infer_error *error) 
         ok = model != NULL;
     }
     if (ok && options->draft_repo) {
-        cli_options for_draft = *options;
-        for_draft.hf_repo = options->draft_repo;
-        for_draft.hf_file = NULL;
-        options->draft_model = draft = load_fetch(&for_draft, error);
+        options->draft_model = draft = fetch_draft(*options, error);
         ok = draft != NULL;
     }
     ok = ok && c->function(options, error);

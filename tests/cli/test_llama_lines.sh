@@ -97,6 +97,15 @@ warns_of_what_has_no_effect() {
         grep "qwen3.context_length has no effect.*llama\.$" "$TMP/err" && grep 'no experts' "$TMP/err"
 }
 
+drafts_from_the_cache() {
+    export INFER_CACHE=$TMP/hub
+    mkdir -p "$INFER_CACHE/o/small" "$INFER_CACHE/o/head" && cp $MODEL "$INFER_CACHE/o/small/m-Q8_0.gguf" &&
+        cp models/bundled-mtp.gguf "$INFER_CACHE/o/head/m-Q8_0.gguf" || return
+    set -- run -m $MODEL -p Hi -n 16 -s 1 -t 1 --offline --spec-type draft-simple --draft-max 3
+    "$INFER" "$@" -hfd o/small 2>&1 | grep 'accepted [1-9]' &&
+        "$INFER" "$@" -hfd o/head 2>&1 | grep -e '-md takes any drafter'
+}
+
 lists_devices() { "$TMP/llama-server" --list-devices | grep '^  cpu: .* free)$'; }
 
 if command -v curl >/dev/null; then
@@ -112,5 +121,6 @@ check "llama-bench" acts_as_llama_bench
 check "any part of a split model" loads_from_any_part
 check "YaRN's flags" stretches_the_context
 check "flags that do not fit the model" warns_of_what_has_no_effect
+check "-hfd" drafts_from_the_cache
 check "--list-devices" lists_devices
 summary
