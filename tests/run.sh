@@ -6,6 +6,9 @@ trap 'rm -rf "$work"' EXIT
 [ -n "$JOBS" ] || JOBS=$([ "$(nproc 2>/dev/null || echo 1)" -gt 1 ] && echo 2 || echo 1)
 [ "$JOBS" -ge 1 ] 2>/dev/null || { echo "JOBS is $JOBS; it must be at least 1" >&2 && exit 2; }
 
+# The command reads llama.cpp's variables, and the user's must not reach the tests.
+unset LLAMA_CHAT_TEMPLATE_KWARGS LLAMA_OFFLINE $(env | sed -n 's/^\(LLAMA_ARG_[A-Z_]*\)=.*/\1/p')
+
 # Only Vulkan's own suites see a GPU. Drivers leak, so those count the library's allocations instead.
 run() (
     case ${1##*/} in

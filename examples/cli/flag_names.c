@@ -68,10 +68,18 @@ static const flag *spell_variable(const char *stem, unsigned commands, flag_spel
     return spell_name(positive.opposite, commands, s);
 }
 
+const char *flag_variable_stem(const char *name) {
+    static const char *const without_arg[] = {"LLAMA_API_KEY",    "LLAMA_CHAT_TEMPLATE_KWARGS",
+                                              "LLAMA_OFFLINE",    "LLAMA_LOG_FILE",
+                                              "LLAMA_LOG_COLORS", "LLAMA_LOG_VERBOSITY"};
+    for (size_t i = 0; i < LENGTH_OF(without_arg); i++)
+        if (strcmp(name, without_arg[i]) == 0) return name + strlen("LLAMA_");
+    return string_starts(name, "LLAMA_ARG_") ? name + strlen("LLAMA_ARG_") : NULL;
+}
+
 const flag *flag_spell(const char *key, unsigned commands, flag_spelling *spelling) {
-    if (string_starts(key, VARIABLE_PREFIX))
-        return spell_variable(key + strlen(VARIABLE_PREFIX), commands, spelling);
-    if (strcmp(key, "LLAMA_API_KEY") == 0) key = "api-key";
+    const char *stem = flag_variable_stem(key);
+    if (stem) return spell_variable(stem, commands, spelling);
     char name[64];
     snprintf(name, sizeof name, "--%s", key);
     for (char *c = name; *c; c++)

@@ -5,12 +5,14 @@
 #include "cli/flag_table.h"
 
 #define WRONG(error, ...) FAILURE(error, INFER_ERROR_ARGUMENT, __VA_ARGS__)
-#define VARIABLE_PREFIX "LLAMA_ARG_"
 
 // The row that has this name for any of the commands, or NULL.
 const flag *flag_find(const char *name, unsigned commands);
 
 bool flag_is(const flag *f, const char *name);
+
+// A variable's name after its prefix, or NULL if it is not of the kind that stands for a flag.
+const char *flag_variable_stem(const char *name);
 
 // Does what flags_lookup does, for any of the commands.
 const flag *flag_spell(const char *key, unsigned commands, flag_spelling *spelling);

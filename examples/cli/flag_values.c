@@ -204,13 +204,16 @@ static bool parse_size(const flag *f, const char *name, const char *text, double
     return WRONG(error, "%s takes a size such as 500M or 96G, not '%s'", name, text);
 }
 
-static bool parse_mask(const char *name, const char *text, const char **digits,
-                       infer_error *error) {
+// llama-bench's default is a mask of 0, which means any CPU.
+static bool parse_mask(const char *name, const char *text, cli_options *o, infer_error *error) {
+    const char **digits = &o->cpu_mask;
     *digits = strncasecmp(text, "0x", 2) == 0 ? text + 2 : text;
     size_t size = strlen(*digits);
     bool is_hexadecimal = strspn(*digits, "0123456789abcdefABCDEF") == size;
     bool is_zero = strspn(*digits, "0") == size;
     if (is_hexadecimal && !is_zero) return true;
+    *digits = NULL;
+    if (size && is_zero && o->command == FOR_BENCH) return true;
     return WRONG(error, "%s takes a hexadecimal mask of at least one CPU, such as 0xff, not '%s'",
                  name, text);
 }
@@ -397,7 +400,7 @@ static bool apply_value(const flag *f, const char *name, const char *text, cli_o
     case FLAG_PAIR: return parse_pair(f, name, text, field, error);
     case FLAG_SIZE: return parse_size(f, name, text, field, error);
     case FLAG_SHARES: return parse_shares(f, name, text, field, error);
-    case FLAG_MASK: return parse_mask(name, text, string, error);
+    case FLAG_MASK: return parse_mask(name, text, o, error);
     case FLAG_CPUS: return parse_cpus(f, name, text, o, error);
     case FLAG_SEED: return parse_seed(name, text, o, error);
     case FLAG_BIAS: return parse_bias(name, text, o, error);

@@ -23,7 +23,8 @@ static bool apply_variable(cli_options *o, const char *name, const char *text, i
     const flag *f = flag_spell(name, o->command, &spelling);
     if (!f && !flag_spell(name, ~0U, &spelling))
         buffer_format(&o->warnings, "warning: %s is no flag's variable, and has no effect\n", name);
-    if (!f || flag_is(f, "--api-key-file")) return true; // api_keys.c reads that one
+    // api_keys.c reads these two, so that its messages can name them.
+    if (!f || flag_is(f, "--api-key-file") || strcmp(name, "LLAMA_API_KEY") == 0) return true;
     // An empty variable asks for nothing. An empty key is a mistake that must stop the server.
     if (!*text && !flag_is(f, "--api-key")) return true;
     if (f->value) return flag_apply(f, name, text, o, error);
@@ -37,10 +38,10 @@ static bool apply_variable(cli_options *o, const char *name, const char *text, i
 static bool apply_variables(cli_options *o, infer_error *error) {
     for (char **entry = environ; *entry && o->command & READ_VARIABLES; entry++) {
         const char *equals = strchr(*entry, '=');
-        if (!equals || !string_starts(*entry, VARIABLE_PREFIX)) continue;
+        if (!equals) continue;
         char name[64];
         snprintf(name, sizeof name, "%.*s", (int)(equals - *entry), *entry);
-        if (!apply_variable(o, name, equals + 1, error)) return false;
+        if (flag_variable_stem(name) && !apply_variable(o, name, equals + 1, error)) return false;
     }
     return true;
 }
@@ -180,6 +181,8 @@ static bool normalize_device(cli_options *o, infer_error *error) {
 
 static void normalize_loading(cli_options *o) {
     if (!o->workers && !o->link) o->split = NULL; // one machine has nothing to divide
+    if (o->shares.count == 1 && o->shares.values[0] == 0)
+        o->shares.count = 0; // llama.cpp's default
     if (o->rope.extrapolation && strcmp(o->rope.extrapolation, "-1") == 0)
         o->rope.extrapolation = NULL;
     if (!o->load_mode) return;

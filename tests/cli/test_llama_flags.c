@@ -7,14 +7,14 @@
 #include <string.h>
 #include <unistd.h>
 
-// Parses a line of words, of which those that begin with LLAMA_ARG_ are the whole environment.
+// Parses a line of words, of which those that begin with LLAMA_ are the whole environment.
 static bool parse(cli_options *options, unsigned command, const char *line, infer_error *error) {
     static char words[512], *argv[64], *variables[16]; // the options point into these
     char **usual = environ;
     int argc = 0, n_variables = 0;
     snprintf(words, sizeof words, "%s", line);
     for (char *word = strtok(words, " "); word; word = strtok(NULL, " ")) {
-        if (string_starts(word, VARIABLE_PREFIX))
+        if (string_starts(word, "LLAMA_"))
             variables[n_variables++] = word;
         else
             argv[argc++] = word;
@@ -42,7 +42,7 @@ static void describe(buffer *out, const cli_options *o) {
     for (size_t i = 0; i < o->overrides.size / sizeof *entries; i++)
         buffer_format(out, " %s=%s/%g", entries[i].key, or_dash(entries[i].string),
                       entries[i].number);
-    buffer_add_string(out, " prompts=");
+    buffer_format(out, " offline=%d prompts=", o->offline);
     for (int i = 0; i < o->bench_prompts.count; i++)
         buffer_format(out, "%d,", o->bench_prompts.values[i]);
     buffer_format(out, " warnings=%s ", or_dash(o->warnings.data));
@@ -93,6 +93,9 @@ static void test_followed(void) {
         {FOR_SERVE, "LLAMA_ARG_EMBEDDINGS=0 LLAMA_ARG_JINJA= -m m", " warnings=- "},
         {FOR_SERVE, "LLAMA_ARG_CTX_SIZE= LLAMA_ARG_MMPROJ= LLAMA_ARG_HOST= -m m",
          " host=127.0.0.1 "},
+        {FOR_SERVE, "LLAMA_CHAT_TEMPLATE_KWARGS={} LLAMA_PREFIX=x -m m", " kwargs={} "},
+        {FOR_SERVE, "LLAMA_OFFLINE=1 -m m", " offline=1 "},
+        {FOR_BENCH, "-m m -C 0x0,0x3", " C=- "},
         {FOR_SERVE, "LLAMA_ARG_N_CTX=9 -m m", "warning: LLAMA_ARG_N_CTX is no flag's"},
         {FOR_RUN, "LLAMA_ARG_SSL_KEY_FILE=k -m m", " warnings=- "},
         {FOR_WORKER, "LLAMA_ARG_HOST=0.0.0.0 LLAMA_ARG_PORT=1", " host=127.0.0.1 port=50052 "},

@@ -35,7 +35,7 @@ def flags_in_help(text: str) -> list[Flag]:
     for entry in re.split(r"\n(?= {0,2}--?[a-zA-Z])", "\n" + text)[1:]:
         head = re.match(rf" *({NAME}(?:(?:, *| ){NAME})*)( [^ \n])?", entry)
         assert head, entry
-        variable = re.search(r"\(env: (LLAMA_ARG_\w+)\)", entry)
+        variable = re.search(r"\(env: (LLAMA_\w+)\)", entry)
         default = re.search(r"\(default:\s+(-?[\d.]+|[a-z_]+(?:;\w+)+)[,)]", entry)
         flag = Flag(re.findall(NAME, head[1]), bool(head[2]))
         flag.variable = variable[1] if variable else None
