@@ -43,19 +43,17 @@ typedef struct rope_flags {
 
 // Strings point into argv, the environment or `made`, and are NULL if the flag was not given.
 typedef struct cli_options {
-    const char *model, *hf_repo, *key_cache_type, *value_cache_type, *isa;
+    const char *model, *hf_repo, *hf_file, *hf_token;
+    const char *key_cache_type, *value_cache_type, *isa;
     const char *numa, *cpu_mask; // the mask is hexadecimal digits alone
     int n_ctx, n_threads, n_threads_batch, n_batch, n_ubatch;
-    bool mmap, mlock;
-    const char *load_mode; // after parsing, those two say the same
+    bool offline, mmap, mlock;
+    const char *load_mode; // after parsing, mmap and mlock say the same
     double memory_limit;
     const char *requantize; // a format's name in lower case
 
     buffer overrides; // of infer_override
     rope_flags rope;
-
-    const char *hf_file, *hf_token;
-    bool offline;
 
     const char *speculation, *draft_model, *draft_repo;
     int n_draft, n_draft_vocab; // after parsing, as the library takes them
@@ -76,9 +74,9 @@ typedef struct cli_options {
     double timeout, keep_alive;
     bool metrics, slots;
 
-    const char *models_dir, *models_preset;
-    int models_max;
     bool models_autoload;
+    int models_max;
+    const char *models_dir, *models_preset;
     double sleep_idle_seconds; // negative: never
 
     const char *prompt, *file, *system_prompt;
@@ -87,11 +85,11 @@ typedef struct cli_options {
     int n_predict, reasoning_budget;
     bool raw, ignore_eos, escape;
 
+    bool has_seed;
+    uint64_t seed;
     // temperature to repeat_last_n are NAN if not given, since the model's file may have defaults.
     double temperature, top_k, top_p, min_p, repeat_penalty, repeat_last_n;
     double presence_penalty, frequency_penalty;
-    uint64_t seed;
-    bool has_seed;
     buffer biases; // of infer_logit_bias
 
     int_list bench_prompts, bench_gens, bench_depths;
