@@ -345,6 +345,10 @@ typedef struct infer_model_info {
     const char *split; // "none", "layer" or "tensor", in which every node has all the layers
     // Made for several machines, with INFER_LOAD_PLAN or where "auto" has a choice.
     infer_prediction alone, by_layers, by_tensors;
+
+    // What the file serves: "none" for sessions, which generate text; "mean", "cls" or "last" for
+    // the embeddings of infer_embed; "rank" for its scores.
+    const char *pooling;
 } infer_model_info;
 
 // The result lives as long as the model.
@@ -552,6 +556,32 @@ typedef struct infer_span {
 // Appends to several sessions of one model, sharing each pass over the weights. On the CPU,
 // logits have the same bits however tokens are spread over calls, spans, batches and threads.
 bool infer_step(const infer_span *spans, int n_spans, infer_error *error);
+
+// ---- Embeddings and reranking -------------------------------------------------------------------
+
+typedef struct infer_embed_batch {
+    const infer_bytes *texts; // in UTF-8; "[SEP]" and the like stay text
+    int n_texts;
+    infer_bytes query; // what a reranker scores each text against; any other model takes none
+
+    // Room for each text's embedding, of n_hidden floats and of length 1, or for its score: one
+    // float, the model's logit, which is higher for a more relevant text.
+    float *results;
+    int *n_tokens; // NULL, or room for each text's tokens, counting the query's and those added
+
+    void *user; // passed to the hooks
+    infer_progress_hook *progress;
+    infer_cancel_hook *cancel;
+} infer_embed_batch;
+
+// Embeds texts, or scores them against a query, as infer_model_info.pooling says. It adds the
+// model's special tokens, but no task prefix such as "query: ". Short texts share each pass over
+// the weights, and on the CPU a text's result has the same bits in any batch. If a text has more
+// than n_ctx tokens, nothing is evaluated and the call fails with INFER_ERROR_CONTEXT_FULL.
+//
+// An encoder, such as BERT, has no sessions, and runs only on this machine's CPU. Any other model
+// opens a session for each text, so its budget must have room for one.
+bool infer_embed(infer_model *model, const infer_embed_batch *batch, infer_error *error);
 
 // ---- Workers ------------------------------------------------------------------------------------
 

@@ -5,6 +5,7 @@
 #include "common/disk.h"
 #include "convert/dflash.h"
 #include "convert/ngrams.h"
+#include "convert/pooling.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -29,6 +30,7 @@ static const architecture architectures[] = {
     {"qwen3_5_moe", "qwen35moe", HYBRID_MOE | HAS_TILED_HEADS, 1e4},
     {"qwen4_exp", "qwen4exp", HYBRID_MOE | HAS_TILED_HEADS | HAS_STREAMS, 1e4},
     {"smollm3", "smollm3", LLAMA | HAS_DENSE | HAS_NOPE_LAYERS | HAS_TIED_DEFAULT, 2e6},
+    {"bert", "bert", HAS_ENCODER, 0},
 };
 
 // DFlash is not in the table above, because its config.json gives the model_type of Qwen3.
@@ -56,6 +58,9 @@ static const size_setting size_settings[] = {
     {0, "num_key_value_heads", "attention.head_count_kv", FIELD(n_kv_heads), MAX_COUNT},
     {0, "head_dim", "attention.key_length", FIELD(head_dim), MAX_COUNT},
     {HAS_DENSE, "intermediate_size", "feed_forward_length", FIELD(dense_width), MAX_WIDTH},
+    {HAS_ENCODER, "intermediate_size", "feed_forward_length", FIELD(dense_width), MAX_WIDTH},
+    {HAS_ENCODER, "max_position_embeddings", NULL, FIELD(n_positions), MAX_WIDTH},
+    {HAS_ENCODER, "type_vocab_size", NULL, FIELD(n_token_types), MAX_COUNT},
     {HAS_EXPERTS, "num_experts", "expert_count", FIELD(n_experts), MAX_COUNT},
     {HAS_EXPERTS, "num_experts_per_tok", "expert_used_count", FIELD(n_experts_used), MAX_COUNT},
     {HAS_EXPERTS, "moe_intermediate_size", "expert_feed_forward_length", FIELD(expert_width),
@@ -125,6 +130,7 @@ static int64_t implied_size(const model_config *c, size_t field) {
     if (field == FIELD(n_experts)) return json_natural(config_get(c, "num_local_experts"));
     if (field == FIELD(expert_width)) return json_natural(config_get(c, "intermediate_size"));
     if (field == FIELD(n_streams) || field == FIELD(ngrams.conv_size)) return 4;
+    if (field == FIELD(n_token_types)) return 2;
     if (field == FIELD(stream_rank)) return 320;
     if (field == FIELD(ngrams.size)) return 3;
     if (field == FIELD(ngrams.heads_per_size)) return 8;
@@ -181,8 +187,9 @@ static bool check_features(const model_config *c, infer_error *error) {
                        "quantization_config says that the weights are already quantized (%.40s); "
                        "convert the original model instead",
                        json_string(json_get(quantization, "quant_method"), "method not named"));
-    const char *activation = json_string(config_get(c, "hidden_act"), "silu");
-    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
+    const char *usual = has(c, HAS_ENCODER) ? "gelu" : "silu";
+    const char *activation = json_string(config_get(c, "hidden_act"), usual);
+    if (strcmp(strcmp(activation, "swish") == 0 ? "silu" : activation, usual) != 0)
         return FAILURE(error, INFER_ERROR_UNSUPPORTED, "hidden_act \"%.40s\" is not supported",
                        activation);
     int64_t window = json_natural(config_get(c, "sliding_window"));
@@ -278,12 +285,22 @@ static bool read_rope(model_config *c, infer_error *error) {
            read_rope_scaling(c, error);
 }
 
+static bool read_encoder(model_config *c, infer_error *error) {
+    if (strcmp(json_string(config_get(c, "position_embedding_type"), "absolute"), "absolute") != 0)
+        return refuse_setting("a position_embedding_type other than absolute", error);
+    if (json_bool(config_get(c, "is_decoder"), false))
+        return refuse_setting("BERT with is_decoder", error);
+    c->rope_type = "default";
+    return read_positive(c, "layer_norm_eps", 1e-12, &c->norm_epsilon, error);
+}
+
 static bool read_settings(model_config *c, infer_error *error) {
     if (!read_architecture(c, error)) return false;
     c->is_tied = json_bool(json_get(c->root, "tie_word_embeddings"), has(c, HAS_TIED_DEFAULT)) ||
                  json_bool(json_get(c->text, "tie_word_embeddings"), false);
     if (!read_sizes(c, error)) return false;
     if (!check_features(c, error)) return false;
+    if (has(c, HAS_ENCODER)) return read_encoder(c, error);
     if (!read_positive(c, "rms_norm_eps", 1e-6, &c->norm_epsilon, error)) return false;
     if (!read_layer_types(c, error)) return false;
     if (!read_rope(c, error)) return false;
@@ -298,7 +315,14 @@ bool config_read(model_config *c, const char *folder, infer_error *error) {
     c->text = json_get(c->root, "text_config");
     bool ok = read_settings(c, error);
     if (!ok) failure_prefix(error, path.text);
-    return ok;
+    return ok && pooling_read(c, folder, error);
+}
+
+bool config_read_optional(const char *folder, const char *name, json **root, infer_error *error) {
+    disk_path path = disk_join(folder, name, "");
+    if (disk_file_size(path.text) < 0) return true;
+    *root = json_parse_file(path.text, error);
+    return *root != NULL;
 }
 
 void config_free(model_config *c) { json_free(c->root); }
@@ -357,6 +381,12 @@ void config_write(const model_config *c, bool has_mtp_layer, metadata *m) {
     }
     if (has(c, LLAMA | HAS_EXPERTS)) metadata_u32(m, "feed_forward_length", c->expert_width);
     metadata_u32(m, "attention.value_length", c->head_dim);
+    if (c->pooling) metadata_u32(m, "pooling_type", c->pooling);
+    if (has(c, HAS_ENCODER)) {
+        metadata_f32(m, "attention.layer_norm_epsilon", c->norm_epsilon);
+        metadata_bool(m, "attention.causal", false);
+        return;
+    }
     metadata_f32(m, "attention.layer_norm_rms_epsilon", c->norm_epsilon);
     write_rope(c, m);
     if (has(c, HAS_DFLASH)) dflash_write(c, m);

@@ -27,6 +27,7 @@ enum {
     HAS_NGRAMS = 1 << 16,       // this layer reads the n-gram table
     HAS_SPAN_CONVS = 1 << 17,   // this layer has DFlash 2's convolutions
     HAS_SELECTOR = 1 << 18,     // this DFlash drafter has a path selector
+    HAS_ENCODER = 1 << 19,      // BERT, whose tensors have rules of their own
 };
 
 typedef struct architecture {
@@ -58,6 +59,15 @@ typedef struct ngram_settings {
     int64_t conv_size;
 } ngram_settings;
 
+// The values of GGUF's pooling_type.
+typedef enum pooling_type {
+    POOLING_NONE,
+    POOLING_MEAN,
+    POOLING_CLS,
+    POOLING_LAST,
+    POOLING_RANK
+} pooling_type;
+
 typedef struct model_config {
     json *root;
     const json *text; // the language model's part of the root
@@ -78,6 +88,10 @@ typedef struct model_config {
     const char *rope_type; // "default", "linear", "yarn" or "llama3"
     double rope_base, rope_factor, rope_n_ctx, rope_low, rope_high;
 
+    pooling_type pooling;
+    int64_t n_positions, n_token_types; // the rows of an encoder's tables; n_ctx may be fewer
+    bool lowers_case;                   // text is put in lower case before its tokenizer sees it
+
     dflash_settings dflash;
     ngram_settings ngrams;
 } model_config;
@@ -85,6 +99,9 @@ typedef struct model_config {
 // Reads and checks config.json. Call config_free whether or not this succeeds.
 bool config_read(model_config *c, const char *folder, infer_error *error);
 void config_free(model_config *c);
+
+// Reads a JSON file of the folder, and leaves `*root` alone if there is none.
+bool config_read_optional(const char *folder, const char *name, json **root, infer_error *error);
 
 // Looks a key up in text_config, and then at the top level. Returns NULL if it is absent or null.
 const json *config_get(const model_config *c, const char *key);

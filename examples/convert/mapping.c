@@ -149,6 +149,7 @@ static bool add_rules(mapping *m, const mapping_rule *rules, unsigned traits, sc
         s.suffix = ".weight";
         if (!add_tensor(m, rule, &s, error)) return false;
         s.suffix = ".bias";
+        if (rule->needs == HAS_ENCODER && !add_tensor(m, rule, &s, error)) return false;
         bool is_projection = rule->needs == HAS_ATTENTION || rule->needs == HAS_DENSE;
         if (!is_projection || !(traits & HAS_LLAMA_LAYOUT)) continue;
         tensor_name bias = make_name(s.source, rule->source, 0, s.suffix);
@@ -230,6 +231,23 @@ static bool is_copy(const stored_tensor *a, const stored_tensor *b) {
     return true;
 }
 
+// Only a reranker uses the pooler, though most checkpoints have one.
+static bool add_encoder(mapping *m, infer_error *error) {
+    scope s = {.source = "embeddings."};
+    if (!add_rules(m, encoder_rules, HAS_ENCODER, s, error)) return false;
+    for (int i = 0; i < m->config->n_layers; i++) {
+        snprintf(s.source, sizeof s.source, "encoder.layer.%d.", i);
+        snprintf(s.target, sizeof s.target, "blk.%d.", i);
+        if (!add_rules(m, encoder_layer_rules, HAS_ENCODER, s, error)) return false;
+    }
+    if (m->config->pooling == POOLING_RANK)
+        return add_rules(m, reranker_rules, HAS_ENCODER, (scope){0}, error);
+    stored_tensor *weights = checkpoint_find(m->checkpoint, "pooler.dense.weight");
+    stored_tensor *biases = checkpoint_find(m->checkpoint, "pooler.dense.bias");
+    if (weights && biases) weights->is_used = biases->is_used = true;
+    return true;
+}
+
 static bool add_model(mapping *m, infer_error *error) {
     // clang-format off
     static const mapping_rule
@@ -240,15 +258,17 @@ static bool add_model(mapping *m, infer_error *error) {
         lm_head        = {0, "lm_head",      "output",      VOCAB,      WIDTH, CHANGE_NONE};
     // clang-format on
     static const scope top = {.suffix = ".weight"};
+    if (m->config->architecture->traits & HAS_ENCODER) return add_encoder(m, error);
     if (m->config->architecture->traits & HAS_DFLASH) {
         const unsigned traits = m->config->dflash.selector_rank ? HAS_SELECTOR : 0;
         return add_rules(m, dflash_rules, traits, top, error) && add_layers(m, error);
     }
 
-    // A tied matrix is saved under either name or both.
+    // A tied matrix is saved under either name or both. An embedding model needs no LM head.
     stored_tensor *input = checkpoint_find(m->checkpoint, "embed_tokens.weight");
     stored_tensor *output = checkpoint_find(m->checkpoint, "lm_head.weight");
     bool is_tied = m->config->is_tied && (!input || !output || is_copy(input, output));
+    if (m->config->pooling && !output) is_tied = true;
     if (is_tied && output) output->is_used = true;
     bool has_divisors = strcmp(m->config->rope_type, "llama3") == 0;
 

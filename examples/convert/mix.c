@@ -32,6 +32,7 @@ static const struct {
     {"*pos_embd*", ROLE_EXACT},
     {"*patch_embd*", ROLE_EXACT},
     {"token_types.*", ROLE_EXACT},
+    {"cls.*", ROLE_EXACT},
     {"*altup*", ROLE_EXACT},
     {"*laurel*", ROLE_EXACT},
     {"per_layer_model_proj.*", ROLE_EXACT},

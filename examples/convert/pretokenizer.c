@@ -12,15 +12,16 @@
 #define SPLIT(pattern) "Split(" pattern ") ByteLevel"
 
 static const pretokenizer pretokenizers[] = {
-    {"ByteLevel(regex)", "gpt-2", false, false},
-    {"Digits(each) ByteLevel(regex)", "smollm", false, false},
-    {SPLIT(WORDS("\\p{L}", "\\p{N}{1,3}", "\\p{L}\\p{N}")), "llama-bpe", false, false},
-    {SPLIT(WORDS("\\p{L}", "\\p{N}", "\\p{L}\\p{N}")), "qwen2", false, false},
-    {SPLIT(WORDS("[\\p{L}\\p{M}]", "\\p{N}", "\\p{L}\\p{M}\\p{N}")), "qwen35", false, false},
-    {"Prepend(▁) Replace( ,▁)", "default", true, true},
-    {"Replace( ,▁)", "default", true, false},
-    {"Metaspace(▁,prefix)", "default", true, true},
-    {"Metaspace(▁)", "default", true, false},
+    {"ByteLevel(regex)", "gpt-2", false, false, false},
+    {"Digits(each) ByteLevel(regex)", "smollm", false, false, false},
+    {SPLIT(WORDS("\\p{L}", "\\p{N}{1,3}", "\\p{L}\\p{N}")), "llama-bpe", false, false, false},
+    {SPLIT(WORDS("\\p{L}", "\\p{N}", "\\p{L}\\p{N}")), "qwen2", false, false, false},
+    {SPLIT(WORDS("[\\p{L}\\p{M}]", "\\p{N}", "\\p{L}\\p{M}\\p{N}")), "qwen35", false, false, false},
+    {"Prepend(▁) Replace( ,▁)", "default", true, true, false},
+    {"Replace( ,▁)", "default", true, false, false},
+    {"Metaspace(▁,prefix)", "default", true, true, false},
+    {"Metaspace(▁)", "default", true, false, false},
+    {"BertNormalizer BertPreTokenizer", "default", false, false, true},
 };
 
 static const char *text_at(const json *object, const char *key) {
@@ -42,6 +43,10 @@ static void describe_options(const json *step, const char *type, buffer *line) {
         if (flag_at(step, "add_prefix_space", false)) buffer_add_string(line, "(prefix)");
     } else if (strcmp(type, "Digits") == 0) {
         if (flag_at(step, "individual_digits", false)) buffer_add_string(line, "(each)");
+    } else if (strcmp(type, "BertNormalizer") == 0) {
+        if (!flag_at(step, "clean_text", true)) buffer_add_string(line, "(no clean_text)");
+        if (!flag_at(step, "handle_chinese_chars", true))
+            buffer_add_string(line, "(no handle_chinese_chars)");
     } else if (strcmp(type, "Prepend") == 0) {
         buffer_format(line, "(%s)", text_at(step, "prepend"));
     } else if (strcmp(type, "Replace") == 0) {
@@ -70,13 +75,18 @@ static void describe(const json *step, const char *children, buffer *line) {
 
 static const pretokenizer *find_pretokenizer(const char *steps, const json *model,
                                              infer_error *error) {
-    if (strcmp(json_string(json_get(model, "type"), "BPE"), "BPE") != 0) {
-        failure_set(error, INFER_ERROR_UNSUPPORTED, "the model is %.40s; only BPE is supported",
-                    text_at(model, "type"));
+    // Old files name no type.
+    const json *longest_word = json_get(model, "max_input_chars_per_word");
+    const char *type = json_string(json_get(model, "type"), longest_word ? "WordPiece" : "BPE");
+    const bool is_wordpiece = strcmp(type, "WordPiece") == 0 && json_natural(longest_word) == 100 &&
+                              json_equals(json_get(model, "continuing_subword_prefix"), "##");
+    if (!is_wordpiece && strcmp(type, "BPE") != 0) {
+        failure_set(error, INFER_ERROR_UNSUPPORTED,
+                    "the model is %.40s; only BPE and BERT's WordPiece are supported", type);
         return NULL;
     }
     for (const pretokenizer *s = pretokenizers; s < pretokenizers + LENGTH_OF(pretokenizers); s++)
-        if (strcmp(steps, s->steps) == 0 &&
+        if (strcmp(steps, s->steps) == 0 && s->is_wordpiece == is_wordpiece &&
             (!s->is_sentencepiece || flag_at(model, "byte_fallback", false)))
             return s;
     failure_set(error, INFER_ERROR_UNSUPPORTED, "this way of splitting text is not supported: %s",

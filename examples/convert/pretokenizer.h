@@ -7,7 +7,7 @@
 typedef struct pretokenizer {
     const char *steps; // what tokenizer.json does to text before merging
     const char *pre;   // tokenizer.ggml.pre
-    bool is_sentencepiece, adds_space;
+    bool is_sentencepiece, adds_space, is_wordpiece;
 } pretokenizer;
 
 // Returns NULL if no pre-tokenizer matches; the error then lists the file's steps.

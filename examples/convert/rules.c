@@ -18,6 +18,7 @@ enum {
     INDEXED = HAS_ATTENTION | HAS_STREAMS,
     NGRAMS = HAS_NGRAMS,
     SPANS = HAS_SPAN_CONVS,
+    BIASED = HAS_ENCODER, // a rule that needs this trait takes a bias too
 };
 
 // Names get ".weight", unless they end in "$". An expert's number takes the place of "#".
@@ -113,6 +114,32 @@ const mapping_rule inject_rules[] = {
     {0},
 };
 
+const mapping_rule encoder_rules[] = {
+    {0, "word_embeddings",       "token_embd",    VOCAB,       WIDTH, CHANGE_NONE},
+    {0, "position_embeddings",   "position_embd", CONTEXT,     WIDTH, CHANGE_CUT_POSITIONS},
+    {0, "token_type_embeddings", "token_types",   TOKEN_TYPES, WIDTH, CHANGE_NONE},
+    {BIASED, "LayerNorm", "token_embd_norm", WIDTH, ONE, CHANGE_NONE},
+    {0},
+};
+
+const mapping_rule encoder_layer_rules[] = {
+    {BIASED, "attention.self.query",       "attn_q",            WIDTH, WIDTH, CHANGE_NONE},
+    {BIASED, "attention.self.key",         "attn_k",            WIDTH, WIDTH, CHANGE_NONE},
+    {BIASED, "attention.self.value",       "attn_v",            WIDTH, WIDTH, CHANGE_NONE},
+    {BIASED, "attention.output.dense",     "attn_output",       WIDTH, WIDTH, CHANGE_NONE},
+    {BIASED, "attention.output.LayerNorm", "attn_output_norm",  WIDTH, ONE,   CHANGE_NONE},
+    {BIASED, "intermediate.dense",         "ffn_up",            DENSE, WIDTH, CHANGE_NONE},
+    {BIASED, "output.dense",               "ffn_down",          WIDTH, DENSE, CHANGE_NONE},
+    {BIASED, "output.LayerNorm",           "layer_output_norm", WIDTH, ONE,   CHANGE_NONE},
+    {0},
+};
+
+const mapping_rule reranker_rules[] = {
+    {BIASED, "pooler.dense", "cls",        WIDTH, WIDTH, CHANGE_NONE},
+    {BIASED, "classifier",   "cls.output", ONE,   WIDTH, CHANGE_NONE},
+    {0},
+};
+
 // The tensors that a DFlash drafter has besides those of its layers.
 const mapping_rule dflash_rules[] = {
     {0, "fc",          "fc",              WIDTH, TARGETS, CHANGE_NONE},
@@ -134,6 +161,9 @@ int64_t rule_dimension(const model_config *c, dimension d) {
     switch (d) {
     case ONE: break;
     case VOCAB: return c->n_vocab;
+    case POSITIONS: return c->n_positions;
+    case CONTEXT: return c->n_ctx;
+    case TOKEN_TYPES: return c->n_token_types;
     case WIDTH: return c->n_embd;
     case TWO_WIDTHS: return 2 * c->n_embd;
     case TARGETS: return c->dflash.n_target_layers * c->n_embd;
@@ -175,6 +205,7 @@ dimension rule_source_rows(const mapping_rule *rule) {
     case CHANGE_TAKE_Z: return DELTA_QKVZ;
     case CHANGE_TAKE_INDEX_Q:
     case CHANGE_TAKE_INDEX_K: return INDEX_QK;
+    case CHANGE_CUT_POSITIONS: return POSITIONS;
     default: return rule->rows;
     }
 }

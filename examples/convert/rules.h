@@ -8,6 +8,9 @@
 typedef enum dimension {
     ONE,
     VOCAB,
+    POSITIONS, // in an encoder's checkpoint
+    CONTEXT,   // those of them that are kept
+    TOKEN_TYPES,
     WIDTH, // n_embd
     TWO_WIDTHS,
     TARGETS,      // n_embd for each target layer that DFlash reads
@@ -55,9 +58,10 @@ typedef enum tensor_change {
     CHANGE_JOIN_SHARDS,  // qwen4exp: the n-gram table, whole or in shards, with all the rows it has
     CHANGE_JOIN_COLUMNS, // qwen4exp: fc_embedding and fc_hidden, side by side
     CHANGE_TWO_SIDES,    // DFlash 2: a matrix for a block's input, and then one for its result
-    CHANGE_GATE_EXPERTS, // stack the experts, or take the first halves of gate_up_proj
-    CHANGE_UP_EXPERTS,   // stack the experts, or take the second halves of gate_up_proj
-    CHANGE_DOWN_EXPERTS, // stack the experts, or take all of the stacked down_proj
+    CHANGE_CUT_POSITIONS, // BERT: keep the rows of the context
+    CHANGE_GATE_EXPERTS,  // stack the experts, or take the first halves of gate_up_proj
+    CHANGE_UP_EXPERTS,    // stack the experts, or take the second halves of gate_up_proj
+    CHANGE_DOWN_EXPERTS,  // stack the experts, or take all of the stacked down_proj
     CHANGE_ROPE_DIVISORS, // no source tensor: computed from config.json
 } tensor_change;
 
@@ -70,6 +74,9 @@ typedef struct mapping_rule {
 
 // Each table ends with a rule that has no target.
 extern const mapping_rule layer_rules[], mtp_rules[], dflash_rules[];
+
+// An encoder's embedding, each of its layers, and a reranker's head.
+extern const mapping_rule encoder_rules[], encoder_layer_rules[], reranker_rules[];
 
 // A mixer makes a block's input from the residual streams. Its names complete a prefix.
 extern const mapping_rule mixer_rules[], inject_rules[];

@@ -33,7 +33,8 @@ bool stored_read(const stored_tensor *t, uint64_t first, size_t count, void *byt
 }
 
 static const char *short_name(const char *name) {
-    while (string_starts(name, "model.") || string_starts(name, "language_model."))
+    while (string_starts(name, "model.") || string_starts(name, "language_model.") ||
+           string_starts(name, "bert."))
         name = strchr(name, '.') + 1;
     return name;
 }
@@ -84,7 +85,8 @@ static bool list_tensors(checkpoint *c, const shard *s, infer_error *error) {
                            .file_name = s->name,
                            .fd = s->fd};
         if (strcmp(t.name, "__metadata__") == 0 || string_starts(t.name, "visual.") ||
-            string_ends(t.name, "rotary_emb.inv_freq"))
+            string_ends(t.name, "rotary_emb.inv_freq") ||
+            strcmp(t.name, "embeddings.position_ids") == 0)
             continue;
         if (!parse_tensor(s, entry, &t, error)) {
             failure_prefix(error, entry->key);

@@ -12,7 +12,7 @@
 enum { STORED_MAX_RANK = 3 };
 
 typedef struct stored_tensor {
-    const char *name; // without "model." and "language_model."
+    const char *name; // without "model.", "language_model." and "bert."
     const char *full_name, *file_name;
     const encoding *encoding;
     int rank;

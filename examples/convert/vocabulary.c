@@ -107,10 +107,23 @@ static bool read_tokens(vocabulary *v, infer_error *error) {
     return true;
 }
 
+// GGUF spells WordPiece as SentencePiece: a token that begins a word gets a mark, and "##" goes.
+static void put_word_piece(buffer *bytes, const token *t) {
+    const size_t n_dropped = string_starts(t->text, "##") ? 2 : 0;
+    const char *mark = n_dropped ? "" : "▁";
+    metadata_put_u64(bytes, strlen(mark) + t->size - n_dropped);
+    buffer_add_string(bytes, mark);
+    buffer_add(bytes, t->text + n_dropped, t->size - n_dropped);
+}
+
 static void write_tokens(const vocabulary *v, metadata *m) {
     metadata_array(m, "tokens", METADATA_STRING, v->n_tokens);
     for (size_t i = 0; i < v->n_tokens; i++) {
         const token *t = &v->tokens[i];
+        if (v->pretokenizer->is_wordpiece && t->type == NORMAL) {
+            put_word_piece(&m->bytes, t);
+            continue;
+        }
         char filler[32];
         size_t size = t->text ? t->size : (size_t)snprintf(filler, sizeof filler, "[PAD%zu]", i);
         metadata_put_string(&m->bytes, t->text ? t->text : filler, size);
@@ -206,15 +219,16 @@ static int64_t find_role(const vocabulary *v, const char *role) {
     return id < 0 ? checked_id(v, json_get(v->generation, key)) : id;
 }
 
-// The token that tokenizer.json puts before every text, or -1.
-static int64_t find_added_bos(const vocabulary *v, const json *processor) {
+// The token that tokenizer.json puts before every text, or after it, or -1.
+static int64_t find_added(const vocabulary *v, const json *processor, bool is_after) {
     for (const json *step = json_first(json_get(processor, "processors")); step;
          step = json_next(step)) {
-        int64_t id = find_added_bos(v, step);
+        int64_t id = find_added(v, step, is_after);
         if (id >= 0) return id;
     }
-    const json *first = json_first(json_get(processor, "single"));
-    return find_named(v, json_get(json_get(first, "SpecialToken"), "id"));
+    const json *item = json_first(json_get(processor, "single"));
+    while (is_after && json_next(item)) item = json_next(item);
+    return find_named(v, json_get(json_get(item, "SpecialToken"), "id"));
 }
 
 // Runtimes recognise these stop tokens by name, whatever the file says.
@@ -265,9 +279,11 @@ static void write_suppressed(const vocabulary *v, metadata *m) {
 }
 
 static bool write_roles(vocabulary *v, metadata *m, infer_error *error) {
-    int64_t added_bos = find_added_bos(v, json_get(v->tokenizer, "post_processor"));
+    const json *processor = json_get(v->tokenizer, "post_processor");
+    int64_t added_bos = find_added(v, processor, false);
+    int64_t added_eos = v->config->pooling ? find_added(v, processor, true) : -1;
     int64_t bos = added_bos >= 0 ? added_bos : find_role(v, "bos");
-    int64_t eos = find_role(v, "eos"), padding = find_role(v, "pad");
+    int64_t eos = added_eos >= 0 ? added_eos : find_role(v, "eos"), padding = find_role(v, "pad");
     int64_t unknown = find_named(v, json_get(v->settings, "unk_token"));
     if (unknown < 0) unknown = find_named(v, json_get(v->model, "unk_token"));
     if (unknown >= 0 && v->pretokenizer->is_sentencepiece) v->tokens[unknown].type = UNKNOWN;
@@ -278,15 +294,59 @@ static bool write_roles(vocabulary *v, metadata *m, infer_error *error) {
     if (unknown >= 0) metadata_u32(m, "unknown_token_id", unknown);
     metadata_bool(m, "add_bos_token",
                   bos >= 0 && json_bool(json_get(v->settings, "add_bos_token"), added_bos >= 0));
+    if (v->config->pooling)
+        metadata_bool(m, "add_eos_token",
+                      added_eos >= 0 || json_bool(json_get(v->settings, "add_eos_token"), false));
     write_suppressed(v, m);
     return write_stops(v, eos, m, error);
+}
+
+static bool write_bert_role(vocabulary *v, const char *key, const char *name, metadata *m,
+                            infer_error *error) {
+    const int64_t id = find_token(v, name, strlen(name));
+    if (id < 0) return FAILURE(error, INFER_ERROR_UNSUPPORTED, "WordPiece needs a token %s", name);
+    v->tokens[id].type = CONTROL;
+    metadata_u32(m, key, id);
+    return true;
+}
+
+// As in transformers, tokenizer_config.json overrides the normalizer.
+static bool write_wordpiece(vocabulary *v, metadata *m, infer_error *error) {
+    const json *normalizer = json_get(v->tokenizer, "normalizer");
+    const bool lowers = json_bool(json_get(v->settings, "do_lower_case"),
+                                  json_bool(json_get(normalizer, "lowercase"), true));
+    const bool strips = json_bool(json_get(v->settings, "strip_accents"),
+                                  json_bool(json_get(normalizer, "strip_accents"), lowers));
+    if (!json_bool(json_get(v->settings, "tokenize_chinese_chars"), true))
+        return FAILURE(error, INFER_ERROR_UNSUPPORTED,
+                       "WordPiece without tokenize_chinese_chars is not supported");
+    for (const token *t = v->tokens; t < v->tokens + v->n_tokens; t++)
+        if (t->type == USER_DEFINED)
+            return FAILURE(error, INFER_ERROR_UNSUPPORTED,
+                           "WordPiece with added tokens, such as \"%.40s\", is not supported",
+                           t->text);
+    metadata_string(m, "model", "bert");
+    metadata_bool(m, "normalizer.lowercase", lowers || v->config->lowers_case);
+    metadata_bool(m, "normalizer.strip_accents", strips);
+    metadata_u32(m, "token_type_count", v->config->n_token_types);
+    if (!write_bert_role(v, "bos_token_id", "[CLS]", m, error) ||
+        !write_bert_role(v, "eos_token_id", "[SEP]", m, error) ||
+        !write_bert_role(v, "seperator_token_id", "[SEP]", m, error) ||
+        !write_bert_role(v, "unknown_token_id", "[UNK]", m, error))
+        return false;
+    write_tokens(v, m);
+    return true;
 }
 
 static bool write_tokenizer(vocabulary *v, metadata *m, infer_error *error) {
     v->model = json_get(v->tokenizer, "model");
     v->pretokenizer = pretokenizer_recognise(v->tokenizer, error);
     if (!v->pretokenizer || !read_tokens(v, error)) return false;
+    if (v->pretokenizer->is_wordpiece != ((v->config->architecture->traits & HAS_ENCODER) != 0))
+        return FAILURE(error, INFER_ERROR_UNSUPPORTED,
+                       "BERT needs WordPiece, and no other model takes it");
     m->scope = "tokenizer.ggml";
+    if (v->pretokenizer->is_wordpiece) return write_wordpiece(v, m, error);
     metadata_string(m, "model", v->pretokenizer->is_sentencepiece ? "llama" : "gpt2");
     metadata_string(m, "pre", v->pretokenizer->pre);
     metadata_bool(m, "add_space_prefix", v->pretokenizer->adds_space);
@@ -331,19 +391,13 @@ static void write_sampling(const json *generation, metadata *m) {
     if (top_k >= 0 && top_k <= INT32_MAX) metadata_u32(m, "top_k", top_k);
 }
 
-static bool read_optional(const char *folder, const char *name, json **root, infer_error *error) {
-    disk_path path = disk_join(folder, name, "");
-    if (disk_file_size(path.text) < 0) return true;
-    *root = json_parse_file(path.text, error);
-    return *root != NULL;
-}
-
 bool vocabulary_write(const char *folder, const model_config *config, metadata *m,
                       infer_error *error) {
     disk_path path = disk_join(folder, "tokenizer.json", "");
     vocabulary v = {.config = config, .tokenizer = json_parse_file(path.text, error)};
-    bool ok = v.tokenizer && read_optional(folder, "tokenizer_config.json", &v.settings, error) &&
-              read_optional(folder, "generation_config.json", &v.generation, error) &&
+    bool ok = v.tokenizer &&
+              config_read_optional(folder, "tokenizer_config.json", &v.settings, error) &&
+              config_read_optional(folder, "generation_config.json", &v.generation, error) &&
               write_template(&v, folder, m, error);
     if (ok) {
         write_sampling(v.generation, m);

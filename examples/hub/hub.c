@@ -24,6 +24,7 @@
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-"
 #define FAVOURITE "Q4_K_M" // no file of a repository could be a better default
 #define DEFAULT_CONVERSION "q8_0"
+#define POOLING_FOLDER "1_Pooling" // as sentence-transformers names it
 
 enum { MAX_NAME = 96 };
 
@@ -210,9 +211,14 @@ static void remove_folder(const char *folder) {
 }
 
 static bool download_settings(fetch *f, const char *source, infer_error *error) {
-    static const char *const names[] = {"config.json",           "tokenizer.json",
-                                        "tokenizer_config.json", "generation_config.json",
-                                        "chat_template.jinja",   SAFETENSORS_INDEX};
+    static const char *const names[] = {"config.json",
+                                        "tokenizer.json",
+                                        "tokenizer_config.json",
+                                        "generation_config.json",
+                                        "chat_template.jinja",
+                                        "modules.json",
+                                        "sentence_bert_config.json",
+                                        SAFETENSORS_INDEX};
     listing_free(&f->wanted);
     for (size_t i = 0; i < LENGTH_OF(names); i++) {
         const listed_file *file = listing_find(&f->files, names[i]);
@@ -224,6 +230,21 @@ static bool download_settings(fetch *f, const char *source, infer_error *error) 
             return false;
     }
     return download_files(&f->remote, &f->wanted, source, 0, error);
+}
+
+// The pooling of an embedding model is the one setting that has a folder of its own.
+static bool download_pooling(fetch *f, const char *source, infer_error *error) {
+    const listed_file *file = listing_find(&f->files, POOLING_FOLDER "/config.json");
+    const disk_path folder = disk_join(source, POOLING_FOLDER, "");
+    remove_folder(folder.text);
+    if (!file) return true;
+    if (file->size > JSON_MAX_BYTES)
+        return FAILURE(error, INFER_ERROR_FORMAT, "%s is too large", file->path);
+    listed_file settings = *file;
+    snprintf(settings.name, sizeof settings.name, "config.json");
+    const listing one = {.files = &settings, .count = 1};
+    return disk_make_folders(folder.text, error) &&
+           download_files(&f->remote, &one, folder.text, 0, error);
 }
 
 static bool want_shard(fetch *f, const char *name, uint64_t *bytes, infer_error *error) {
@@ -264,13 +285,15 @@ static bool download_and_convert(fetch *f, const char *type, infer_error *error)
 
     uint64_t bytes = 0;
     if (!disk_make_folders(source.text, error) || !download_settings(f, source.text, error) ||
-        !convert_check_folder(source.text, error) || !want_weights(f, source.text, &bytes, error))
+        !download_pooling(f, source.text, error) || !convert_check_folder(source.text, error) ||
+        !want_weights(f, source.text, &bytes, error))
         return false;
     uint64_t converted_bytes = (uint64_t)((double)bytes / 16 * mix_named(type)->bits); // from BF16
     const convert_options how = {.type = type, .user = &f->remote, .progress = report_conversion};
     if (!download_files(&f->remote, &f->wanted, source.text, converted_bytes, error) ||
         !convert_model(source.text, f->result.text, &how, error))
         return false;
+    remove_folder(disk_join(source.text, POOLING_FOLDER, "").text);
     remove_folder(source.text);
     rmdir(sources.text);
     return true;

@@ -110,6 +110,7 @@ static bool connection_plan(worker_connection *conn, const wire_load *load, infe
     const network *net = &conn->net;
     bool *owned = arena_alloc(&conn->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
     if (!owned || !network_load(&conn->net, &conn->gguf, &conn->arena, err)) return false;
+    if (net->is_encoder) return FAIL(err, INFER_ERROR_UNSUPPORTED, "a worker runs no encoder");
     if (!network_set_cache(&conn->net, connection_cache_type(load->key_format),
                            connection_cache_type(load->value_format), err))
         return false;

@@ -117,6 +117,8 @@ typedef struct workspace {
     activation_group *query_groups; // a block of queries as int8, for a quantized KV cache
     uint8_t *kv_panel;              // keys or values, where the cache does not hold them as a panel
 
+    float *text_scratch; // for OP_ATTEND_TEXT
+
     // Attention over an int16 KV cache.
     uint16_t *halves;           // one head, as F16
     int16_t *integers;          // and as integers
@@ -426,6 +428,13 @@ INFER_PRIVATE int cpu_attended_chunks(const attention *a,
 INFER_PRIVATE void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const uint8_t *const *rows,
                                   int n_keys, int n_queries);
 INFER_PRIVATE void cpu_attend(const cpu_job *j);
+
+// ---- encoder.c
+
+INFER_PRIVATE size_t cpu_text_scratch_floats(const attention *a, int n_ctx);
+INFER_PRIVATE void cpu_attend_text(const cpu_job *j);
+INFER_PRIVATE void cpu_norm_layer(const cpu_job *j);
+INFER_PRIVATE void cpu_pool_text(const cpu_job *j);
 
 // ---- indexer.c
 

@@ -21,6 +21,9 @@ static void cpu_run_op(const cpu_job *j) {
     case OP_SQUARES: cpu_squares(j); break;
     case OP_INDEX: cpu_index(j); break;
     case OP_NGRAMS: cpu_ngrams(j); break;
+    case OP_ATTEND_TEXT: cpu_attend_text(j); break;
+    case OP_LAYER_NORM: cpu_norm_layer(j); break;
+    case OP_POOL_TEXT: cpu_pool_text(j); break;
     case OP_SHORT_CONV: cpu_each_row(j, cpu_short_conv); break;
     case OP_POOL: cpu_each_row(j, cpu_pool); break;
     case OP_REMEMBER: cpu_remember(j); break;
@@ -128,8 +131,10 @@ static void cpu_run_ops(cpu *c) {
 
 static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error *err) {
     for (int i = 0, row = 0; i < s->n_spans; i++) {
-        c->span_sessions[i] = session_link_find(c->sessions, s->spans[i].session, err);
-        if (!c->span_sessions[i]) return false;
+        if (!c->net->is_encoder) {
+            c->span_sessions[i] = session_link_find(c->sessions, s->spans[i].session, err);
+            if (!c->span_sessions[i]) return false;
+        }
         for (int at = 0; at < s->spans[i].n_rows; at++)
             c->rows[row++] = (struct row_place){i, s->spans[i].position + at};
     }

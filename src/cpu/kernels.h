@@ -119,6 +119,9 @@ typedef struct kernels {
     // out = x * sigmoid(gates), or x * silu(gates); `out` may be `x`.
     void (*gate)(float *out, const float *x, const float *gates, bool silu, int n);
 
+    // x = x (1 + erf(x / sqrt(2))) / 2
+    void (*gelu)(float *x, int n);
+
     // x = e^(x - max), where -INFINITY gives 0. Returns the sum.
     float (*softmax)(float *x, int n, float *max);
 
@@ -164,6 +167,9 @@ INFER_PRIVATE const kernels *i8mm_kernels(void);
 #endif
 
 // ---- The steps that all tiers share
+
+// GELU is within 4e-6 of x sigmoid(x P(x^2)). These are P's coefficients, from the highest power's.
+#define GELU_SERIES 2.22526525e-6F, -6.0934428e-5F, -2.50952247e-4F, 7.29398613e-2F, 1.59565515F
 
 INFER_INLINE float kernel_combine_one(const float *const *rows, const float *weights, int n_rows,
                                       int i) {

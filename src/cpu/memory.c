@@ -19,7 +19,7 @@ typedef struct extents {
     int n_experts, n_choices;
     int head_size, partial_floats, delta_size;
     bool has_indexer;
-    size_t row_partial_floats, staging_bytes;
+    size_t row_partial_floats, text_scratch_floats, staging_bytes;
 } extents;
 
 static void *memory_take(tally *t, uint64_t count, uint64_t size) {
@@ -45,7 +45,7 @@ static bool memory_rounds_input(const op *o) {
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP)
         e->input_width = max_int(e->input_width, o->in[0].width);
-    if (o->norm || o->gate || memory_rounds_input(o))
+    if (o->norm || o->gate || memory_rounds_input(o) || o->kind == OP_LAYER_NORM)
         e->float_width = max_int(e->float_width, o->in[0].width);
     if (o->kind == OP_FFN_UP) {
         if (o->feed_forward->n_used)
@@ -58,6 +58,8 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     if (o->kind == OP_DELTA_RULE)
         e->delta_size = max_int(e->delta_size, o->block->delta_net.head_size);
     if (o->kind == OP_INDEX) e->has_indexer = true;
+    if (a && o->kind == OP_ATTEND_TEXT)
+        e->text_scratch_floats = max_u64(e->text_scratch_floats, cpu_text_scratch_floats(a, n_ctx));
     if (a && o->kind == OP_ATTEND) {
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
         e->row_partial_floats =
@@ -108,6 +110,7 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
     ws.integers = memory_take(t, cpu_query_stride(e->head_size), sizeof *ws.integers);
     ws.queries = memory_take(t, QUERY_BLOCK, cpu_query_stride(e->head_size) * sizeof *ws.queries);
     ws.weights = memory_take(t, QUERY_BLOCK, KV_CHUNK * sizeof *ws.weights);
+    ws.text_scratch = memory_take(t, e->text_scratch_floats, sizeof(float));
     ws.tentative = memory_take(t, STATE_SLICE, (size_t)e->delta_size * sizeof(float));
     for (int i = 0; i < COUNT_OF(ws.sums); i++)
         ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));

@@ -123,6 +123,15 @@ static void scalar_gate(float *out, const float *x, const float *gates, bool sil
     for (int i = 0; i < n; i++) out[i] = times_sigmoid(silu ? x[i] * gates[i] : x[i], gates[i]);
 }
 
+static void scalar_gelu(float *x, int n) {
+    static const float series[] = {GELU_SERIES};
+    for (int i = 0; i < n; i++) {
+        float sum = series[0];
+        for (int k = 1; k < COUNT_OF(series); k++) sum = fused(sum, x[i] * x[i], series[k]);
+        x[i] = times_sigmoid(x[i], x[i] * sum);
+    }
+}
+
 static float scalar_softmax(float *x, int n, float *max) {
     float lanes[SUM_LANES] = {0}, top = -INFINITY;
     for (int i = 0; i < n; i++) top = x[i] > top ? x[i] : top;
@@ -229,6 +238,7 @@ const kernels *scalar_kernels(void) {
         .exponentiate = scalar_exponentiate,
         .add_to_rows = scalar_add_to_rows,
         .gate = scalar_gate,
+        .gelu = scalar_gelu,
         .softmax = scalar_softmax,
         .convolve = scalar_convolve,
         .recur = scalar_recur,

@@ -127,7 +127,7 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *bl
         .round_weights = TIER(round_weights), .to_halves = TIER(to_halves),                        \
         .from_halves = TIER(from_halves), .combine = TIER(combine),                                \
         .multiply_add = TIER(multiply_add), .dot = TIER(dot_floats),                               \
-        .exponentiate = TIER(exponentiate), .widen = TIER(widen)                                   \
+        .exponentiate = TIER(exponentiate), .widen = TIER(widen), .gelu = TIER(gelu)               \
     }
 
 #endif

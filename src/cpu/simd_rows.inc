@@ -148,6 +148,16 @@ SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, 
     }
 }
 
+SIMD void TIER(gelu)(float *x, int n) {
+    static const float series[] = {GELU_SERIES};
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i), sum = vec_splat(series[0]);
+        unrolled_for (int k = 1; k < COUNT_OF(series); k++)
+            sum = vec_fma(sum, v * v, vec_splat(series[k]));
+        vec_store(x + i, TIER(times_sigmoid)(v, v * sum));
+    }
+}
+
 SIMD float TIER(softmax)(float *x, int n, float *max) {
     vec_floats tops = vec_splat(-INFINITY), sums[SUM_LANES / LANES] = {{0}};
     for (int i = 0; i < n; i += LANES) tops = vec_max(vec_load(x + i), tops);

@@ -46,8 +46,16 @@ static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
     return j->ws->staging;
 }
 
+// x += a row of a table. The scratch is as wide as x, for the LayerNorm that follows.
+static void weights_add_row(const cpu_job *j, float *x, const weight *table, int row) {
+    float *values = j->ws->prepared.floats;
+    format_to_floats(table->format, weights_row(j, table, row), values, table->n_in);
+    j->kernels->combine(x, (const float *[]){x, values}, (const float[]){1, 1}, 2, table->n_in);
+}
+
 void cpu_embed(const cpu_job *j) {
     const weight *table = j->op->block->vocabulary;
+    const encoder_parts *e = &j->cpu->net->encoder;
     int n_carried = j->cpu->config.plan->widths[BUFFER_RESIDUAL];
     for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
         float *x = job_row(j, j->op->out[0], row);
@@ -56,6 +64,8 @@ void cpu_embed(const cpu_job *j) {
         memset(x + table->n_in, 0, (size_t)(n_carried - table->n_in) * sizeof *x);
         j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL,
                           round_up(table->n_in, SUM_LANES));
+        if (e->token_types) weights_add_row(j, x, e->token_types, j->cpu->step->token_types[row]);
+        if (e->positions) weights_add_row(j, x, e->positions, j->cpu->rows[row].position);
         if (j->op->out[1].width) *job_row(j, j->op->out[1], row) = (float)j->cpu->step->tokens[row];
     }
 }

@@ -4,7 +4,8 @@
 // a session's history and states a request. step.c cuts the unevaluated tokens of some sessions
 // into batches, and pipeline.c moves those through the devices. The history is the truth and the
 // state on the devices is a cache of it: after any failure it is evaluated again, or is taken from
-// the prompt cache by prefix_reuse.c. cursor.c alone counts how far each has come.
+// the prompt cache by prefix_reuse.c. cursor.c alone counts how far each has come. embed.c turns
+// whole texts into embeddings or scores.
 #ifndef INFER_ENGINE_H
 #define INFER_ENGINE_H
 
@@ -41,6 +42,8 @@ struct infer_model {
     device *device;                 // the coordinator's; NULL unless the weights are loaded
     cluster *cluster;
     device *tp_group; // all the nodes as one device, or NULL without tensor parallelism
+
+    fair_lock embedding_lock; // is held while infer_embed has sessions, and is taken before `lock`
 
     fair_lock lock; // "the model's lock": it guards the devices, and what follows
     pipeline pipeline;

@@ -24,7 +24,7 @@ static bool load_header(infer_model *m, infer_error *err) {
     infer_model_info *info = &m->info;
     const bool has_network = m->options.scope != INFER_LOAD_VOCABULARY;
     info->architecture = info->drafters = "";
-    info->split = "none";
+    info->split = info->pooling = "none";
     if (!gguf_get_string(&m->gguf, "general.architecture", &info->architecture, err)) return false;
     if (has_network && !network_load(&m->net, &m->gguf, &m->arena, err)) return false;
     tokenizer_info words;
@@ -36,6 +36,25 @@ static bool load_header(infer_model *m, infer_error *err) {
     return words.n_tokens <= info->n_vocab ||
            FAIL(err, INFER_ERROR_FORMAT, "the vocabulary has %d tokens, but the embedding has %d",
                 words.n_tokens, info->n_vocab);
+}
+
+// An encoder runs on this machine's CPU, and has no use for drafts or caches. Its context ends with
+// its table of positions, and fits one batch.
+static bool load_adapt_to_encoder(infer_model *m, infer_error *err) {
+    infer_model_options *o = &m->options;
+    const bool names_gpu = o->device && strcasecmp(o->device, "cpu") != 0;
+    if (names_gpu || (o->workers && *o->workers) || o->link_rate > 0)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "a %s model runs only on this machine's CPU; name no %s", m->info.architecture,
+                    names_gpu ? "GPU" : "workers");
+    const int longest = min_int(m->net.n_ctx_train, DEVICE_MAX_BATCH);
+    o->n_ctx = o->n_ctx ? min_int(o->n_ctx, longest) : longest;
+    o->device = "cpu";
+    o->speculation = "none";
+    o->draft_path = o->key_cache_type = o->value_cache_type = NULL;
+    o->prompt_folder = o->prompt_overflow_folder = NULL;
+    o->prompt_cache_limit = 0;
+    return true;
 }
 
 // ---- The plan, and its placement
@@ -161,6 +180,7 @@ static bool load_all(infer_model *m, const gguf_source *source, infer_error *err
         return false;
     }
     if (o->scope == INFER_LOAD_VOCABULARY) return true;
+    if (m->net.is_encoder && !load_adapt_to_encoder(m, err)) return false;
     if (o->mmap && !gguf_map(&m->gguf, err)) return false;
     if (!network_describe(&m->net, &m->info, &m->block_infos, &m->arena, err) ||
         !network_set_cache(&m->net, o->key_cache_type, o->value_cache_type, err) ||
@@ -182,6 +202,7 @@ static infer_model *load_model_from(gguf_source source, const infer_model_option
     m->options = o;
     m->log = (logger){o.user, o.log};
     m->lock = (fair_lock)FAIR_LOCK_INITIALIZER;
+    m->embedding_lock = (fair_lock)FAIR_LOCK_INITIALIZER;
     source.metadata_only = o.scope == INFER_LOAD_VOCABULARY;
     if (!load_all(m, &source, err)) {
         infer_model_free(m);
@@ -217,6 +238,7 @@ void infer_model_free(infer_model *model) {
     digest_close(&model->digest);
     gguf_close(&model->gguf);
     fair_lock_destroy(&model->lock);
+    fair_lock_destroy(&model->embedding_lock);
     arena_free(&model->shards);
     arena_free(&model->arena);
 }

@@ -31,6 +31,11 @@ infer_session *infer_session_new(infer_model *model, const infer_session_options
         error_set(error, INFER_ERROR_ARGUMENT, "a session needs a model with its weights loaded");
         return NULL;
     }
+    if (model->net.is_encoder) {
+        error_set(error, INFER_ERROR_UNSUPPORTED, "this model %s, and cannot generate text",
+                  model->net.pooling == TEXT_POOLING_RANK ? "is a reranker" : "makes embeddings");
+        return NULL;
+    }
     if (o.n_ctx < 0 || o.n_ctx > model->info.n_ctx) {
         error_set(error, INFER_ERROR_ARGUMENT, "n_ctx is %d; it must be from 0 to the model's %d",
                   o.n_ctx, model->info.n_ctx);

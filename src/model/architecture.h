@@ -22,6 +22,7 @@ typedef struct architecture {
     int no_rope_period; // every nth layer of GQA has no RoPE (NoPE); 0: all have it
 
     // The whole model
+    bool encoder;          // see network.is_encoder
     bool scaled_embedding; // the embedding is multiplied by sqrt(n_embd)
     bool untied_output;    // `output` is required; otherwise a file without it uses token_embd
     bool biases;           // attention, the router and the feed-forward require biases
@@ -37,6 +38,8 @@ typedef struct architecture {
     bool short_convs;        // keys, values and each block's result have short convolutions
     bool span_convs;         // each block's input and result have convolutions within the span
     bool post_norms;         // each block's result is normed: post_attention_norm, post_ffw_norm
+    bool sum_norms;          // a LayerNorm after each block takes the place of the norm before it
+    bool ungated;            // the feed-forward has no gate matrix, and the exact GELU
     bool layer_scale;        // the residual is multiplied by layer_output_scale after each layer
 
     // Attention
@@ -128,6 +131,16 @@ INFER_PRIVATE void bind_latent_indexer(binder *b, attention *a, const architectu
                                        int q_rank);
 INFER_PRIVATE void bind_grouped_indexer(binder *b, attention *a);
 INFER_PRIVATE void bind_compressed_cache(binder *b, attention *a, int ratio, int q_rank);
+
+// ---- bind_pooling.c
+
+// Reads how the model pools a text's hidden states, if it does.
+INFER_PRIVATE void bind_text_pooling(binder *b, const architecture *arch);
+INFER_PRIVATE layer_norm bind_layer_norm(binder *b, const char *stem);
+
+// The first adds an encoder's tables to the embedding, and the second appends its head.
+INFER_PRIVATE void bind_encoder_embedding(binder *b, residual_block *embedding);
+INFER_PRIVATE void bind_encoder_head(binder *b);
 
 // ---- bind_connection.c
 

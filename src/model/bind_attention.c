@@ -225,6 +225,9 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     a->value_head_dim =
         bind_int(b, is_own ? "attention.value_length_swa" : "attention.value_length", 1,
                  NETWORK_MAX_HEAD_SIZE, usual_size);
+    bind_require(
+        b, !arch->encoder || (a->n_kv_heads == a->n_heads && a->value_head_dim == a->head_dim),
+        INFER_ERROR_UNSUPPORTED, "an encoder's queries, keys and values must be of one shape");
     bind_projections(b, a, arch);
     a->out = bind_matrix(b, "attn_output", a->n_heads * a->value_head_dim, b->net->n_embd);
     bind_require_biases(b, &a->out, 1, arch->biases);
@@ -342,7 +345,7 @@ static void bind_compressed(binder *b, attention *a, const architecture *arch) {
 attention bind_attention(binder *b, const architecture *arch) {
     attention a = {.key_format = format_find(FORMAT_F16),
                    .value_format = format_find(FORMAT_F16),
-                   .state_slot = bind_state_slot(b),
+                   .state_slot = arch->encoder ? 0 : bind_state_slot(b),
                    .is_latent = arch->latent || arch->compressed};
     a.n_heads = bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
     if (arch->compressed)

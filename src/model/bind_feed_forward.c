@@ -9,8 +9,10 @@ static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int
     snprintf(both, sizeof both, "ffn_gate_up%s", suffix);
     snprintf(down, sizeof down, "ffn_down%s", suffix);
     int n_embd = b->net->n_embd;
-    glu g;
-    if (bind_find(b, both)) {
+    glu g = {0};
+    if (arch->ungated) {
+        g.up = bind_matrix(b, up, n_embd, size);
+    } else if (bind_find(b, both)) {
         g.gate =
             bind_rows(b, both, n_embd, 2 * size, n_experts, (row_view){0, size, 2 * size}, size);
         g.up =
@@ -107,7 +109,7 @@ feed_forward bind_feed_forward(binder *b, const architecture *arch) {
     feed_forward f = {.activation = arch->activation};
     bind_activation_limits(b, &f);
     if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
-        f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);
+        f.n_experts = bind_int(b, "expert_count", 0, arch->ungated ? 0 : NETWORK_MAX_EXPERTS, 0);
     if (f.n_experts == 0) {
         f.dense = bind_glu(b, arch, "", bind_width(b, "feed_forward_length"), 1);
         return f;

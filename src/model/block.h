@@ -187,7 +187,7 @@ INFER_INLINE size_t delta_net_floats(const delta_net *d) {
            (size_t)delta_net_heads(d) * (CONV_TAPS - 1) * (size_t)d->head_size;
 }
 
-// A gated linear unit: down(activation(gate x, up x)).
+// A gated linear unit: down(activation(gate x, up x)). Without a gate, it is down(gelu(up x)).
 typedef struct glu {
     const weight *gate, *up, *down;
 } glu;
@@ -293,6 +293,11 @@ typedef enum block_kind {
     BLOCK_JOIN,    // makes an MTP layer's input from a token's embedding and a hidden state
 } block_kind;
 
+// scales * (x - mean(x)) / sqrt(variance(x) + epsilon) + biases
+typedef struct layer_norm {
+    const weight *scales, *biases;
+} layer_norm;
+
 // One update of the residual stream: x += f(rmsnorm(x)), or between connections x = f(rmsnorm(x)).
 // A layer is any number of blocks.
 typedef struct residual_block {
@@ -301,6 +306,7 @@ typedef struct residual_block {
     const weight *norm;      // the RMSNorm of the input
     const weight *out_norm;  // an RMSNorm of the result, before it is added
     const weight *out_scale; // multiplies the whole residual afterwards; it needs out_norm
+    layer_norm sum_norm;     // of the whole residual afterwards, as in BERT
     short_conv in_conv;      // of the normed input, in GQA or a dense feed-forward
     short_conv out_conv;     // of the result
     int first_visit;         // in a loop: the earlier block whose weights it uses; 0: none

@@ -261,6 +261,7 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
                                          .keeps_rows = kind != DRAFT_MODEL};
     bind_require(&b, !bind_find(&b, "markov_w1"), INFER_ERROR_UNSUPPORTED,
                  "it is a DSpark drafter, which is not supported");
+    bind_require(&b, !arch->encoder, INFER_ERROR_ARGUMENT, "it is an encoder, which cannot draft");
     int n_declared = network_begin(&b, arch);
     if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
     bind_require(&b, kind == DRAFT_MODEL || net->n_embd == target->n_embd, INFER_ERROR_ARGUMENT,

@@ -58,7 +58,8 @@ static void network_bind_span_convs(binder *b, residual_block *block, const char
 
 // Gated streams are normed as they are read, so their blocks have no norms.
 void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
-    const char *norm = b->net->residual == RESIDUAL_GATED ? NULL : "attn_norm.weight";
+    const char *norm =
+        b->net->residual == RESIDUAL_GATED || arch->sum_norms ? NULL : "attn_norm.weight";
     network_connect(b, arch, BEFORE_MIXER);
     if (may_recur && network_layer_recurs(b, arch)) {
         residual_block *mixer = network_add(b, BLOCK_DELTA_NET, norm);
@@ -68,6 +69,7 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
         residual_block *mixer = network_add_attention(b, arch, norm);
         if (arch->post_norms)
             mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
+        if (arch->sum_norms) mixer->sum_norm = bind_layer_norm(b, "attn_output_norm");
         if (arch->short_convs) mixer->out_conv = network_bind_out_conv(b, "attn_post_conv");
         if (arch->span_convs) network_bind_span_convs(b, mixer, "attn");
     }
@@ -76,6 +78,7 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     last->feed_forward = bind_feed_forward(b, arch);
     if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
     if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
+    if (arch->sum_norms) last->sum_norm = bind_layer_norm(b, "layer_output_norm");
     if (arch->short_convs) last->out_conv = network_bind_out_conv(b, "ffn_post_conv");
     if (arch->span_convs) network_bind_span_convs(b, last, "ffn");
     b->net->is_routed |= last->feed_forward.n_experts > 0;
@@ -127,7 +130,12 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     if (arch->normed_embedding)
         embedding->out_norm = bind_vector(b, "token_embd_norm.weight", net->n_embd);
     if (net->residual == RESIDUAL_GATED) bind_ngram_table(b);
+    if (arch->encoder) bind_encoder_embedding(b, embedding);
     network_add_layers(b, arch);
+    if (arch->encoder) {
+        bind_encoder_head(b);
+        return;
+    }
     residual_block *lm_head = network_add_lm_head(b, "output_norm.weight");
     lm_head->vocabulary = embedding->vocabulary;
     if (!b->failed && (arch->untied_output || bind_find(b, "output"))) {
@@ -176,7 +184,9 @@ int network_begin(binder *b, const architecture *arch) {
     net->n_layers = n_declared - network_count_mtp_layers(b, arch, n_declared);
     net->n_embd = bind_int(b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
     net->n_ctx_train = bind_int(b, "context_length", 1, INT_MAX, BIND_REQUIRED);
-    net->norm_epsilon = (float)bind_real(b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
+    const char *epsilon =
+        arch->sum_norms ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon";
+    net->norm_epsilon = (float)bind_real(b, epsilon, BIND_REQUIRED);
     net->logit_cap = (float)bind_real(b, "final_logit_softcapping", 0);
     bind_require(b,
                  (arch->residual == RESIDUAL_GATED ||
@@ -187,6 +197,7 @@ int network_begin(binder *b, const architecture *arch) {
                  "supported; the 12B, the 26B-A4B and the 31B are");
     bind_require_keys(b, arch->keys);
     net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->n_embd) : 1;
+    bind_text_pooling(b, arch);
     bind_streams(b, arch);
     network_allocate(b);
     return n_declared;
@@ -240,6 +251,7 @@ const char *block_name(const residual_block *b) {
 
 bool network_describe(const network *net, infer_model_info *info, infer_block_info **blocks,
                       arena *a, infer_error *err) {
+    static const char poolings[][8] = {"none", "mean", "cls", "last", "rank"};
     const size_t n_blocks = (size_t)net->n_blocks;
     infer_block_info *all = arena_alloc(a, n_blocks, sizeof *all, err);
     const infer_block_info **list = arena_alloc(a, n_blocks, sizeof(void *), err);
@@ -260,6 +272,7 @@ bool network_describe(const network *net, infer_model_info *info, infer_block_in
     info->n_layers = net->n_layers;
     info->n_hidden = net->n_embd;
     info->n_ctx_train = net->n_ctx_train;
+    info->pooling = poolings[net->pooling];
     return true;
 }
 

@@ -58,6 +58,21 @@ typedef struct draft_parts {
     int n_first_tokens, n_skipped;
 } draft_parts;
 
+// How a text's hidden states become one embedding. The values are those of the key pooling_type.
+typedef enum text_pooling {
+    TEXT_POOLING_NONE, // the model generates text
+    TEXT_POOLING_MEAN,
+    TEXT_POOLING_CLS, // the first token's
+    TEXT_POOLING_LAST,
+    TEXT_POOLING_RANK, // the first token's, of which a classifier makes a score
+} text_pooling;
+
+// What an encoder has besides its layers and its vocabulary.
+typedef struct encoder_parts {
+    const weight *positions, *token_types; // tables, whose rows are added to a token's
+    const weight *pooler, *classifier;     // of a reranker
+} encoder_parts;
+
 typedef struct network {
     const gguf *gguf;
     int n_embd, n_vocab, n_layers, n_ctx_train;
@@ -82,6 +97,12 @@ typedef struct network {
     bool is_shard;                // see shard.h
     network_draft_inputs draft_inputs; // set this before building a plan
     draft_parts draft;
+    text_pooling pooling;
+
+    // An encoder reads each text whole, with attention in both directions. It has no KV cache and
+    // no logits, and its head gives one result for each text. Only a CPU runs it.
+    bool is_encoder;
+    encoder_parts encoder;
 } network;
 
 // The network lives in the arena, and points into `g`. No matrix is read yet.

@@ -134,6 +134,7 @@ static double budget_slack(const placement_request *r, const placement *p, int n
 
 static int budget_batch(const placement_request *r, int usual, int n_ctx) {
     int n_batch = r->n_batch ? min_int(r->n_batch, DEVICE_MAX_BATCH) : usual;
+    if (r->plan->net->is_encoder) return max_int(n_batch, n_ctx); // a text is never cut up
     return (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)r->n_sessions);
 }
 

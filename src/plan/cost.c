@@ -29,6 +29,8 @@ static void cost_add_state(op_cost *cost, const op *o, const step_span *span) {
         cost->bytes += (double)attention_row_bytes(a) * a->n_kv_heads * n_read;
         cost->multiply_adds +=
             (double)(a->head_dim + a->value_head_dim) * a->n_heads * span->n_rows * n_seen;
+    } else if (o->kind == OP_ATTEND_TEXT) {
+        cost->multiply_adds += 2.0 * o->in[0].width * span->n_rows * span->n_rows;
     } else if (o->kind == OP_DELTA_RULE) {
         double n_floats = (double)o->out[0].width * o->block->delta_net.head_size;
         cost->bytes += 2 * sizeof(float) * n_floats;

@@ -51,6 +51,7 @@ typedef struct step {
     const infer_token *tokens;
     float *const *logits, *const *hidden; // a destination for each output row; NULL: not wanted
     float *residual;              // [n_rows][plan.carried]: the rows between ranges of blocks
+    const uint8_t *token_types;   // of each row, for an encoder
     const step_context *contexts; // of each span; NULL: n-grams are not looked up
 
     // The rest is for tensor parallelism.

@@ -67,6 +67,15 @@ static void plan_dense(planner *p, const feed_forward *f, slice result) {
     down->adds = plan_adds(p, result);
 }
 
+// A feed-forward without a gate: y = W_down gelu(W_up h), where gelu(u) = u (1 + erf(u / √2)) / 2
+static void plan_ungated(planner *p, const feed_forward *f, slice result) {
+    op *up = plan_matmul(p, p->residual, p->block->norm);
+    up->function = FUNCTION_GELU;
+    const slice hidden = plan_product(p, up, f->dense.up, BUFFER_PROJECTED);
+    op *down = plan_matmul_into(p, result, f->dense.down, hidden);
+    down->adds = plan_adds(p, result);
+}
+
 // A mixture of experts (MoE). Each expert, and the shared expert, is a dense feed-forward.
 //
 //   scores  = score_scale * W_router h                    [n_experts]
@@ -122,6 +131,8 @@ static void plan_feed_forward(planner *p, const feed_forward *f) {
         plan_dense_beside_experts(p, f, result);
     else if (f->n_experts > 0)
         plan_experts(p, f, result);
+    else if (!f->dense.gate)
+        plan_ungated(p, f, result);
     else
         plan_dense(p, f, result);
     plan_finish(p, result);
@@ -153,6 +164,20 @@ static void plan_lm_head(planner *p, const weight *output) {
     const slice logits = {BUFFER_LOGITS, 0, output->n_out};
     op *projection = plan_matmul_into(p, logits, output, p->residual);
     projection->norm = p->block->norm;
+}
+
+// An encoder's head gives each text's pooled x or, in a reranker, a score:
+//
+//   score = W_classifier tanh(W_pooler x)
+static void plan_encoder_head(planner *p, const encoder_parts *e) {
+    slice result = p->residual;
+    if (e->classifier) {
+        op *pooler = plan_matmul(p, p->residual, NULL);
+        pooler->function = FUNCTION_TANH;
+        const slice pooled = plan_product(p, pooler, e->pooler, BUFFER_PRECISE);
+        result = plan_product(p, plan_matmul(p, pooled, NULL), e->classifier, BUFFER_PRECISE);
+    }
+    plan_add(p, (op){.kind = OP_HIDDEN, .in = {result}});
 }
 
 // ---- Drafters
@@ -253,11 +278,12 @@ static void plan_carried(planner *p, const network *net) {
 
 // The first block that runs only on the rows whose outputs are wanted. In most feed-forwards no row
 // affects another, so a final one and its connections can skip the other rows too, unless a drafter
-// reads them.
+// reads them or their mean is taken.
 static int plan_first_output_block(const network *net) {
     const int lm_head = net->n_blocks - 1, n_connections = net->residual != RESIDUAL_PLAIN;
     const residual_block *last = &net->blocks[lm_head - 1 - n_connections];
     if (net->draft_inputs.keeps_rows) return lm_head;
+    if (net->is_encoder && net->pooling == TEXT_POOLING_MEAN) return lm_head;
     if (last->kind != BLOCK_FEED_FORWARD || last->out_conv.taps[0]) return lm_head - n_connections;
     return lm_head - 1 - 2 * n_connections;
 }
@@ -269,10 +295,20 @@ static void plan_block(planner *p, const network *net, const residual_block *b) 
     case BLOCK_ATTENTION: plan_attention(p, &b->attention); break;
     case BLOCK_DELTA_NET: plan_delta_net(p, &b->delta_net); break;
     case BLOCK_FEED_FORWARD: plan_feed_forward(p, &b->feed_forward); break;
-    case BLOCK_LM_HEAD: plan_lm_head(p, b->vocabulary); break;
+    case BLOCK_LM_HEAD:
+        if (net->is_encoder)
+            plan_encoder_head(p, &net->encoder);
+        else
+            plan_lm_head(p, b->vocabulary);
+        break;
     case BLOCK_CONTEXT: plan_context(p, net); break;
     case BLOCK_JOIN: plan_join(p, &net->draft); break;
     }
+    if (b->sum_norm.scales)
+        plan_add(p, (op){.kind = OP_LAYER_NORM,
+                         .in = {p->residual},
+                         .out = {p->residual},
+                         .vectors = {b->sum_norm.scales, b->sum_norm.biases}});
 }
 
 bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
@@ -292,6 +328,8 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         if (i == plan_first_output_block(net)) {
             slice kept = p.residual;
             if (net->residual != RESIDUAL_PLAIN) kept.width = result->carried;
+            if (net->is_encoder)
+                plan_add(&p, (op){.kind = OP_POOL_TEXT, .in = {kept}, .out = {kept}});
             plan_add(&p, (op){.kind = OP_KEEP_OUTPUTS, .in = {kept}, .out = {kept}});
             p.outputs_only = true;
         }
@@ -321,7 +359,8 @@ const char *op_name(const op *o) {
         [OP_NGRAMS] = "n-grams",    [OP_SHORT_CONV] = "convolve",  [OP_POOL] = "pool",
         [OP_REMEMBER] = "history",  [OP_RELATIVE_BIAS] = "bias",   [OP_UPDATE_STREAMS] = "update",
         [OP_GATE_STREAMS] = "read", [OP_WEIGH_STREAMS] = "read",   [OP_GATE_NGRAMS] = "n-grams",
-        [OP_DEPTH_MIX] = "read",    [OP_GATE_MESSAGE] = "message",
+        [OP_DEPTH_MIX] = "read",    [OP_GATE_MESSAGE] = "message", [OP_ATTEND_TEXT] = "attend",
+        [OP_LAYER_NORM] = "norm",   [OP_POOL_TEXT] = "pool",
     };
     return o->kind == OP_MATMUL ? op_matmul_name(o) : names[o->kind];
 }

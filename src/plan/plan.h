@@ -30,6 +30,7 @@ typedef struct slice {
 // Below, x is in[0] after the op's `norm` and `gate`, if it has them.
 typedef enum op_kind {
     // out[0] = the token's row of the embedding table, times embedding_scale; out[1] = the token.
+    // An encoder adds the rows of the token's type and position.
     OP_EMBED,
     // out[i] = matrices[i] x. In MLA, one weight holds a matrix for each attention head of x.
     OP_MATMUL,
@@ -66,6 +67,15 @@ typedef enum op_kind {
     // it runs that too.
     OP_NGRAMS,
 
+    // The next three are an encoder's, in which each span is one whole text.
+
+    // out[0] = softmax(score_scale q k^T) v, over all the rows of the span. in = q, k, v.
+    OP_ATTEND_TEXT,
+    // In place: the LayerNorm of in[0], whose scales and biases are in `vectors`.
+    OP_LAYER_NORM,
+    // In place: pools the rows of each span into its last, as network.pooling says.
+    OP_POOL_TEXT,
+
     // The rest work on each row alone, though the first two also read its history. `vectors` has
     // their weights, and the functions that add them have their equations.
 
@@ -93,6 +103,9 @@ typedef enum op_kind {
 } op_kind;
 
 typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
+
+// A function of each product of an OP_MATMUL. Only an encoder has one.
+typedef enum op_function { FUNCTION_NONE, FUNCTION_GELU, FUNCTION_TANH } op_function;
 
 typedef enum op_state_kind {
     OP_STATE_NONE,
@@ -130,6 +143,7 @@ typedef struct op {
     op_gate gate; // multiplies in[0] by this function of in[1]
     const weight *matrices[OP_MAX_SLICES];
     int n_matrices;
+    op_function function;
     bool adds;         // the result is added to out[0] instead of replacing it
     bool outputs_only; // the op comes after OP_KEEP_OUTPUTS
     const weight *factor;
@@ -184,6 +198,7 @@ INFER_INLINE int plan_hidden_width(const plan *p) { return p->ops[p->n_ops - 2].
 
 // The softcap of an op's products: each becomes cap * tanh(x / cap). 0 means none.
 INFER_INLINE float op_cap(const plan *p, const op *o) {
+    if (o->function == FUNCTION_TANH) return 1;
     return o->out[0].buffer == BUFFER_LOGITS ? p->net->logit_cap : 0;
 }
 

@@ -145,6 +145,22 @@ static void plan_grouped_attention(planner *p, const attention *a) {
     plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
 }
 
+// An encoder's attention. A token attends to all of its text, so there is no KV cache.
+//
+//   q, k, v = W_q x, W_k x, W_v x              [n_heads][head_dim]
+//   o       = softmax(score_scale q K^T) V
+//   y       = W_out o                          [n_embd]
+static void plan_text_attention(planner *p, const attention *a) {
+    op *inputs = plan_matmul(p, p->residual, p->block->norm);
+    const slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
+    const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
+    const slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
+    plan_slice(p, BUFFER_PROJECTED, GROUP); // values are read in whole groups, past the last head
+    const slice heads = plan_slice(p, BUFFER_MIXED, v.width);
+    plan_add(p, (op){.kind = OP_ATTEND_TEXT, .in = {q, k, v}, .out = {heads}, .attention = a});
+    plan_output(p, a->out, heads, NULL, GATE_NONE, (slice){0});
+}
+
 // ---- Latent attention
 
 // Multi-head latent attention (MLA), in its absorbed form. The KV cache holds one latent of `rank`
@@ -208,6 +224,8 @@ static void plan_latent_attention(planner *p, const attention *a) {
 void plan_attention(planner *p, const attention *a) {
     if (a->is_latent)
         plan_latent_attention(p, a);
+    else if (p->plan->net->is_encoder)
+        plan_text_attention(p, a);
     else
         plan_grouped_attention(p, a);
 }

@@ -4,6 +4,7 @@
 
 #include "tokenizer/merge.h"
 #include "tokenizer/pretokenizer.h"
+#include "tokenizer/wordpiece.h"
 
 enum { TOKENIZER_MAX_INPUT = 1 << 29 }; // bytes; keeps every count within an int
 
@@ -51,13 +52,16 @@ static const tokenizer_kind tokenizer_kinds[] = {
     {"gemma4", NULL, "", PRETOKENIZER_NONE,
      .style = {.stops = {"<eos>", "<turn|>", "<|tool_response>"}, .not_stop = "</s>"},
      .force_bos = true},
+    {"bert", NULL, "", PRETOKENIZER_NONE, .style.wordpiece = true},
 };
 
 struct tokenizer {
     const tokenizer_kind *kind;
     vocabulary vocabulary;
+    wordpiece wordpiece;
     allocator allocator;
     infer_token added_bos; // what INFER_TOKENIZE_BOS adds, or -1
+    infer_token added_eos; // see tokenizer_added_eos
     infer_token unknown;   // for bytes that have no token, or -1
     bool add_space_prefix; // text gets a leading space, and again after each special token
     bool ignore_merges;    // see tokenizer_kind
@@ -109,7 +113,7 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
                                     infer_error *err) {
     vocabulary *v = &t->vocabulary;
     int last = v->n_tokens - 1, unknown = -1, bos = -1, eos = -1, eot = -1, eom = -1;
-    int add_bos = t->kind->add_bos, add_space_prefix = v->style.scored;
+    int add_bos = t->kind->add_bos, add_eos = 0, add_space_prefix = v->style.scored;
     if (v->style.scored && last >= 2) { // SentencePiece's defaults
         unknown = 0;
         bos = 1;
@@ -123,6 +127,7 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
         !gguf_get_int(g, VOCABULARY_KEY("eot_token_id"), 0, last, &eot, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("eom_token_id"), 0, last, &eom, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("add_bos_token"), 0, 1, &add_bos, err) ||
+        !gguf_get_int(g, VOCABULARY_KEY("add_eos_token"), 0, 1, &add_eos, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("add_space_prefix"), 0, 1, &add_space_prefix, err))
         return false;
 
@@ -132,12 +137,22 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
         if (stops[i] >= 0 && !(not_stop && text_is(vocabulary_text(v, stops[i]), not_stop)))
             v->flags[stops[i]] |= INFER_TOKEN_STOP;
     t->added_bos = add_bos || t->kind->force_bos ? bos : -1;
+    t->added_eos = add_eos ? eos : -1;
     t->unknown = unknown;
     t->add_space_prefix = add_space_prefix;
     // llama.cpp's converter takes SmolLM3's tokenizer for smaug-bpe, which merges every piece. But
     // its tokenizer.json sets ignore_merges, and its merges cannot make 588 of its tokens.
     t->ignore_merges = t->kind->ignore_merges || strcmp(arch_name, "smollm3") == 0;
     *info = (tokenizer_info){.n_tokens = v->n_tokens, .bos = bos, .eos = eos};
+    return true;
+}
+
+// BERT's texts always begin with [CLS] and end with [SEP].
+static bool tokenizer_read_wordpiece(tokenizer *t, const gguf *g, tokenizer_info *info,
+                                     infer_error *err) {
+    if (!wordpiece_load(&t->wordpiece, &t->vocabulary, g, err)) return false;
+    info->bos = t->added_bos = t->wordpiece.start;
+    info->eos = t->added_eos = t->wordpiece.separator;
     return true;
 }
 
@@ -163,6 +178,7 @@ const tokenizer *tokenizer_load(const gguf *g, arena *a, tokenizer_info *info, i
     if (!t || !tokenizer_choose(t, g, err)) return NULL;
     if (!vocabulary_load(&t->vocabulary, g, t->kind->style, a, err)) return NULL;
     if (!tokenizer_read_settings(t, g, info, err)) return NULL;
+    if (t->kind->style.wordpiece && !tokenizer_read_wordpiece(t, g, info, err)) return NULL;
     if (!tokenizer_read_suppressed(t, g, a, err)) return NULL;
     t->allocator = a->allocator;
     return t;
@@ -178,7 +194,8 @@ typedef struct tokenizer_job {
     infer_token last;
 } tokenizer_job;
 
-static void tokenizer_emit(tokenizer_job *job, infer_token token) {
+static void tokenizer_emit(void *user, infer_token token) {
+    tokenizer_job *job = user;
     if (job->count < job->capacity) job->tokens[job->count] = token;
     job->count++;
     job->last = token;
@@ -218,6 +235,10 @@ static bool tokenizer_encode_piece(tokenizer_job *job, text piece, infer_error *
 static text tokenizer_after(text t, size_t size) { return (text){t.data + size, t.size - size}; }
 
 static bool tokenizer_encode_plain(tokenizer_job *job, text rest, infer_error *err) {
+    if (job->tokenizer->kind->style.wordpiece) {
+        wordpiece_encode(&job->tokenizer->wordpiece, rest, tokenizer_emit, job);
+        return true;
+    }
     pretokenizer split = job->tokenizer->kind->split;
     while (rest.size) {
         text section = {rest.data, pretokenizer_section(split, rest)};
@@ -296,6 +317,8 @@ text tokenizer_text(const tokenizer *t, infer_token token) {
 unsigned tokenizer_flags(const tokenizer *t, infer_token token) {
     return token >= 0 && token < t->vocabulary.n_tokens ? t->vocabulary.flags[token] : 0;
 }
+
+infer_token tokenizer_added_eos(const tokenizer *t) { return t->added_eos; }
 
 const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens) {
     *n_tokens = t->n_suppressed;

@@ -6,7 +6,7 @@
 // special tokens. pretokenizer.c splits the text between them into pieces, as the model's regex
 // would, with the character classes of unicode.c. merge.c then runs byte-pair encoding (BPE) on
 // each piece. SentencePiece vocabularies take the same path, with no splitting and with merges
-// ranked by score.
+// ranked by score. For BERT, wordpiece.c takes the place of the last two stages.
 #ifndef INFER_TOKENIZER_H
 #define INFER_TOKENIZER_H
 
@@ -28,6 +28,9 @@ INFER_PRIVATE int tokenizer_encode(const tokenizer *t, text input, unsigned flag
                                    infer_token *tokens, int capacity, infer_error *err);
 INFER_PRIVATE text tokenizer_text(const tokenizer *t, infer_token token);
 INFER_PRIVATE unsigned tokenizer_flags(const tokenizer *t, infer_token token);
+
+// Returns the token that ends a text which is to be embedded, such as [SEP], or -1.
+INFER_PRIVATE infer_token tokenizer_added_eos(const tokenizer *t);
 
 // Returns the tokens that must never be sampled (tokenizer.ggml.suppress_tokens).
 INFER_PRIVATE const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens);

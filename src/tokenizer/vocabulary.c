@@ -371,5 +371,6 @@ bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena
     for (int i = 0; i < COUNT_OF(v->byte_tokens); i++) v->byte_tokens[i] = -1;
     if (!vocabulary_read_tokens(v, g, a, err) || !vocabulary_index_specials(v, a, err))
         return false;
+    if (style.wordpiece) return true;
     return style.scored ? vocabulary_read_scores(v, g, err) : vocabulary_read_merges(v, g, a, err);
 }

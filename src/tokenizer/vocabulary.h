@@ -12,6 +12,7 @@ enum { VOCABULARY_MAX_TOKENS = 1 << 24, VOCABULARY_MAX_TOKEN_BYTES = 4096 };
 typedef struct vocabulary_style {
     bool byte_level; // merges start from bytes; if not, from characters, with <0xNN> for the rest
     bool scored;     // merges are ranked by their result's score; if not, by a list of pairs
+    bool wordpiece;  // there are no merges; see wordpiece.h
     const char *stops[3]; // stop tokens that are particular to this model family
     const char *not_stop; // a token that never stops generation, whatever the file says
 } vocabulary_style;

@@ -110,6 +110,9 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_MATMUL: schedule_matmul(s); break;
         case OP_ROPE_STORE: schedule_rope_store(s); break;
         case OP_ATTEND: schedule_attend(s); break;
+        case OP_ATTEND_TEXT: // an encoder is never given to a GPU
+        case OP_LAYER_NORM:
+        case OP_POOL_TEXT:
         case OP_CONVOLVE:
         case OP_NGRAMS: break;
         case OP_DELTA_RULE: schedule_delta_rule(s); break;

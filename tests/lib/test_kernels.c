@@ -239,6 +239,15 @@ static void test_scalar_round_weights(void) {
     }
 }
 
+static void test_scalar_gelu(void) {
+    for (int i = 0; i < 10000; i++) {
+        const float x = (i % 8 ? 6.0F : 1e6F) * check_uniform(&seed);
+        float y = x;
+        scalar_kernels()->gelu(&y, 1);
+        CHECK(fabs(y - x * (1 + erf(x / sqrt(2))) / 2) < 4e-6, "gelu(%g) is %g", x, y);
+    }
+}
+
 static void test_scalar_round_to_bf16(void) {
     static const uint32_t cases[][2] = {{0x3f807fff, 0x3f800000}, {0x3f808000, 0x3f800000},
                                         {0x3f808001, 0x3f810000}, {0xbf818000, 0xbf820000},
@@ -257,7 +266,7 @@ typedef struct row_results {
     float convolved[ROW], history[(CONV_TAPS - 1) * ROW];
     float state[ROW * STATE_SLICE], recalled[STATE_SLICE], outputs[2][STATE_SLICE];
     float added[2][ROW], bf16[ROW], widened[ROW], rounded_squares, weights[ROW], unit;
-    float combined[ROW], dot, exponentials[ROW];
+    float combined[ROW], dot, exponentials[ROW], gelu[ROW];
     uint16_t halves[ROW];
     int16_t rounded[ROW], rounded_weights[ROW];
 } row_results;
@@ -318,6 +327,7 @@ static void run_rows(const kernels *k, row_results *r, float x[4][ROW], int n, i
     k->multiply_add(r->blended, x[1], x[2], n);
     r->dot = k->dot(x[0], x[3], n);
     k->exponentiate(memcpy(r->exponentials, x[0], sizeof r->exponentials), n);
+    k->gelu(memcpy(r->gelu, x[0], sizeof r->gelu), n);
     run_delta_rule(k, r, x, n);
 }
 
@@ -344,6 +354,7 @@ static void compare_rows(void) {
         SAME(combined);
         SAME(dot);
         SAME(exponentials);
+        SAME(gelu);
         SAME(softmax);
         SAME(sum);
         SAME(max);
@@ -408,6 +419,7 @@ int main(void) {
     RUN(test_scalar_multiply);
     RUN(test_scalar_round_weights);
     RUN(test_scalar_round_to_bf16);
+    RUN(test_scalar_gelu);
 #ifdef __x86_64__
     compare_tier("avx2 kernels", "avx2", avx2_kernels);
     compare_tier("avx-vnni kernels", "avx-vnni", avx_vnni_kernels);
