@@ -230,7 +230,7 @@ static bool add_model(void *user, const char *name, const char *path, const char
     routed_model *m = model_add(s->list, name);
     if (!m) return FAILURE_MEMORY(error);
     infer_error flaw;
-    if (!describe(s->catalog, m, path, draft, &flaw)) m->flaw = flaw;
+    if (!describe(s->catalog, m, path, draft, &flaw)) model_set_flaw(m, &flaw);
     return true;
 }
 

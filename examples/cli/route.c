@@ -109,8 +109,9 @@ bool route_models(const cli_options *options, server_options wanted, const char 
         return FAILURE(error, INFER_ERROR_MEMORY, "the router alone needs %s; raise --memory",
                        size_text(gate.own_bytes).text);
 
+    const int max_models = only_name ? 1 : options->models_max;
     catalog models = {.options = options, .only_name = only_name};
-    if (!only_name) models.cache_mebibytes = shared_cache_mebibytes(options, memory);
+    if (max_models != 1) models.cache_mebibytes = shared_cache_mebibytes(options, memory);
     stash conversations = {0};
     infer_error cause;
     bool ok = prepare_variables(error) && catalog_open(&models, error);
@@ -121,7 +122,7 @@ bool route_models(const cli_options *options, server_options wanted, const char 
         .memory = (uint64_t)options->memory_limit,
         .gpu_memory = (uint64_t)options->gpu_memory_limit,
         .own_bytes = gate.own_bytes,
-        .max_models = only_name ? 1 : options->models_max,
+        .max_models = max_models,
         .prompt_folder = conversations.prompts.text,
         .find_models = catalog_find_models,
         .finder = &models,

@@ -51,7 +51,6 @@ static bool measure_beside_gpu(uint64_t *bytes, cli_options options, infer_error
 }
 
 static bool measure(control_plan *plan, cli_options options, infer_error *error) {
-    options.cache_dir = NULL;
     infer_model *model = load_model(&options, INFER_LOAD_PLAN, 0, error);
     if (!model) return false;
     const infer_model_info *info = infer_model_describe(model);

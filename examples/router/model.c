@@ -32,6 +32,11 @@ void model_free_all(routed_model *list) {
     }
 }
 
+void model_set_flaw(routed_model *m, const infer_error *flaw) {
+    m->flaw = m->failure = *flaw;
+    m->exit_code = 2; // as for any wrong usage
+}
+
 static bool has_alias(const routed_model *m, const char *name) {
     for (const char *at = m->aliases; at && *(at += strspn(at, ", "));) {
         size_t size = strcspn(at, ",");
@@ -70,9 +75,10 @@ void model_notice_new_file(routed_model *m) {
 }
 
 bool model_start(routed_model *m, const control_orders *orders) {
-    m->failure = m->flaw;
-    m->exit_code = m->flaw.code ? 2 : 1;
-    if (m->flaw.code || !child_start(&m->process, &m->arguments, &m->failure)) return false;
+    if (m->flaw.code) return false;
+    m->failure = (infer_error){0};
+    m->exit_code = 1;
+    if (!child_start(&m->process, &m->arguments, &m->failure)) return false;
     control_send(m->process.control, orders, sizeof *orders); // a failure shows when it ends
     m->state = MODEL_PLANNING;
     m->is_saving = false;

@@ -60,6 +60,9 @@ typedef struct routed_model {
 routed_model *model_add(routed_model **list, const char *name);
 void model_free_all(routed_model *list);
 
+// Marks a model whose arguments are wrong, so that it never starts.
+void model_set_flaw(routed_model *m, const infer_error *flaw);
+
 // A name counts before an alias.
 routed_model *model_find(routed_model *list, const char *name);
 

@@ -16,7 +16,8 @@ has_no_races() {
         INFER=$BUILD/tsan/infer N_REQUESTS=$([ -n "$CHECK_FULL" ] && echo 2000 || echo 100) \
             python3 tests/external/check_server_guards.py test_mixed_load test_queue_and_termination \
             test_idle_connections &&
-        INFER=$BUILD/tsan/infer python3 tests/external/check_server_routes.py test_while_busy
+        INFER=$BUILD/tsan/infer python3 tests/external/check_server_routes.py test_while_busy &&
+        INFER=$BUILD/tsan/infer python3 tests/external/check_server_router.py test_mixed_load
 }
 
 # It listens on every address, so it gets a network of its own, which has none but loopback.
@@ -31,6 +32,7 @@ if command -v python3 >/dev/null; then
     each guards
     each reuse
     each running
+    each router
     each routes
     check "ThreadSanitizer" has_no_races
 else
