@@ -124,6 +124,8 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
          !o->model && !o->hf_repo && !o->tune && !o->models_dir && !o->models_preset,
          "name a model with -m FILE or -hf OWNER/REPO"},
         {~0U, o->model && o->hf_repo, "give -m or -hf, not both"},
+        {FOR_SERVE, (o->model || o->hf_repo) && (o->models_dir || o->models_preset),
+         "give one model with -m or -hf, or several with --models-dir or --models-preset"},
         {~0U, o->hf_file && !o->hf_repo, "-hff names a file of the repository that -hf names"},
         {~0U, o->prompt && o->file, "give -p or -f, not both"},
         {~0U, o->raw && (o->system_prompt || has_template || o->chat_template_kwargs),

@@ -88,7 +88,7 @@ static bool serve_fleet(const fleet_options *options, front *gate, server_option
     wanted.front = &gate->hook;
     server *s = fleet_open(&models, options, error) ? server_new(&wanted, error) : NULL;
     running = &models;
-    catch_signals();
+    if (interrupt_pending(NULL)) stop();
     bool ok = s && run(s, &models, gate->is_single, error);
     server_free(s);
     running = NULL;
@@ -115,6 +115,7 @@ bool route_models(const cli_options *options, server_options wanted, const char 
     stash conversations = {0};
     infer_error cause;
     bool ok = prepare_variables(error) && catalog_open(&models, error);
+    catch_signals(); // first, so that the stash is removed
     if (ok && !options->cache_dir && !stash_open(&conversations, &cause))
         note("warning: conversations will not outlast an unload: %s; see --cache-dir",
              cause.message);

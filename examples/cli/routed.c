@@ -2,6 +2,7 @@
 #include "cli/routed.h"
 
 #include "cli/commands.h"
+#include "cli/console.h"
 #include "cli/serve_memory.h"
 
 #include <stdlib.h>
@@ -65,11 +66,26 @@ static bool measure(control_plan *plan, cli_options options, infer_error *error)
     return true;
 }
 
+// One --spec-type goes to all the models, and some may lack its weights. A drafter never changes
+// the text, so such a model is served with those that it has.
+static bool divide_memory(server_limits *limits, cli_options *options, bool is_shared,
+                          infer_error *error) {
+    if (serve_memory_divide(limits, options, is_shared, error)) return true;
+    if (error->code != INFER_ERROR_ARGUMENT || !options->speculation || options->draft_model)
+        return false;
+    const infer_error cause = *error;
+    const char *wanted = options->speculation;
+    options->speculation = NULL;
+    if (!serve_memory_divide(limits, options, is_shared, error)) return false;
+    note("warning: --spec-type %s is left out: %s", wanted, cause.message);
+    return true;
+}
+
 bool routed_plan(server_limits *limits, cli_options *options, const control_orders *orders,
                  infer_error *error) {
     control_plan plan = {0};
-    plan.fits = serve_memory_divide(limits, options, orders->is_shared, error) &&
-                measure(&plan, *options, error);
+    plan.fits =
+        divide_memory(limits, options, orders->is_shared, error) && measure(&plan, *options, error);
     if (!plan.fits && error->code != INFER_ERROR_MEMORY) return false;
     if (plan.fits) plan.host_bytes += limits->total_bytes;
     describe_gpu(&plan, options->device);

@@ -173,6 +173,9 @@ static void test_presets(void) {
          "", "a: --model=x --no-mmap --ctx-size=8\n"},
         {"[a]\nm = x\nchat-template-file = t", " --chat-template chatml",
          "a: --model=x --chat-template chatml\n"},
+        {"[*]\njinja = true\nfa = on\n[a]\nm = x\nngl = all", " -fa -c 8",
+         "a: --jinja --model=x --gpu-layers=all -fa -c 8\n"},
+        {"[a]\nm = x\nembeddings = true", "", "a! --embedding"},
         {"[o/r:Q4_0]\n", "", "o/r:Q4_0: --hf-repo o/r:Q4_0 --offline\n"},
         {"[a]\nm = x\nctx = 8\n[b]\nm = y", "",
          "a! p.ini, line 3: unknown key 'ctx'\nb: --model=y\n"},
@@ -184,6 +187,7 @@ static void test_presets(void) {
         {"[*]\nc = many", "", "p.ini: --ctx-size "},
         {"[*]\nm = x", "", "p.ini, line 2: m belongs in a model's own section"},
         {"[a]\nm = x\napi-key = k", "", "p.ini, line 3: --api-key guards the whole router"},
+        {"[a]\nm = x", " -m y", "give one model with -m or -hf, or several"},
         {"[a\nm = x", "", "p.ini, line 1 is not"},
         {"[a]\nmmap", "", "p.ini, line 2 is not"},
     };

@@ -18,6 +18,7 @@ from serving import (
     IS_FULL,
     MESSAGES,
     MODEL,
+    TEMPLATE,
     TEXT,
     Process,
     Server,
@@ -298,6 +299,24 @@ def test_no_child_outlives_it():
                 router.process.wait(120)
                 eventually(lambda pid=child: not is_alive(pid))
         assert not list(router.stash.iterdir())
+
+
+def test_a_line_from_a_guide():
+    flags = (
+        "--ctx-size 262114 --fit on --n-gpu-layers 999 --split-mode tensor --parallel 1 "
+        "--flash-attn on --timeout 2200 --spec-type mtp --spec-draft-n-max 4"
+    )
+    with models("plain") as folder:
+        (folder / "drafted").mkdir()
+        shutil.copy(MODEL, folder / "drafted")
+        shutil.copy("models/bundled-mtp.gguf", folder / "drafted/mtp-bundled.gguf")
+        template = Path(TEMPLATE).read_text()
+        with Router(
+            folder, "--models-dir", folder, "--chat-template", template, *flags.split()
+        ) as router:
+            assert said(router.chat(HI, model="drafted")) == said(router.chat(HI, model="plain"))
+            assert router.ask("/props?model=plain")[1]["chat_template"] == template.rstrip()
+            assert set(re.findall(r"(\S+) warning: --spec-type", router.log())) == {"[plain]"}
 
 
 def test_as_llama_swap_drives_it():
