@@ -4,9 +4,9 @@
 #include "cli/gpu.h"
 #include "cli/profile.h"
 #include "cli/scheduling.h"
+#include "platform/platform.h"
 
 #include <math.h>
-#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -227,7 +227,7 @@ static bool run_test(bench *b, int n_prompt, int n_gen, int n_depth, infer_error
     if (n_prompt && n_gen)
         size += snprintf(t.name + size, sizeof t.name - (size_t)size, "+tg%d", n_gen);
     if (n_depth) snprintf(t.name + size, sizeof t.name - (size_t)size, " @ d%d", n_depth);
-    poll(NULL, 0, (int)(1000 * b->options->delay));
+    platform_sleep((int)(1000 * b->options->delay));
     progress_begin(t.name, "tokens");
     bool ok = measure(b, &t, error);
     progress_end();

@@ -7,6 +7,7 @@
 #include "cli/reply.h"
 #include "common/disk.h"
 #include "common/text.h"
+#include "platform/platform.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -99,7 +100,7 @@ static char *expand_path(const char *typed) {
     int size = (int)strlen(typed);
     if (size > 1 && strchr("'\"", *typed) && typed[size - 1] == *typed)
         return string_format("%.*s", size - 2, typed + 1);
-    const char *home = getenv("HOME");
+    const char *home = getenv(PLATFORM_HOME);
     return home && string_starts(typed, "~/") ? string_format("%s%s", home, typed + 1)
                                               : strdup(typed);
 }

@@ -3,17 +3,17 @@
 
 #include "cli/console.h"
 #include "cli/terminal.h"
+#include "platform/platform.h"
 
 #include <errno.h>
-#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 enum { TERMINAL_LINE_BYTES = 4096 }; // a terminal drops what is typed beyond this
 
 void chat_input_open(chat_input *in) {
-    *in = (chat_input){isatty(STDIN_FILENO), .is_edited = terminal_is_capable(STDIN_FILENO)};
+    *in = (chat_input){platform_is_terminal(STDIN_FILENO),
+                       .is_edited = terminal_is_capable(STDIN_FILENO)};
     if (in->is_edited) terminal_open();
 }
 
@@ -22,16 +22,12 @@ void chat_input_close(chat_input *in) {
     editor_free(&in->editor);
 }
 
-static bool more_is_waiting(void) {
-    return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, PASTE_GAP_MS) > 0;
-}
-
 // Appends a line without its line end. Returns false at the end of the input, or with errno set.
 static bool read_line(const chat_input *in, buffer *message) {
     char *line = NULL;
     size_t capacity = 0;
     errno = 0;
-    ssize_t size = getline(&line, &capacity, stdin);
+    ssize_t size = platform_read_line(&line, &capacity);
     if (in->is_typed && size >= TERMINAL_LINE_BYTES)
         note("warning: the terminal may have cut that line at %zd bytes; break it up", size - 1);
     if (size > 0 && line[size - 1] == '\n') size--;
@@ -45,7 +41,7 @@ static bool read_line(const chat_input *in, buffer *message) {
 static bool read_lines(const chat_input *in, buffer *message) {
     if (in->is_typed) fputs("\n> ", stderr);
     while (read_line(in, message)) {
-        bool pasted = in->is_typed && more_is_waiting();
+        bool pasted = in->is_typed && platform_await_keys(PASTE_GAP_MS);
         bool continued = !pasted && message->size && message->data[message->size - 1] == '\\';
         if (!pasted && !continued) return true;
         if (continued) message->size--;

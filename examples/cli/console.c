@@ -2,17 +2,15 @@
 #include "cli/console.h"
 
 #include "cli/terminal.h"
+#include "platform/platform.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 static struct {
     char label[160]; // empty: nothing is in progress
@@ -115,9 +113,7 @@ void progress_report(void *user, uint64_t done, uint64_t total) {
     describe_progress(&line, done, total, now);
     if (!line.failed && progress.terminal) {
         // A line that wraps cannot be rewritten, so a long one loses its start.
-        struct winsize window = {0};
-        ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
-        size_t room = window.ws_col ? window.ws_col - 1U : 79;
+        const size_t room = (size_t)terminal_size_of(STDERR_FILENO).columns - 1;
         show_progress(line.data + (line.size > room ? line.size - room : 0));
     } else if (!line.failed) {
         note("%s", line.data);
@@ -138,17 +134,11 @@ void progress_follow(const char *label, const char *unit, uint64_t done, uint64_
 
 // ---- Ctrl-C
 
-static void on_interrupt(int number) {
-    (void)number;
-    interrupted = true;
-}
+static void on_interrupt(void) { interrupted = true; }
 
 void interrupt_catch(bool breaks_reads) {
-    struct sigaction action = {.sa_handler = on_interrupt,
-                               .sa_flags = breaks_reads ? 0 : SA_RESTART};
-    sigemptyset(&action.sa_mask);
     interrupted = false;
-    sigaction(SIGINT, &action, NULL);
+    platform_catch_interrupt(on_interrupt, breaks_reads);
 }
 
 bool interrupt_pending(void *user) {
@@ -158,22 +148,12 @@ bool interrupt_pending(void *user) {
 
 static void (*_Atomic terminate)(void);
 
-static void on_termination(int number) {
-    on_interrupt(number);
+static void on_termination(void) {
+    on_interrupt();
     terminate();
 }
 
 void termination_catch(void (*stop)(void)) {
-    struct sigaction action = {.sa_handler = on_termination, .sa_flags = (int)SA_RESETHAND};
-    sigemptyset(&action.sa_mask);
     terminate = stop;
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-
-    // nohup starts a program with SIGHUP ignored. A terminal that closes may send SIGHUP twice, so
-    // its handler is not reset.
-    struct sigaction inherited;
-    sigaction(SIGHUP, NULL, &inherited);
-    action.sa_flags = 0;
-    if (inherited.sa_handler != SIG_IGN) sigaction(SIGHUP, &action, NULL);
+    platform_catch_termination(on_termination);
 }

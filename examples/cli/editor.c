@@ -6,7 +6,6 @@
 #include "cli/terminal.h"
 
 #include <ctype.h>
-#include <locale.h>
 #include <string.h>
 
 // While a message is being written, it is the last entry. Any entry may be recalled and edited
@@ -234,14 +233,10 @@ static input_end follow_keys(editing *s, buffer *pasted) {
 }
 
 static input_end write_message(editing *s, message_text *message) {
-    // Only this thread's locale changes, and only for the widths of characters.
-    locale_t utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0), before = uselocale(utf8);
     buffer pasted = {0};
     input_end end = follow_keys(s, &pasted);
     if (end != INPUT_FAILED) view_finish(&s->view, s->text);
     buffer_free(&pasted);
-    uselocale(before);
-    if (utf8) freelocale(utf8);
     copy_message(message, &s->entries[s->index].draft);
     return message->text.failed ? INPUT_FAILED : end;
 }

@@ -4,9 +4,9 @@
 
 #include "cli/terminal.h"
 #include "common/text.h"
+#include "platform/platform.h"
 
 #include <string.h>
-#include <wchar.h>
 
 enum { MARGIN = 2, TAB_STOP = 4, ZERO_WIDTH_JOINER = 0x200d, BROKEN = 0xfffd };
 
@@ -32,7 +32,7 @@ static code_point decode(const buffer *text, size_t at) {
 static bool is_control(uint32_t code) { return code < ' ' || (code >= 0x7f && code < 0xa0); }
 
 static int width_of(uint32_t code) {
-    int width = wcwidth((wchar_t)code);
+    int width = platform_character_width(code);
     return width < 0 || is_control(code) ? 1 : width;
 }
 

@@ -3,6 +3,7 @@
 #include "cli/flag_values.h"
 #include "cli/sweep.h"
 #include "cli/tensor_rules.h"
+#include "platform/platform.h"
 
 #include <ctype.h>
 #include <limits.h>
@@ -11,7 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <unistd.h>
 
 // ---- Variables
 
@@ -177,7 +177,7 @@ static bool normalize_device(cli_options *o, infer_error *error) {
     if (strncasecmp(o->device, "vulkan", 6) != 0)
         return WRONG(error, "--device takes cpu, vulkan or vulkanN, not '%s'; see --list-devices",
                      o->device);
-    return !strcasestr(o->device + 1, "vulkan") ||
+    return !platform_contains(o->device + 1, "vulkan") ||
            WRONG(error, "--device takes one GPU; for a second, start a worker on it and use --rpc");
 }
 

@@ -3,10 +3,10 @@
 #include "cli/console.h"
 #include "cli/gpu.h"
 #include "cli/prediction.h"
+#include "platform/platform.h"
 
 #include <stdio.h>
 #include <string.h>
-#include <sys/utsname.h>
 
 static const char *plural(int count) { return count == 1 ? "" : "s"; }
 
@@ -125,11 +125,10 @@ static void print_budget(const infer_model_info *info, const infer_node_info *n)
 
 // A report is one block of Markdown. It leaves out the host's name.
 static void print_report_start(bool has_gpu) {
-    struct utsname system;
+    char system[256];
     if (has_gpu) note("checking and timing the GPU takes about two minutes\n");
     printf("```\ninfer %s", INFER_VERSION);
-    if (uname(&system) == 0)
-        printf(", on %s %s, %s", system.sysname, system.release, system.machine);
+    if (platform_name(system, sizeof system)) printf(", on %s", system);
     puts("\n");
 }
 

@@ -3,10 +3,10 @@
 
 #include "cli/console.h"
 #include "common/disk.h"
+#include "platform/platform.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { MAX_TEXT_BYTES = 1 << 30 };
 
@@ -14,7 +14,8 @@ static bool is_stdin(const char *path) { return !path || strcmp(path, "-") == 0;
 static const char *name_of(const char *path) { return is_stdin(path) ? "stdin" : path; }
 
 bool input_read(buffer *text, const char *path, text_mode mode, infer_error *error) {
-    if (is_stdin(path) && isatty(STDIN_FILENO)) note("Type the text, then Ctrl-D on a new line.");
+    if (is_stdin(path) && platform_is_terminal(STDIN_FILENO))
+        note("Type the text, then Ctrl-D on a new line.");
     bool ok = is_stdin(path) ? buffer_read(text, STDIN_FILENO, "stdin", MAX_TEXT_BYTES, error)
                              : buffer_read_file(text, path, MAX_TEXT_BYTES, error);
     if (!ok || !text_decode(text, name_of(path), mode, error)) return false;

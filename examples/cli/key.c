@@ -4,12 +4,11 @@
 #include "cli/console.h"
 #include "common/disk.h"
 #include "common/text.h"
+#include "platform/platform.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { KEY_RANDOM_BYTES = 16, KEY_MAX_FILE = 1 << 20 };
 
@@ -77,18 +76,18 @@ bool key_read(buffer *key, const char *path, infer_error *error) {
 
 static bool generate_key(buffer *key, infer_error *error) {
     unsigned char bytes[KEY_RANDOM_BYTES];
-    if (getentropy(bytes, sizeof bytes) != 0) return FAILURE_ERRNO(error, "cannot make a key");
+    if (!platform_random(bytes, sizeof bytes)) return FAILURE_ERRNO(error, "cannot make a key");
     for (size_t i = 0; i < sizeof bytes; i++) buffer_format(key, "%02x", bytes[i]);
     return !key->failed || FAILURE_MEMORY(error);
 }
 
-// mkstemp makes a file for its owner only, and link never replaces one that another worker made.
+// Linking never replaces a file that another worker made.
 static bool store_key(const buffer *key, const char *folder, const char *path, infer_error *error) {
     if (!disk_make_folders(folder, error)) return false;
     disk_path temporary = disk_join(folder, "key-XXXXXX", "");
-    int fd = mkstemp(temporary.text);
+    int fd = platform_create_private(temporary.text);
     bool ok = (fd >= 0 && write_fully(fd, key->data, key->size) && write_fully(fd, "\n", 1) &&
-               fsync(fd) == 0 && (link(temporary.text, path) == 0 || errno == EEXIST)) ||
+               platform_sync(fd) && (platform_link(temporary.text, path) || errno == EEXIST)) ||
               FAILURE_ERRNO(error, "cannot write %s", path);
     if (fd < 0) return false;
     close(fd);
@@ -98,7 +97,7 @@ static bool store_key(const buffer *key, const char *folder, const char *path, i
 
 bool key_provide(buffer *key, infer_error *error) {
     disk_path folder, path;
-    infer_error cause = {.message = "HOME is not set"};
+    infer_error cause = {.message = PLATFORM_CONFIG " is not set"};
     buffer_free(key);
     if (!generate_key(key, error)) return false;
     if (!disk_config_path(&folder, "") || !disk_config_path(&path, "key") ||
@@ -107,7 +106,7 @@ bool key_provide(buffer *key, infer_error *error) {
         return true;
     }
     buffer_free(key);
-    chmod(path.text, S_IRUSR | S_IWUSR);
+    platform_make_private(path.text);
     note("the key is kept in %s", path.text);
     return key_read(key, path.text, error);
 }

@@ -9,15 +9,13 @@
 #include "cli/routed.h"
 #include "common/disk.h"
 #include "hub/hub.h"
+#include "platform/platform.h"
 
 #include <errno.h>
 #include <math.h>
-#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 static void report_fetch(void *user, const char *label, uint64_t done, uint64_t total) {
     (void)user;
@@ -49,7 +47,7 @@ void show_log(void *user, infer_log_level level, const char *line) {
 
 // An interactive chat waits without a limit by default, since its user can press Ctrl-C.
 bool await_worker(const cli_options *options, double *since, infer_error *error) {
-    bool is_typed = options->command == FOR_CHAT && isatty(STDIN_FILENO);
+    bool is_typed = options->command == FOR_CHAT && platform_is_terminal(STDIN_FILENO);
     double max_wait = options->rpc_wait;
     if (isnan(max_wait)) max_wait = is_typed ? INFINITY : 0;
     if (error->code != INFER_ERROR_NETWORK || max_wait == 0) return false;
@@ -58,7 +56,7 @@ bool await_worker(const cli_options *options, double *since, infer_error *error)
         note("\n[%s; waiting for it to come back]", error->message);
     }
     if (seconds_now() - *since > max_wait) return false;
-    poll(NULL, 0, 250);
+    platform_sleep(250);
     return !interrupt_pending(NULL) || FAILURE(error, INFER_ERROR_CANCELLED, "interrupted");
 }
 
@@ -144,8 +142,7 @@ static void add_serving(infer_model_options *wanted, const cli_options *options)
     wanted->prompt_cache_limit =
         options->cache_mebibytes < 0 ? (uint64_t)1 << 60 : (uint64_t)options->cache_mebibytes << 20;
     wanted->prompt_folder = options->cache_dir;
-    const char *temporary = getenv("TMPDIR");
-    wanted->prompt_overflow_folder = temporary && *temporary ? temporary : "/var/tmp";
+    wanted->prompt_overflow_folder = disk_temporary_folder();
     wanted->prompt_folder_limit = isnan(options->cache_limit) ? 0 : (uint64_t)options->cache_limit;
     wanted->snapshot_interval = options->snapshot_interval;
 }
@@ -153,7 +150,10 @@ static void add_serving(infer_model_options *wanted, const cli_options *options)
 // Only pages that are used get locked, so this takes no more memory than the budget says. As in
 // llama.cpp, a failure is only a warning.
 static void lock_memory(void) {
-    if (mlockall(MCL_CURRENT | MCL_ONFAULT) != 0)
+    if (platform_lock_memory()) return;
+    if (errno == ENOSYS)
+        note("warning: --mlock is ignored, since it needs Linux");
+    else
         note("warning: --mlock failed: %s; raise `ulimit -l`, or a service's LimitMEMLOCK",
              strerror(errno));
 }

@@ -3,12 +3,12 @@
 #include "cli/console.h"
 #include "cli/gpu.h"
 #include "cli/scheduling.h"
+#include "common/disk.h"
+#include "platform/platform.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 
 enum { EXIT_USAGE = 2 };
 
@@ -121,10 +121,13 @@ static const command *linked_command(int argc, char **argv) {
         {"rpc-server", "worker"},  {"ggml-rpc-server", "worker"},
     };
     static const char *const one_reply[] = {"-st", "--single-turn", "-no-cnv", "--no-conversation"};
-    const char *slash = strrchr(argv[0], '/'), *program = slash ? slash + 1 : argv[0];
+    const char *program = disk_base_name(argv[0]);
+    size_t size = strlen(program);
+    if (string_ends(program, PLATFORM_PROGRAM_ENDING)) size -= strlen(PLATFORM_PROGRAM_ENDING);
     const command *c = NULL;
     for (size_t i = 0; i < LENGTH_OF(links); i++)
-        if (strcmp(program, links[i][0]) == 0) c = nearest_command(links[i][1]);
+        if (size == strlen(links[i][0]) && string_starts(program, links[i][0]))
+            c = nearest_command(links[i][1]);
     for (int i = 1; c && c->id == FOR_CHAT && i < argc; i++)
         for (size_t j = 0; j < LENGTH_OF(one_reply); j++)
             if (strcmp(argv[i], one_reply[j]) == 0) c = nearest_command("run");
@@ -138,21 +141,12 @@ static int dispatch_link(const command *c, int argc, char **argv) {
     return dispatch(c, argc, argv);
 }
 
-// A model may have 2,048 parts, and the usual soft limit is 1,024 files.
-static void allow_more_files(void) {
-    enum { ENOUGH_FILES = 16384 };
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur >= ENOUGH_FILES) return;
-    files.rlim_cur = files.rlim_max < ENOUGH_FILES ? files.rlim_max : ENOUGH_FILES;
-    setrlimit(RLIMIT_NOFILE, &files);
-}
-
 int main(int argc, char **argv) {
-    // With these signals ignored, a closed pipe or a file size limit fails the write, which is
-    // reported like any other error.
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
-    allow_more_files();
+    const char *obstacle = platform_start();
+    if (obstacle) {
+        note("infer: %s", obstacle);
+        return EXIT_FAILURE;
+    }
     // None of llama.cpp's programs takes a bare word first, so that is still a command.
     const bool has_command = argc > 1 && argv[1][0] != '-';
     const command *linked = argc > 0 && !has_command ? linked_command(argc, argv) : NULL;

@@ -4,15 +4,13 @@
 #include "cli/divergence.h"
 #include "cli/input.h"
 #include "common/disk.h"
+#include "platform/platform.h"
 
-#include <fcntl.h>
 #include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
                "logits are written as they lie in memory");
@@ -90,15 +88,12 @@ static bool write_logits(const cli_options *options, const token_list *ids, int 
     return ok;
 }
 
-// A symbolic link is followed to its file, which is replaced atomically. Pipes, devices and
-// /dev/stdout are written directly.
-static bool save_logits(const cli_options *options, const token_list *ids, infer_error *error) {
-    char target[PATH_MAX];
-    const char *path = options->output;
-    if (!disk_is_same_file(path, "/dev/stdout") && realpath(path, target)) path = target;
-    struct stat status;
-    if (lstat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
-        int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC, 0666);
+// A file is replaced atomically. Pipes, devices and /dev/stdout are written directly.
+static bool save_logits_at(const char *path, const cli_options *options, const token_list *ids,
+                           infer_error *error) {
+    platform_status status;
+    if (platform_describe_link(path, &status) && status.kind != ENTRY_FILE) {
+        int fd = platform_open(path, O_WRONLY | O_CREAT | O_TRUNC);
         if (fd < 0) return FAILURE_ERRNO(error, "cannot create %s", path);
         bool ok = write_logits(options, ids, fd, error);
         return close(fd) == 0 ? ok : ok && FAILURE_ERRNO(error, "cannot write %s", path);
@@ -108,6 +103,15 @@ static bool save_logits(const cli_options *options, const token_list *ids, infer
     bool ok = disk_atomic_open(&file, path, 0, error) &&
               write_logits(options, ids, file.fd, error) && disk_atomic_commit(&file, error);
     disk_atomic_close(&file);
+    return ok;
+}
+
+// A symbolic link is followed to its file.
+static bool save_logits(const cli_options *options, const token_list *ids, infer_error *error) {
+    const char *path = options->output;
+    char *target = disk_is_same_file(path, "/dev/stdout") ? NULL : platform_real_path(path);
+    const bool ok = save_logits_at(target ? target : path, options, ids, error);
+    free(target);
     return ok;
 }
 

@@ -9,11 +9,11 @@
 #include "cli/serve_memory.h"
 #include "common/disk.h"
 #include "hub/hub.h"
+#include "platform/platform.h"
 #include "server/http_reader.h"
 #include "server/server.h"
 #include "server/setup.h"
 
-#include <malloc.h>
 #include <string.h>
 
 static server *_Atomic running;
@@ -37,8 +37,7 @@ static const char *model_name(const cli_options *options) {
     if (options->hf_repo) return options->hf_repo;
     static hub_name origin;
     if (hub_find_origin(options->model, &origin)) return origin.text;
-    const char *slash = strrchr(options->model, '/');
-    return slash ? slash + 1 : options->model;
+    return disk_base_name(options->model);
 }
 
 static void announce(const server *s, const service *offered, const server_limits *limits) {
@@ -115,11 +114,7 @@ static bool serve_model(const cli_options *options, server_options wanted,
 }
 
 bool command_serve(const cli_options *options, infer_error *error) {
-#ifdef M_MMAP_THRESHOLD
-    // By default glibc raises the mmap threshold over time, and each thread's malloc arena then
-    // keeps the large blocks that it has freed.
-    mallopt(M_MMAP_THRESHOLD, 128 << 10);
-#endif
+    platform_release_large_blocks();
     server_options wanted = {
         .host = options->host,
         .port = options->port,

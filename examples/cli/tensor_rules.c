@@ -1,10 +1,12 @@
 // tensor_rules.c: tries the rules on the names that tensors have in GGUF files.
 #include "cli/tensor_rules.h"
 
-#include <regex.h>
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
+
+#if __has_include(<regex.h>)
+#include <regex.h>
 
 enum { MAX_LAYERS = 256, N_MATRICES = 3 };
 typedef enum place { UNPLACED, ON_CPU, ON_GPU } place;
@@ -77,6 +79,13 @@ bool tensor_rules_count(const char *rules, int n_layers, int *n_cpu_moe, infer_e
     *n_cpu_moe = (n_matrices + N_MATRICES - 1) / N_MATRICES;
     return true;
 }
+#else
+bool tensor_rules_count(const char *rules, int n_layers, int *n_cpu_moe, infer_error *error) {
+    (void)rules, (void)n_layers, (void)n_cpu_moe;
+    return BAD_REQUEST(error, "-ot needs regular expressions, which this system lacks; use "
+                              "--cpu-moe or --n-cpu-moe N");
+}
+#endif
 
 bool tensor_rules_check(const char *rules, infer_error *error) {
     int n_cpu_moe;

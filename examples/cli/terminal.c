@@ -4,16 +4,11 @@
 
 #include "cli/console.h"
 #include "common/disk.h"
+#include "platform/platform.h"
 
 #include <errno.h>
-#include <poll.h>
-#include <signal.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <termios.h>
-#include <unistd.h>
 
 // With bracketed paste, a terminal sends a paste between two marks.
 #define BRACKETED_PASTE_ON "\033[?2004h"
@@ -27,9 +22,7 @@ enum { SEQUENCE_MS = 500 }; // a longer pause after ESCAPE means that it was a k
 enum { NO_BYTE = -1 };
 
 static struct {
-    int screen; // the descriptor to draw on
-    struct termios original;
-    atomic_bool is_open, is_raw, has_resumed;
+    int screen;         // the descriptor to draw on
     terminal_size size; // as last reported
     unsigned char input[4096];
     size_t n_read, n_taken;
@@ -39,105 +32,36 @@ static struct {
 
 bool terminal_is_capable(int fd) {
     const char *name = getenv("TERM");
-    return isatty(fd) && !(name && strcmp(name, "dumb") == 0);
+    return platform_follows_escapes(fd) && !(name && strcmp(name, "dumb") == 0);
 }
 
-terminal_size terminal_measure(void) {
-    struct winsize window = {0};
-    ioctl(terminal.screen, TIOCGWINSZ, &window);
-    return (terminal_size){window.ws_row ? window.ws_row : 24, window.ws_col ? window.ws_col : 80};
+terminal_size terminal_size_of(int fd) {
+    terminal_size size = {24, 80};
+    platform_measure_terminal(fd, &size.rows, &size.columns);
+    return size;
 }
+
+terminal_size terminal_measure(void) { return terminal_size_of(terminal.screen); }
 
 void terminal_write(const char *bytes, size_t size) { write_fully(terminal.screen, bytes, size); }
 
-// ---- Modes. Signal handlers call these.
-
-// A job in the background must leave the terminal to the shell.
-static bool is_in_foreground(void) {
-    pid_t group = tcgetpgrp(STDIN_FILENO);
-    return group < 0 || group == getpgrp();
-}
-
-// Ctrl-C and Ctrl-Z still send their signals.
-static void enter_raw_mode(void) {
-    if (!terminal.is_open || !is_in_foreground()) return;
-    if (!terminal.is_raw && tcgetattr(STDIN_FILENO, &terminal.original) != 0) return;
-    struct termios raw = terminal.original;
-    raw.c_lflag &= ~(tcflag_t)(ICANON | ECHO | IEXTEN);
-    raw.c_iflag &= ~(tcflag_t)ICRNL;
-    raw.c_cc[VMIN] = 1;
-    raw.c_cc[VTIME] = 0;
-    terminal.is_raw = true;
-    tcsetattr(STDIN_FILENO, TCSANOW, &raw);
-    terminal_write(BRACKETED_PASTE_ON, strlen(BRACKETED_PASTE_ON));
-}
-
-static void leave_raw_mode(void) {
-    if (!terminal.is_raw || !is_in_foreground()) return;
-    tcsetattr(STDIN_FILENO, TCSANOW, &terminal.original);
-    terminal.is_raw = false;
-    terminal_write(BRACKETED_PASTE_OFF ERASE_BELOW, strlen(BRACKETED_PASTE_OFF ERASE_BELOW));
-}
-
-static void on_continue(int number) {
-    (void)number;
-    int saved_errno = errno;
-    enter_raw_mode();
-    terminal.has_resumed = true;
-    errno = saved_errno;
-}
-
-// Lets the signal do what it would have done. Only after a suspension does this return.
-static void on_signal(int number) {
-    int saved_errno = errno;
-    leave_raw_mode();
-    struct sigaction ours;
-    sigaction(number, &(struct sigaction){.sa_handler = SIG_DFL}, &ours);
-    raise(number);
-    sigaction(number, &ours, NULL);
-    enter_raw_mode();
-    errno = saved_errno;
-}
-
-// A signal that is ignored, or that has a handler already, is left as it is.
-static void catch_signal(int number, void (*handler)(int)) {
-    struct sigaction action;
-    if (sigaction(number, NULL, &action) != 0 || action.sa_handler != SIG_DFL) return;
-    action = (struct sigaction){.sa_handler = handler, .sa_flags = SA_RESTART | SA_NODEFER};
-    sigemptyset(&action.sa_mask);
-    sigaction(number, &action, NULL);
-}
-
-// Whether a signal ends or suspends a process in the foreground, unless it is caught.
-static bool is_disruptive(int number) {
-    return number != SIGCHLD && number != SIGCONT && number != SIGURG && number != SIGWINCH &&
-           number != SIGTTIN && number != SIGTTOU;
-}
-
 void terminal_open(void) {
     terminal.screen = STDERR_FILENO; // unless that is redirected
-    while (terminal.screen > STDIN_FILENO && !isatty(terminal.screen)) terminal.screen--;
+    while (terminal.screen > STDIN_FILENO && !platform_is_terminal(terminal.screen))
+        terminal.screen--;
     terminal.size = terminal_measure();
-    terminal.is_open = true;
-    for (int number = 1; number < NSIG; number++)
-        if (is_disruptive(number)) catch_signal(number, on_signal);
-    catch_signal(SIGCONT, on_continue);
-    enter_raw_mode();
+    platform_begin_raw_mode(terminal.screen, BRACKETED_PASTE_ON, BRACKETED_PASTE_OFF ERASE_BELOW);
 }
 
-void terminal_close(void) {
-    terminal.is_open = false;
-    leave_raw_mode();
-}
+void terminal_close(void) { platform_end_raw_mode(); }
 
 // ---- Bytes
 
 // The next byte, which stays unread, or NO_BYTE if none comes in time.
 static int peek_byte(int patience_ms) {
     if (terminal.n_taken == terminal.n_read) {
-        if (poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, patience_ms) <= 0)
-            return NO_BYTE;
-        ssize_t size = read(STDIN_FILENO, terminal.input, sizeof terminal.input);
+        if (!platform_await_keys(patience_ms)) return NO_BYTE;
+        ssize_t size = platform_read(STDIN_FILENO, terminal.input, sizeof terminal.input);
         terminal.has_ended = size == 0 || (size < 0 && errno != EINTR && errno != EAGAIN);
         if (size <= 0) return NO_BYTE;
         terminal.n_read = (size_t)size;
@@ -229,13 +153,12 @@ static int read_line_end(buffer *pasted) {
 int terminal_read_key(buffer *pasted) {
     pasted->size = 0;
     for (;;) {
-        if (!terminal.is_raw) enter_raw_mode(); // it may have come to the foreground
         if (interrupt_pending(NULL)) {
             terminal.n_taken = terminal.n_read; // the terminal drops what it holds, too
             return KEY_INTERRUPT;
         }
         if (terminal.has_ended) return KEY_END;
-        if (terminal.is_raw && atomic_exchange(&terminal.has_resumed, false)) return KEY_RESUME;
+        if (platform_resume_raw_mode()) return KEY_RESUME;
         if (terminal.n_taken == terminal.n_read) {
             const terminal_size before = terminal.size;
             terminal.size = terminal_measure();

@@ -39,7 +39,8 @@ typedef struct terminal_size {
     int rows, columns;
 } terminal_size;
 
-terminal_size terminal_measure(void);
+terminal_size terminal_size_of(int fd);
+terminal_size terminal_measure(void); // of the screen
 void terminal_write(const char *bytes, size_t size);
 
 #endif

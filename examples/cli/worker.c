@@ -3,6 +3,7 @@
 #include "cli/console.h"
 #include "cli/key.h"
 #include "common/disk.h"
+#include "platform/platform.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -23,7 +24,7 @@ static void stop(void) {
 // Returns the weight cache's folder, or NULL for none. A default folder that cannot be made is not
 // an error, since a worker runs without a cache too.
 static const char *choose_cache(const cli_options *options, disk_path *usual) {
-    infer_error cause = {.message = "HOME is not set"};
+    infer_error cause = {.message = PLATFORM_CACHE " is not set"};
     if (options->cache_limit == 0) return NULL;
     if (options->cache) return options->cache;
     if (disk_cache_path(usual, "worker-weights") && disk_make_folders(usual->text, &cause))

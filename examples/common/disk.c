@@ -2,16 +2,17 @@
 #include "common/disk.h"
 
 #include "common/text.h"
+#include "platform/platform.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <sys/statvfs.h>
-#include <unistd.h>
+
+enum { MOST_BYTES = 1 << 30 }; // in one read or write, since macOS and Windows count in an int
+
+static size_t one_call(size_t size) { return size < MOST_BYTES ? size : MOST_BYTES; }
 
 UTIL_PRINTF(1) static disk_path format_path(const char *pattern, ...) {
     disk_path path;
@@ -28,6 +29,17 @@ disk_path disk_join(const char *folder, const char *name, const char *suffix) {
     return format_path("%s%s%s%s", folder, string_ends(folder, "/") ? "" : "/", name, suffix);
 }
 
+const char *disk_base_name(const char *path) {
+    for (const char *separator; (separator = strpbrk(path, PLATFORM_SEPARATORS));)
+        path = separator + 1;
+    return path;
+}
+
+const char *disk_temporary_folder(void) {
+    const char *folder = getenv("TMPDIR");
+    return folder && *folder ? folder : platform_temporary_folder();
+}
+
 static bool under_variable(disk_path *path, const char *variable, const char *folder,
                            const char *name) {
     const char *value = getenv(variable);
@@ -39,91 +51,77 @@ static bool under_variable(disk_path *path, const char *variable, const char *fo
 bool disk_cache_path(disk_path *path, const char *name) {
     return under_variable(path, "INFER_CACHE", "", name) ||
            under_variable(path, "XDG_CACHE_HOME", "infer/", name) ||
-           under_variable(path, "HOME", ".cache/infer/", name);
+           under_variable(path, PLATFORM_CACHE, PLATFORM_CACHE_FOLDER "infer/", name);
 }
 
 bool disk_config_path(disk_path *path, const char *name) {
     return under_variable(path, "XDG_CONFIG_HOME", "infer/", name) ||
-           under_variable(path, "HOME", ".config/infer/", name);
+           under_variable(path, PLATFORM_CONFIG, PLATFORM_CONFIG_FOLDER "infer/", name);
 }
 
 int64_t disk_file_size(const char *path) {
-    struct stat status;
-    return stat(path, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : -1;
+    platform_status status;
+    return platform_describe(path, &status) && status.kind == ENTRY_FILE ? status.size : -1;
 }
 
 bool disk_is_gguf(const char *path) {
     char magic[4];
-    int fd = disk_file_size(path) > 0 ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    int fd = disk_file_size(path) > 0 ? platform_open(path, O_RDONLY) : -1;
     bool has_magic = fd >= 0 && read(fd, magic, 4) == 4 && memcmp(magic, "GGUF", 4) == 0;
     if (fd >= 0) close(fd);
     return has_magic;
 }
 
 bool disk_is_same_file(const char *a, const char *b) {
-    struct stat sa, sb;
-    return stat(a, &sa) == 0 && stat(b, &sb) == 0 && S_ISREG(sa.st_mode) &&
-           sa.st_dev == sb.st_dev && sa.st_ino == sb.st_ino;
+    platform_status sa, sb;
+    return platform_describe(a, &sa) && platform_describe(b, &sb) && sa.kind == ENTRY_FILE &&
+           sa.device == sb.device && sa.index == sb.index;
 }
 
 bool disk_make_folders(const char *path, infer_error *error) {
     disk_path folder = disk_join(path, "", "");
-    for (char *slash = strchr(folder.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        if (access(folder.text, F_OK) != 0 && mkdir(folder.text, 0777) != 0 && errno != EEXIST)
+    char *end = folder.text + platform_root_size(folder.text);
+    for (; (end = strpbrk(end, PLATFORM_SEPARATORS)); end++) {
+        const char separator = *end;
+        *end = '\0';
+        if (access(folder.text, F_OK) != 0 && !platform_make_folder(folder.text) && errno != EEXIST)
             return FAILURE_ERRNO(error, "cannot create the folder %s", folder.text);
-        *slash = '/';
+        *end = separator;
     }
     return true;
 }
 
 bool disk_require_space(const char *folder, uint64_t bytes, infer_error *error) {
-    struct statvfs status;
-    // The file system may not report its size.
-    if (statvfs(folder, &status) != 0 || status.f_blocks == 0) return true;
-    uint64_t available = (uint64_t)status.f_bavail * status.f_frsize;
-    if (bytes <= available) return true;
+    uint64_t available;
+    if (!platform_free_bytes(folder, &available) || bytes <= available) return true;
     return FAILURE(error, INFER_ERROR_SYSTEM,
                    "not enough disk space in %s: %.1f MB are needed and %.1f MB are free", folder,
                    (double)bytes / 1e6, (double)available / 1e6);
 }
 
 int disk_open_temporary(uint64_t size, infer_error *error) {
-    const char *folder = getenv("TMPDIR");
-    if (!folder || !*folder) folder = "/var/tmp"; // /tmp is often held in memory
+    const char *folder = disk_temporary_folder();
     disk_path path = disk_join(folder, "infer-XXXXXX", "");
     int fd = -1;
     if (disk_require_space(folder, size, error)) {
-        fd = mkostemp(path.text, O_CLOEXEC);
+        fd = platform_create_temporary(path.text);
         if (fd < 0) failure_set_errno(error, "cannot create a file in %s", folder);
     }
-    if (fd >= 0)
-        unlink(path.text);
-    else
-        failure_prefix(error, "TMPDIR names the folder for temporary files");
+    if (fd < 0) failure_prefix(error, "TMPDIR names the folder for temporary files");
     return fd;
 }
 
-// With O_TMPFILE the file has no name until it is complete, so even a process that is killed leaves
+// Where it can, the file has no name until it is complete, so even a process that is killed leaves
 // nothing behind.
-static int open_unnamed(const char *folder) {
-#ifdef O_TMPFILE
-    if (access("/proc/self/fd", X_OK) == 0)
-        return open(folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
-#endif
-    (void)folder;
-    return -1;
-}
-
 bool disk_atomic_open(disk_atomic *file, const char *path, uint64_t size, infer_error *error) {
-    const char *slash = strrchr(path, '/');
+    const int folder_size = (int)(disk_base_name(path) - path);
     file->path = path;
-    file->folder = slash ? format_path("%.*s", (int)(slash - path + 1), path) : format_path(".");
+    file->folder = folder_size ? format_path("%.*s", folder_size, path) : format_path(".");
     file->temporary = format_path("%s.%ld.tmp", path, (long)getpid());
     file->is_named = false;
-    file->fd = open_unnamed(file->folder.text);
+    file->fd = platform_create_unnamed(file->folder.text);
     if (file->fd < 0) {
-        file->fd = open(file->temporary.text, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+        file->fd = platform_open(file->temporary.text, O_CREAT | O_EXCL | O_WRONLY);
         if (file->fd < 0) return FAILURE_ERRNO(error, "cannot create %s", path);
         file->is_named = true;
     }
@@ -135,14 +133,13 @@ bool disk_atomic_write(disk_atomic *file, const void *data, size_t size, infer_e
 }
 
 bool disk_atomic_commit(disk_atomic *file, infer_error *error) {
-    if (fsync(file->fd) != 0) return FAILURE_ERRNO(error, "cannot write %s", file->path);
+    if (!platform_sync(file->fd)) return FAILURE_ERRNO(error, "cannot write %s", file->path);
     if (!file->is_named) {
-        disk_path self = format_path("/proc/self/fd/%d", file->fd);
-        if (linkat(AT_FDCWD, self.text, AT_FDCWD, file->temporary.text, AT_SYMLINK_FOLLOW) != 0)
+        if (!platform_give_name(file->fd, file->temporary.text))
             return FAILURE_ERRNO(error, "cannot create %s", file->temporary.text);
         file->is_named = true;
     }
-    if (rename(file->temporary.text, file->path) != 0)
+    if (!platform_rename(file->temporary.text, file->path))
         return FAILURE_ERRNO(error, "cannot create %s", file->path);
     file->is_named = false;
     return true;
@@ -167,7 +164,7 @@ bool disk_write_text(const char *path, const char *text, infer_error *error) {
 bool buffer_read(buffer *b, int fd, const char *name, size_t limit, infer_error *error) {
     for (size_t total = 0;;) {
         char chunk[1 << 14];
-        ssize_t size = read(fd, chunk, sizeof chunk);
+        ssize_t size = platform_read(fd, chunk, sizeof chunk);
         if (size < 0 && errno == EINTR) continue;
         if (size < 0) return FAILURE_ERRNO(error, "cannot read %s", name);
         total += (size_t)size;
@@ -180,7 +177,7 @@ bool buffer_read(buffer *b, int fd, const char *name, size_t limit, infer_error 
 }
 
 bool buffer_read_file(buffer *b, const char *path, size_t limit, infer_error *error) {
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    int fd = platform_open(path, O_RDONLY);
     if (fd < 0) return FAILURE_ERRNO(error, "cannot open %s", path);
     bool ok = buffer_read(b, fd, path, limit, error);
     close(fd);
@@ -189,7 +186,7 @@ bool buffer_read_file(buffer *b, const char *path, size_t limit, infer_error *er
 
 bool write_fully(int fd, const void *data, size_t size) {
     for (const char *next = data; size;) {
-        ssize_t written = write(fd, next, size);
+        ssize_t written = write(fd, next, one_call(size));
         if (written < 0 && errno == EINTR) continue;
         if (written < 0) return false;
         next += written;
@@ -218,7 +215,8 @@ json *json_parse_file(const char *path, infer_error *error) {
 bool read_at(int fd, const char *name, uint64_t offset, void *bytes, size_t size,
              infer_error *error) {
     for (size_t done = 0; done < size;) {
-        ssize_t n = pread(fd, (char *)bytes + done, size - done, (off_t)(offset + done));
+        ssize_t n =
+            platform_read_at(fd, (char *)bytes + done, one_call(size - done), offset + done);
         if (n < 0 && errno == EINTR) continue;
         if (n < 0) return FAILURE_ERRNO(error, "cannot read %s", name);
         if (n == 0) return FAILURE(error, INFER_ERROR_FORMAT, "%s is cut short", name);
@@ -229,7 +227,8 @@ bool read_at(int fd, const char *name, uint64_t offset, void *bytes, size_t size
 
 bool write_at(int fd, const void *data, size_t size, uint64_t offset) {
     for (size_t done = 0; done < size;) {
-        ssize_t n = pwrite(fd, (const char *)data + done, size - done, (off_t)(offset + done));
+        ssize_t n =
+            platform_write_at(fd, (const char *)data + done, one_call(size - done), offset + done);
         if (n < 0 && errno != EINTR) return false;
         if (n > 0) done += (size_t)n;
     }

@@ -12,6 +12,12 @@ typedef struct disk_path {
 // system refuses as too long, so the call that uses it reports the error.
 disk_path disk_join(const char *folder, const char *name, const char *suffix);
 
+// The end of a path, after its last folder.
+const char *disk_base_name(const char *path);
+
+// $TMPDIR, or else the system's folder on disk for temporary files.
+const char *disk_temporary_folder(void);
+
 // These give the path of `name` in this user's cache or configuration folder for infer. They return
 // false if the environment names no such folder.
 bool disk_cache_path(disk_path *path, const char *name);
@@ -30,7 +36,7 @@ bool disk_make_folders(const char *path, infer_error *error);
 // Fails if the folder's disk has fewer than `bytes` free.
 bool disk_require_space(const char *folder, uint64_t bytes, infer_error *error);
 
-// Opens a file with no name, which is gone once it is closed, in $TMPDIR or else /var/tmp. `size`
+// Opens a file with no name, which is gone once it is closed, in disk_temporary_folder. `size`
 // is the disk space that it will need. Returns its descriptor, or -1.
 int disk_open_temporary(uint64_t size, infer_error *error);
 

@@ -6,11 +6,11 @@
 #include "convert/mapping.h"
 #include "convert/requantize.h"
 #include "convert/vocabulary.h"
+#include "platform/platform.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 typedef struct conversion {
     model_config config;
@@ -24,8 +24,8 @@ static void describe_model(conversion *c, const char *folder, const type_mix *mi
     m->scope = "general";
     metadata_string(m, "architecture", c->config.architecture->name);
     metadata_string(m, "type", "model");
-    char *path = realpath(folder, NULL);
-    if (path) metadata_string(m, "name", strrchr(path, '/') + 1);
+    char *path = platform_real_path(folder);
+    if (path) metadata_string(m, "name", disk_base_name(path));
     free(path);
     mix_describe(mix, m);
     config_write(&c->config, c->mapping.has_mtp_layer, m);

@@ -2,14 +2,12 @@
 #include "convert/gguf_input.h"
 
 #include "common/disk.h"
+#include "platform/platform.h"
 
-#include <fcntl.h>
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 // The limits are the library's.
 enum { MAX_HEADER = 256 << 20, MAX_ENTRIES = 1 << 16, MAX_PARTS = 2048 };
@@ -153,7 +151,7 @@ static bool read_header(gguf_input *part, input_part file, infer_error *error) {
 // Reads one file into `part`. The file stays open as long as `in` does. This takes over `path`.
 static bool open_part(gguf_input *in, gguf_input *part, char *path, infer_error *error) {
     if (!path) return FAILURE_MEMORY(error);
-    const input_part file = {path, open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+    const input_part file = {path, platform_open(path, O_RDONLY | O_NONBLOCK)};
     if (file.fd < 0) failure_set_errno(error, "cannot open %s", path);
     buffer_add(&in->parts, &file, sizeof file);
     if (in->parts.failed) {
@@ -188,7 +186,7 @@ bool gguf_input_open(gguf_input *in, const char *path, infer_error *error) {
     if (!open_part(in, in, string_format("%s", path), error)) return false;
     const int count = (int)gguf_input_integer(in, "split.count");
     if (count <= 1) return true; // a merged file says 0
-    if (count > MAX_PARTS || fnmatch(PART_PATTERN, path, 0) != 0)
+    if (count > MAX_PARTS || !platform_matches(PART_PATTERN, path))
         return FAILURE(error, INFER_ERROR_FORMAT,
                        "%s is one of %d parts, whose names must end like " PART_SUFFIX, path, count,
                        1, count);
@@ -219,7 +217,7 @@ void gguf_input_close(gguf_input *in) {
 int64_t gguf_input_integer(const gguf_input *in, const char *pattern) {
     const input_key *keys = (const input_key *)in->keys.data;
     for (size_t i = 0; i < in->keys.size / sizeof *keys; i++)
-        if (fnmatch(pattern, keys[i].name, 0) == 0) return keys[i].integer;
+        if (platform_matches(pattern, keys[i].name)) return keys[i].integer;
     return 0;
 }
 

@@ -3,8 +3,8 @@
 #include "convert/mix.h"
 
 #include "common/util.h"
+#include "platform/platform.h"
 
-#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -84,7 +84,7 @@ static const struct upgrade {
 };
 
 static bool matches(const char *pattern, const char *name) {
-    return fnmatch(pattern, name, 0) == 0;
+    return platform_matches(pattern, name);
 }
 
 static bool is_lm_head(const model_outline *model, const char *name) {

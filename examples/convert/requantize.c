@@ -3,12 +3,10 @@
 
 #include "common/disk.h"
 #include "convert/scale_search.h"
+#include "platform/platform.h"
 
-#include <fnmatch.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { TYPE_I32 = 26, TYPE_MXFP4 = 39, TYPE_NVFP4 = 40 };
 
@@ -49,7 +47,7 @@ static bool is_outdated(const char *key) {
     static const char *const patterns[] = {"general.file_type", "general.quantization_version",
                                            "general.alignment", "split.*", "quantize.*"};
     for (size_t i = 0; i < LENGTH_OF(patterns); i++)
-        if (fnmatch(patterns[i], key, 0) == 0) return true;
+        if (platform_matches(patterns[i], key)) return true;
     return false;
 }
 
@@ -123,7 +121,12 @@ bool dense_copy_open(dense_copy *copy, const char *model_path, const char *type,
     if (!copy->old_bytes) return true;
     copy->fd = disk_open_temporary(copy->output.data_bytes, error);
     if (copy->fd < 0) return false;
-    snprintf(copy->path, sizeof copy->path, "/dev/fd/%d", copy->fd);
+    if (!platform_path_of(copy->fd, copy->path, sizeof copy->path)) {
+        failure_set_errno(error, "cannot open " DENSE_COPY_NAME);
+        *copy->path = '\0';
+        close(copy->fd);
+        return false;
+    }
     return output_write_header(&copy->output, copy->fd, DENSE_COPY_NAME, error);
 }
 
@@ -132,9 +135,7 @@ bool dense_copy_open(dense_copy *copy, const char *model_path, const char *type,
 bool dense_copy_fill(dense_copy *copy, const convert_options *options, infer_error *error) {
     if (!output_write_tensors(&copy->output, copy->fd, DENSE_COPY_NAME, options, error))
         return false;
-    struct stat model;
-    return (fstat(((const input_part *)copy->input.parts.data)->fd, &model) == 0 &&
-            futimens(copy->fd, (struct timespec[]){model.st_atim, model.st_mtim}) == 0) ||
+    return platform_copy_times(((const input_part *)copy->input.parts.data)->fd, copy->fd) ||
            FAILURE_ERRNO(error, "cannot write " DENSE_COPY_NAME);
 }
 

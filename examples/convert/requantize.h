@@ -16,7 +16,7 @@ typedef struct dense_copy {
     gguf_output output;
     uint64_t old_bytes; // what the copied tensors take in the model's file; 0: none would shrink
     int fd;
-    char path[32]; // empty while there is no file
+    char path[4096]; // empty while there is no file
 } dense_copy;
 
 // Writes the header alone, which is enough to plan a load. Start the copy zeroed, and close it

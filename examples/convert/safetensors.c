@@ -4,12 +4,11 @@
 #include "convert/safetensors.h"
 
 #include "common/disk.h"
+#include "platform/platform.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 typedef struct shard {
     const char *name;
@@ -127,7 +126,7 @@ static bool open_shard(checkpoint *c, const char *folder, const char *name, infe
     shard *s = shard_at(c, count_shards(c) - 1);
     disk_path path = disk_join(folder, name, "");
     // Without O_NONBLOCK, opening a FIFO would wait for a writer.
-    s->fd = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    s->fd = platform_open(path.text, O_RDONLY | O_NONBLOCK);
     if (s->fd < 0) return FAILURE_ERRNO(error, "cannot open %s", path.text);
     int64_t size = disk_file_size(path.text);
     if (size < 0) return FAILURE(error, INFER_ERROR_FORMAT, "%s is not a file", path.text);
@@ -146,7 +145,7 @@ static bool open_shards(checkpoint *c, const char *folder, infer_error *error) {
     for (const json *entry = json_first(json_get(c->index, "weight_map")); entry;
          entry = json_next(entry)) {
         const char *name = json_string(entry, "");
-        if (!*name || strchr(name, '/'))
+        if (!*name || disk_base_name(name) != name)
             return FAILURE(error, INFER_ERROR_FORMAT, "%s: \"%.80s\" is not a file of this folder",
                            path.text, name);
         if (!open_shard(c, folder, name, error)) return false;

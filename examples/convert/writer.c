@@ -2,11 +2,11 @@
 #include "convert/writer.h"
 
 #include "common/disk.h"
+#include "platform/platform.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 // A chunk's floats stay in the L2 cache.
 enum { GGUF_VERSION = 3, GGUF_ALIGNMENT = 32, CHUNK_VALUES = 1 << 16, MAX_THREADS = 256 };
@@ -68,7 +68,7 @@ bool output_write_header(gguf_output *out, int fd, const char *name, infer_error
     bool ok = !(header.failed || out->metadata.bytes.failed || out->tensors.failed) ||
               FAILURE_MEMORY(error);
     ok = ok && ((write_fully(fd, header.data, header.size) &&
-                 ftruncate(fd, (off_t)(out->data_start + out->data_bytes)) == 0) ||
+                 platform_resize(fd, out->data_start + out->data_bytes)) ||
                 FAILURE_ERRNO(error, "cannot write %s", name));
     buffer_free(&header);
     return ok;

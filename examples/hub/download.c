@@ -5,15 +5,13 @@
 #include "hub/download.h"
 
 #include "common/disk.h"
+#include "platform/platform.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 // An open file, and the hash of what has been read from it or written to it.
 typedef struct hashed_file {
@@ -41,16 +39,16 @@ static record read_record(const char *folder, const char *name, const char *suff
 }
 
 // A program can put back a file's modification time, but not its change time.
-static record describe_file(const struct stat *status) {
+static record describe_file(const platform_status *status) {
     record r;
-    snprintf(r.text, sizeof r.text, "%lld %lld.%09ld %lld.%09ld", (long long)status->st_size,
-             (long long)status->st_mtim.tv_sec, status->st_mtim.tv_nsec,
-             (long long)status->st_ctim.tv_sec, status->st_ctim.tv_nsec);
+    snprintf(r.text, sizeof r.text, "%lld %lld.%09ld %lld.%09ld", (long long)status->size,
+             (long long)status->modified.tv_sec, status->modified.tv_nsec,
+             (long long)status->changed.tv_sec, status->changed.tv_nsec);
     return r;
 }
 
 // If this fails, as in a read-only cache, the file is only hashed again next time.
-static void mark_checked(const char *folder, const char *name, const struct stat *status) {
+static void mark_checked(const char *folder, const char *name, const platform_status *status) {
     disk_write_text(disk_join(folder, name, ".checked").text, describe_file(status).text, NULL);
 }
 
@@ -86,10 +84,11 @@ static bool discard_damaged(const hashed_file *f, infer_error *error) {
 // Hashes the file unless `name`.checked describes it as it is. A wrong hash is INFER_ERROR_FORMAT.
 static bool verify(hashed_file *f, const char *folder, const char *name, infer_error *error) {
     if (!listed_has_sha256(f->listed)) return true;
-    f->fd = open(f->path.text, O_RDONLY | O_CLOEXEC);
+    f->fd = platform_open(f->path.text, O_RDONLY);
     if (f->fd < 0) return FAILURE_ERRNO(error, "cannot open %s", f->path.text);
-    struct stat status;
-    bool ok = fstat(f->fd, &status) == 0 || FAILURE_ERRNO(error, "cannot read %s", f->path.text);
+    platform_status status;
+    bool ok = platform_describe_open(f->fd, &status) ||
+              FAILURE_ERRNO(error, "cannot read %s", f->path.text);
     if (ok &&
         strcmp(read_record(folder, name, ".checked").text, describe_file(&status).text) != 0) {
         ok = hash_contents(f, error) &&
@@ -135,7 +134,8 @@ static bool complete(remote *r, hashed_file *f, infer_error *error) {
     if (f->hash.size > 0) {
         if (!remote_read(r, f->listed, f->hash.size, REMOTE_TO_END, append, f, error)) return false;
         if (is_sound(f)) return true;
-        if (ftruncate(f->fd, 0) != 0) return FAILURE_ERRNO(error, "cannot write %s", f->path.text);
+        if (!platform_resize(f->fd, 0))
+            return FAILURE_ERRNO(error, "cannot write %s", f->path.text);
         f->hash = sha256_start();
     }
     return remote_read(r, f->listed, 0, REMOTE_TO_END, append, f, error) &&
@@ -147,13 +147,13 @@ static bool download_file(remote *r, const listed_file *file, const char *folder
     disk_path whole = disk_join(folder, file->name, "");
     if (disk_file_size(whole.text) >= 0) return true;
     hashed_file f = {r, file, disk_join(folder, file->name, ".part"), .hash = sha256_start()};
-    f.fd = open(f.path.text, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    f.fd = platform_open(f.path.text, O_RDWR | O_CREAT | O_APPEND);
     if (f.fd < 0) return FAILURE_ERRNO(error, "cannot create %s", f.path.text);
-    struct stat status;
+    platform_status status;
     bool ok = complete(r, &f, error);
     // Renaming sets the change time, so the status is taken afterwards.
-    if (ok &&
-        (fsync(f.fd) != 0 || rename(f.path.text, whole.text) != 0 || fstat(f.fd, &status) != 0))
+    if (ok && !(platform_sync(f.fd) && platform_rename(f.path.text, whole.text) &&
+                platform_describe_open(f.fd, &status)))
         ok = FAILURE_ERRNO(error, "cannot write %s", whole.text);
     if (ok) mark_checked(folder, file->name, &status);
     close(f.fd);
@@ -166,8 +166,8 @@ static bool borrow_file(const remote *r, const listed_file *file, const char *fo
     disk_path copy, link = disk_join(folder, file->name, "");
     if (!(listed_has_sha256(file) || r->is_offline) || !foreign_find_copy(&r->foreign, file, &copy))
         return false;
-    char *target = realpath(copy.text, NULL);
-    bool ok = target && symlink(target, link.text) == 0 &&
+    char *target = platform_real_path(copy.text);
+    bool ok = target && platform_link_symbolic(target, link.text) &&
               download_verify(r, folder, file->name, &(infer_error){0});
     free(target);
     if (!ok) unlink(link.text);

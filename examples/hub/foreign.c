@@ -9,11 +9,10 @@
 #include "hub/foreign.h"
 
 #include "hub/settings.h"
+#include "platform/platform.h"
 
 #include <dirent.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { COMMIT_DIGITS = 40 };
 
@@ -43,11 +42,11 @@ static bool add_file(foreign_cache *cache, const char *path, const char *id, inf
 // Adds a file of the snapshot, or all that a folder holds. The path of the top folder is "".
 static bool add_entry(foreign_cache *cache, const char *path, infer_error *error) {
     disk_path place = foreign_locate(cache, path);
-    struct stat status;
-    if (lstat(place.text, &status) != 0) return true;
-    if (!S_ISDIR(status.st_mode)) {
+    platform_status status;
+    if (!platform_describe_link(place.text, &status)) return true;
+    if (status.kind != ENTRY_FOLDER) {
         disk_path target = {""};
-        bool is_link = readlink(place.text, target.text, sizeof target.text - 1) > 0;
+        bool is_link = platform_read_link(place.text, target.text, sizeof target.text);
         const char *slash = is_link ? strrchr(target.text, '/') : NULL;
         return add_file(cache, path, slash ? slash + 1 : "", error);
     }

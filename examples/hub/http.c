@@ -6,16 +6,9 @@
 #include "common/disk.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <signal.h>
-#include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-extern char **environ; // NOLINT(readability-redundant-declaration): only glibc declares it
 
 enum { MAX_REDIRECTS = 10, MAX_HEADER_BYTES = 1 << 18 };
 
@@ -63,77 +56,45 @@ static bool resolve(http_response *r, const char *base, const char *target, infe
 
 // ---- The curl process
 
-static bool open_pipe(int ends[2]) {
-    return pipe(ends) == 0 && fcntl(ends[0], F_SETFD, FD_CLOEXEC) == 0 &&
-           fcntl(ends[1], F_SETFD, FD_CLOEXEC) == 0;
-}
-
-// Returns 0 or an errno value.
-static int spawn_curl(pid_t *pid, const int streams[3]) {
-    static char *const arguments[] = {"curl", "--disable", "--config", "-", NULL};
-    posix_spawn_file_actions_t actions;
-    int fault = posix_spawn_file_actions_init(&actions);
-    if (fault) return fault;
-    for (int fd = 0; fd < 3 && !fault; fd++)
-        fault = posix_spawn_file_actions_adddup2(&actions, streams[fd], fd);
-    if (!fault) fault = posix_spawnp(pid, "curl", &actions, NULL, arguments, environ);
-    posix_spawn_file_actions_destroy(&actions);
-    return fault;
-}
-
 static bool refuse_missing_curl(infer_error *error) {
     return FAILURE(error, INFER_ERROR_SYSTEM, "downloads need curl, which is not on the PATH");
 }
 
 static bool start_curl(http_response *r, const buffer *options, infer_error *error) {
-    int in[2] = {-1, -1}, out[2] = {-1, -1}, errors[2] = {-1, -1};
-    // The options wait in the pipe before curl starts, so writing can neither block nor raise
-    // SIGPIPE.
-    bool ready = open_pipe(in) && open_pipe(out) && open_pipe(errors) &&
-                 fcntl(in[1], F_SETFL, O_NONBLOCK) == 0 &&
-                 write_fully(in[1], options->data, options->size) &&
-                 (r->body = fdopen(out[0], "rb")) != NULL;
-    int fault = ready ? spawn_curl(&r->curl, (int[]){in[0], out[1], errors[1]}) : errno;
-    r->curl_errors = errors[0];
-    int unneeded[] = {in[0], in[1], out[1], errors[1], r->body ? -1 : out[0]};
-    for (size_t i = 0; i < LENGTH_OF(unneeded); i++)
-        if (unneeded[i] >= 0) close(unneeded[i]);
-    if (ready && !fault) return true;
-    r->curl = 0;
-    errno = fault;
-    return fault == ENOENT ? refuse_missing_curl(error) : FAILURE_ERRNO(error, "cannot run curl");
-}
-
-static int wait_for_curl(http_response *r) {
-    int status = 0;
-    while (waitpid(r->curl, &status, 0) < 0 && errno == EINTR) continue;
-    r->curl = 0;
-    return status;
+    static char *const arguments[] = {"curl", "--disable", "--config", "-", NULL};
+    if (!platform_run(&r->curl, arguments, options->data, options->size))
+        return errno == ENOENT ? refuse_missing_curl(error)
+                               : FAILURE_ERRNO(error, "cannot run curl");
+    r->body = fdopen(r->curl.output, "rb");
+    if (r->body) return true;
+    failure_set_errno(error, "cannot run curl");
+    close(r->curl.output);
+    return false;
 }
 
 static void stop_curl(http_response *r) {
-    if (r->curl > 0) {
-        kill(r->curl, SIGKILL);
-        wait_for_curl(r);
+    if (r->curl.id) {
+        platform_kill(&r->curl);
+        platform_wait(&r->curl);
     }
     if (r->body) fclose(r->body);
-    if (r->curl_errors >= 0) close(r->curl_errors);
+    if (r->curl.errors >= 0) close(r->curl.errors);
     r->body = NULL;
-    r->curl_errors = -1;
+    r->curl.errors = -1;
 }
 
 bool http_finish(http_response *r, infer_error *error) {
     if (ferror(r->body)) return FAILURE_ERRNO(error, "cannot read from curl");
     buffer message = {0};
-    if (!buffer_read(&message, r->curl_errors, "curl", 1 << 16, NULL)) kill(r->curl, SIGKILL);
-    int status = wait_for_curl(r);
+    if (!buffer_read(&message, r->curl.errors, "curl", 1 << 16, NULL)) platform_kill(&r->curl);
+    int status = platform_wait(&r->curl);
     const char *cause = message.size ? message.data : "curl was stopped";
-    if (WIFEXITED(status) && WEXITSTATUS(status) == 127)
+    if (status == 127)
         refuse_missing_curl(error);
     else if (status != 0)
         failure_set(error, INFER_ERROR_NETWORK, "%s %.*s: %.*s",
                     r->status ? "lost the connection to" : "cannot reach",
-                    (int)origin_size(r->url.data), r->url.data, (int)strcspn(cause, "\n"), cause);
+                    (int)origin_size(r->url.data), r->url.data, (int)strcspn(cause, "\r\n"), cause);
     buffer_free(&message);
     return status == 0;
 }
@@ -201,7 +162,7 @@ static bool request(http_response *r, const http_site *site, const char *range,
 
 bool http_get(http_response *r, const http_site *site, const char *url, const char *range,
               infer_error *error) {
-    *r = (http_response){.curl_errors = -1};
+    *r = (http_response){.curl.errors = -1};
     if (site->token && !is_plain(site->token))
         return FAILURE(error, INFER_ERROR_ARGUMENT, "%s holds a line break, a space or a quote",
                        site->token_source);

@@ -3,9 +3,9 @@
 #define HTTP_H
 
 #include "common/util.h"
+#include "platform/platform.h"
 
 #include <stdio.h>
-#include <sys/types.h>
 
 typedef struct http_site {
     const char *url;   // http:// or https://
@@ -19,8 +19,7 @@ typedef struct http_response {
     buffer headers; // lines that end in NULs; those of redirects come first
     size_t last_headers;
     FILE *body;
-    pid_t curl;
-    int curl_errors;
+    platform_child curl; // `body` owns its output
 } http_response;
 
 // Follows redirects and reads the headers; any final status is a success. `url` may be a path on

@@ -11,15 +11,13 @@
 #include "hub/download.h"
 #include "hub/probe.h"
 #include "hub/settings.h"
+#include "platform/platform.h"
 
 #include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <sys/file.h>
-#include <unistd.h>
 
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-"
 #define FAVOURITE "Q4_K_M" // no file of a repository could be a better default
@@ -144,12 +142,12 @@ static verdict find_cached(fetch *f, infer_error *error) {
 static int lock_cache(const fetch *f, infer_error *error) {
     if (!disk_make_folders(f->folder.text, error)) return -1;
     disk_path path = disk_join(f->folder.text, ".lock", "");
-    int fd = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0) return fd;
+    int fd = platform_open(path.text, O_RDWR | O_CREAT);
+    if (fd >= 0 && platform_lock(fd, false)) return fd;
     if (fd >= 0 && errno == EWOULDBLOCK) {
         if (f->remote.progress)
             f->remote.progress(f->remote.user, "waiting for another download", 0, 1);
-        if (flock(fd, LOCK_EX) == 0) return fd;
+        if (platform_lock(fd, true)) return fd;
     }
     failure_set_errno(error, "cannot lock %s", path.text);
     if (fd >= 0) close(fd);
@@ -205,7 +203,7 @@ static void remove_folder(const char *folder) {
     DIR *entries = opendir(folder);
     if (!entries) return;
     for (struct dirent *entry; (entry = readdir(entries));)
-        unlinkat(dirfd(entries), entry->d_name, 0);
+        unlink(disk_join(folder, entry->d_name, "").text);
     closedir(entries);
     rmdir(folder);
 }
@@ -430,12 +428,14 @@ char *hub_fetch(const hub_request *request, infer_error *error) {
 
 bool hub_find_origin(const char *path, hub_name *origin) {
     *origin = (hub_name){""};
-    char *folder = realpath(path, NULL);
+    char *folder = platform_real_path(path);
     char *name = folder ? strrchr(folder, '/') : NULL;
     if (name && string_starts(name, "/converted-")) {
         *name = '\0';
         const char *slash = strrchr(folder, '/');
-        const char *owner = slash ? memrchr(folder, '/', (size_t)(slash - folder)) : NULL;
+        const char *owner = NULL; // the slash before that one
+        for (const char *c = folder; slash && c < slash; c++)
+            if (*c == '/') owner = c;
         bool is_cache = access(disk_join(folder, ".lock", "").text, F_OK) == 0;
         if (owner && is_cache) snprintf(origin->text, sizeof origin->text, "%s", owner + 1);
     }

@@ -2,6 +2,7 @@
 #include "hub/listing.h"
 
 #include "common/disk.h"
+#include "platform/platform.h"
 
 #include <ctype.h>
 #include <dirent.h>
@@ -20,7 +21,7 @@ void listed_set_id(listed_file *file, const char *id) {
 }
 
 static void flatten(char *path) {
-    for (char *slash = path; (slash = strchr(slash, '/'));) *slash = '-';
+    for (char *slash = path; (slash = strpbrk(slash, PLATFORM_SEPARATORS));) *slash = '-';
 }
 
 static bool is_safe(const char *path) {
@@ -158,8 +159,8 @@ static bool seems_auxiliary(const char *path) {
         if (strncasecmp(name, prefixes[i], size) == 0 || strncasecmp(path, prefixes[i], size) == 0)
             return true;
     }
-    return strcasestr(name, "mmproj") || strcasestr(name, "draft") ||
-           (!find_type(name) && strcasestr(name, "imatrix"));
+    return platform_contains(name, "mmproj") || platform_contains(name, "draft") ||
+           (!find_type(name) && platform_contains(name, "imatrix"));
 }
 
 // ---- Choosing

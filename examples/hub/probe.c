@@ -4,11 +4,10 @@
 
 #include "convert/metadata.h"
 #include "hub/layout.h"
+#include "platform/platform.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 enum { FIRST_READ_BYTES = 1 << 16, READ_GROWTH = 4 };
 
@@ -75,34 +74,27 @@ static verdict read_header(remote *r, const listed_file *file, buffer *start, la
 
 // ---- Stand-ins
 
-// Only the pages that are made writable count as memory in use.
-static bool make_writable(char *mapping, uint64_t at, uint64_t size) {
-    uint64_t before = at % (uint64_t)sysconf(_SC_PAGESIZE);
-    return mprotect(mapping + at - before, before + size, PROT_READ | PROT_WRITE) == 0;
-}
-
 static bool fill_stand_in(char *mapping, uint64_t file_size, const buffer *start, const layout *l) {
     const uint64_t *offsets = (const uint64_t *)l->vectors.data;
     for (size_t i = 0; i < l->vectors.size / sizeof *offsets; i++) {
         uint64_t at = l->data_start + offsets[i];
         if (at >= file_size) continue;
-        if (!make_writable(mapping, at, FILLER_BYTES)) return false;
+        if (!platform_make_writable(mapping + at, FILLER_BYTES)) return false;
         memset(mapping + at, FILLER, FILLER_BYTES);
     }
-    if (!make_writable(mapping, 0, start->size)) return false;
+    if (!platform_make_writable(mapping, start->size)) return false;
     if (start->size) memcpy(mapping, start->data, start->size);
     return true;
 }
 
 static void unmap_stand_in(infer_bytes stand_in) {
-    if (stand_in.data) munmap((void *)stand_in.data, stand_in.size + FILLER_BYTES);
+    if (stand_in.data) platform_unmap(stand_in.data, stand_in.size + FILLER_BYTES);
 }
 
 // Its data is NULL if the address space has no room for it.
 static infer_bytes map_stand_in(uint64_t file_size, const buffer *start, const layout *l) {
-    char *mapping =
-        mmap(NULL, file_size + FILLER_BYTES, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping == MAP_FAILED) return (infer_bytes){0};
+    char *mapping = platform_map_zeros(file_size + FILLER_BYTES);
+    if (!mapping) return (infer_bytes){0};
     infer_bytes stand_in = {mapping, file_size};
     if (fill_stand_in(mapping, file_size, start, l)) return stand_in;
     unmap_stand_in(stand_in);

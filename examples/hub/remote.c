@@ -3,6 +3,7 @@
 #include "hub/remote.h"
 
 #include "common/json.h"
+#include "platform/platform.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -58,8 +59,8 @@ typedef struct retry {
 static int64_t asked_seconds(const http_response *response) {
     const char *after = http_header(response, "Retry-After");
     const char *reset = strstr(http_header(response, "RateLimit"), ";t=");
-    struct tm date = {0};
-    if (strptime(after, "%a, %d %b %Y %H:%M:%S GMT", &date)) return timegm(&date) - time(NULL);
+    time_t date;
+    if (platform_parse_date(after, &date)) return date - time(NULL);
     if (*after) return strtoll(after, NULL, 10);
     return reset && response->status == 429 ? strtoll(reset + strlen(";t="), NULL, 10) : 0;
 }
@@ -189,7 +190,7 @@ static bool check_reply(const transfer *t, const http_response *response, infer_
     const char *hash = http_earliest_header(response, "X-Linked-ETag");
     bool fits = response->status == 206 ? string_starts(range, first) && string_ends(range, total)
                                         : !*length || strtoull(length, NULL, 10) == file->size;
-    return (fits && (!listed_has_sha256(file) || !*hash || strcasestr(hash, file->id))) ||
+    return (fits && (!listed_has_sha256(file) || !*hash || platform_contains(hash, file->id))) ||
            FAILURE(error, INFER_ERROR_FORMAT,
                    "%s is not the file that was listed; if it has just changed, try again",
                    file->path);

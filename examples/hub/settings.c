@@ -1,6 +1,8 @@
 // settings.c: reads the environment in the order that huggingface_hub and llama.cpp do.
 #include "hub/settings.h"
 
+#include "platform/platform.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -27,7 +29,7 @@ bool settings_say_offline(void) { return is_turned_on("HF_HUB_OFFLINE"); }
 // Sets `path` to the variable's value followed by `rest`, if it has one. A value from a service's
 // file may still start with "~/", which huggingface_hub expands.
 static bool find_under(disk_path *path, const char *variable, const char *rest) {
-    const char *value = setting(variable), *home = setting("HOME");
+    const char *value = setting(variable), *home = setting(PLATFORM_HOME);
     if (!value) return false;
     if (home && string_starts(value, "~/"))
         *path = disk_join(home, value + strlen("~/"), rest);
@@ -39,7 +41,7 @@ static bool find_under(disk_path *path, const char *variable, const char *rest) 
 static bool find_in_hf_home(disk_path *path, const char *name) {
     disk_path home;
     if (!find_under(&home, "HF_HOME", "") && !find_under(&home, "XDG_CACHE_HOME", "/huggingface") &&
-        !find_under(&home, "HOME", "/.cache/huggingface"))
+        !find_under(&home, PLATFORM_HOME, "/.cache/huggingface"))
         return false;
     *path = disk_join(home.text, name, "");
     return true;
@@ -53,7 +55,7 @@ bool settings_hub_cache(disk_path *folder) {
 bool settings_llama_cache(disk_path *folder) {
     return find_under(folder, "LLAMA_CACHE", "") ||
            find_under(folder, "XDG_CACHE_HOME", "/llama.cpp") ||
-           find_under(folder, "HOME", "/.cache/llama.cpp");
+           find_under(folder, PLATFORM_CACHE, "/" PLATFORM_CACHE_FOLDER "llama.cpp");
 }
 
 // ---- The site

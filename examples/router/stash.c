@@ -45,8 +45,7 @@ static void remove_abandoned(const char *parent) {
 }
 
 bool stash_open(stash *s, infer_error *error) {
-    const char *parent = getenv("TMPDIR");
-    if (!parent || !*parent) parent = "/var/tmp";
+    const char *parent = disk_temporary_folder();
     remove_abandoned(parent);
     *s = (stash){.lock = -1, .root = disk_join(parent, STASH_PREFIX, "XXXXXX")};
     if (!mkdtemp(s->root.text)) return FAILURE_ERRNO(error, "cannot create a folder in %s", parent);

@@ -2,14 +2,13 @@
 #include "server/answer.h"
 
 #include "common/text.h"
+#include "platform/platform.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <time.h>
-#include <unistd.h>
 
 // ---- Parts
 
@@ -67,7 +66,7 @@ typedef struct follower {
 
 static void take_news(follower *f) {
     answer *a = f->answer;
-    eventfd_read(f->job.news, &(eventfd_t){0});
+    platform_clear_event(f->job.news);
     scheduler_report(a->service->scheduler, &f->job, &a->report);
     bool shows_progress = a->request->is_streamed && a->request->wants_progress;
     if (shows_progress && a->report.is_prepared && a->report.n_read != f->n_read_shown) {
@@ -134,7 +133,7 @@ static bool make_job(follower *f, const token_prompt *p, infer_error *error) {
     *j = (job){p->tokens, .n_marks = p->n_marks, .sampling = f->turn.sampling,
                .n_max = f->turn.n_max, .logprobs = f->answer->logprobs};
     memcpy(j->marks, p->marks, sizeof p->marks);
-    j->news = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    j->news = platform_open_event();
     if (j->news < 0) return FAILURE_ERRNO(error, "cannot wait for the reply");
     j->tokens = malloc(((size_t)j->n_max + 1) * sizeof(infer_token));
     return j->tokens || FAILURE_MEMORY(error);
@@ -175,7 +174,7 @@ bool answer_give(answer *a, connection *c, double keep_alive, allowance *memory,
     follower f = {a, .job.news = -1, .n_read_shown = -1};
     bool ok = turn_open(&f.turn, &options, error) && make_job(&f, a->prompt, error) &&
               run_job(&f, c, keep_alive, error);
-    if (f.job.news >= 0) close(f.job.news);
+    if (f.job.news >= 0) platform_close_socket(f.job.news);
     free(f.job.tokens);
     turn_close(&f.turn);
     free_parts(a);

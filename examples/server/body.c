@@ -2,7 +2,7 @@
 // it, and parsing the JSON that its strings hold.
 #include "server/body.h"
 
-#include <poll.h>
+#include "platform/platform.h"
 
 enum {
     LEAST_SHARE = 16 << 10,
@@ -28,7 +28,7 @@ static bool set_share(allowance *a, size_t *share, size_t bytes, refusal *refuse
     size_t wanted = LEAST_SHARE + bytes, more = wanted - *share; // wraps if it is less
     for (int n_waits = 0; !allowance_try(a, more); n_waits++) {
         if (n_waits == 200) return refuse_busy(refused);
-        poll(NULL, 0, 5);
+        platform_sleep(5);
     }
     *share = wanted;
     return true;

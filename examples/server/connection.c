@@ -1,22 +1,21 @@
 // connection.c: reads and writes a socket within the timeout, and frames responses.
 #include "server/connection.h"
 
+#include "platform/platform.h"
+
 #include <errno.h>
 #include <math.h>
-#include <netdb.h>
-#include <poll.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
 
 static const char RESPONSE_START[] = "HTTP/1.1 ";
 
 static int milliseconds(double seconds) { return (int)ceil(fmin(fmax(seconds, 0), 3600) * 1000); }
 
-static bool wait_until(const connection *c, short event, double deadline) {
+static bool wait_until(const connection *c, bool is_for_sending, double deadline) {
     while (seconds_now() < deadline)
-        if (poll(&(struct pollfd){c->socket, event, 0}, 1, milliseconds(deadline - seconds_now())) >
-            0)
+        if (platform_await_socket(c->socket, is_for_sending,
+                                  milliseconds(deadline - seconds_now())))
             return true;
     return false;
 }
@@ -25,8 +24,8 @@ static bool wait_until(const connection *c, short event, double deadline) {
 
 static ssize_t receive(void *user, char *bytes, size_t room) {
     connection *c = user;
-    while (wait_until(c, POLLIN, c->deadline)) {
-        ssize_t size = recv(c->socket, bytes, room, 0);
+    while (wait_until(c, false, c->deadline)) {
+        ssize_t size = platform_receive(c->socket, bytes, room);
         if (size >= 0) return size;
         if (errno != EAGAIN && errno != EINTR) return 0;
     }
@@ -39,7 +38,7 @@ void connection_open(connection *c, int socket, double timeout) {
 
 // Closing a socket with unread bytes resets it, and the client might never see why it was refused.
 static void drain(connection *c) {
-    shutdown(c->socket, SHUT_WR);
+    platform_shut_down(c->socket, false);
     c->deadline = seconds_now() + fmin(c->timeout, 5);
     while (receive(c, c->reader.bytes, sizeof c->reader.bytes) > 0) {
     }
@@ -64,9 +63,9 @@ bool connection_read_head(connection *c, refusal *refused) {
 void connection_send(connection *c, const char *bytes, size_t size) {
     double deadline = seconds_now() + c->timeout;
     while (size && !c->is_lost) {
-        ssize_t sent = send(c->socket, bytes, size, MSG_NOSIGNAL);
+        ssize_t sent = platform_send(c->socket, bytes, size);
         if (sent < 0) {
-            c->is_lost = (errno != EAGAIN && errno != EINTR) || !wait_until(c, POLLOUT, deadline);
+            c->is_lost = (errno != EAGAIN && errno != EINTR) || !wait_until(c, true, deadline);
         } else {
             bytes += sent;
             size -= (size_t)sent;
@@ -96,12 +95,12 @@ static void probe(connection *c) {
     }
 }
 
-void connection_watch(connection *c, int fd, double seconds) {
-    // A reset is reported whatever is asked for.
-    struct pollfd watched[] = {{c->socket, c->is_half_closed ? 0 : POLLRDHUP, 0}, {fd, POLLIN, 0}};
-    poll(watched, 2, milliseconds(c->is_half_closed ? fmin(seconds, 1) : seconds));
-    c->is_lost |= (watched[0].revents & (POLLERR | POLLHUP)) != 0;
-    c->is_half_closed |= watched[0].revents != 0;
+void connection_watch(connection *c, int event, double seconds) {
+    const peer_state known = c->is_half_closed ? PEER_HALF_CLOSED : PEER_PRESENT;
+    const int patience = milliseconds(c->is_half_closed ? fmin(seconds, 1) : seconds);
+    const peer_state found = platform_watch_peer(c->socket, known, event, patience);
+    c->is_lost |= found == PEER_GONE;
+    c->is_half_closed = found != PEER_PRESENT;
     if (c->is_half_closed) probe(c);
 }
 
@@ -192,12 +191,8 @@ void connection_end_events(connection *c) { send_chunk(c, &(buffer){0}); }
 // ---- Addresses
 
 socket_address socket_own_address(int socket) {
-    struct sockaddr_storage bound = {0};
-    socklen_t size = sizeof bound;
-    char host[80] = "", port[8] = "";
-    getsockname(socket, (struct sockaddr *)&bound, &size);
-    getnameinfo((struct sockaddr *)&bound, size, host, sizeof host, port, sizeof port,
-                NI_NUMERICHOST | NI_NUMERICSERV);
+    const platform_address bound = platform_own_address(socket);
+    const char *host = bound.host, *port = bound.port;
     socket_address own = {.is_loopback = string_starts(host, "127.") || strcmp(host, "::1") == 0};
     snprintf(own.text, sizeof own.text, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
     return own;

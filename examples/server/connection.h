@@ -39,9 +39,9 @@ void connection_begin_events(connection *c);
 void connection_send_events(connection *c, buffer *events);
 void connection_end_events(connection *c);
 
-// Waits until `fd` can be read, the client has left, which sets is_lost, or the time has passed. It
+// Waits until the event is set, the client has left, which sets is_lost, or the time has passed. It
 // may return sooner.
-void connection_watch(connection *c, int fd, double seconds);
+void connection_watch(connection *c, int event, double seconds);
 
 // This end of a socket, in numbers. For a connection, it is the address that the client reached.
 typedef struct socket_address {

@@ -5,6 +5,7 @@
 #include "server/dates.h"
 
 #include "common/disk.h"
+#include "platform/platform.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -150,9 +151,7 @@ static uint64_t hash_message(uint64_t hash, const json *message, request_keys *k
 
 moment moment_now(void) {
     time_t now = time(NULL);
-    struct tm local = {0};
-    localtime_r(&now, &local);
-    return (moment){now, local.tm_gmtoff};
+    return (moment){now, platform_utc_offset(now)};
 }
 
 static void list_keys(request_keys *keys, const json *messages) {
@@ -214,6 +213,6 @@ struct tm dates_find(dates *d, const json *messages, moment now) {
     pthread_mutex_unlock(&d->lock);
     buffer_free(&keys.turns);
     struct tm local = {0};
-    gmtime_r(&(time_t){(time_t)(began.time + began.offset)}, &local);
+    platform_split_time((time_t)(began.time + began.offset), &local);
     return local;
 }

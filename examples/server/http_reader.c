@@ -1,6 +1,8 @@
 // http_reader.c: the request line, the headers and the body, each within its limit.
 #include "server/http_reader.h"
 
+#include "platform/platform.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -90,7 +92,7 @@ static bool parse_header(http_head *h, char *name, bool *is_framed, refusal *ref
     if (!strcasecmp(name, "Origin")) h->origin = text;
     if (!strcasecmp(name, "Access-Control-Request-Headers")) h->wanted_headers = text;
     if (!strcasecmp(name, "Expect")) h->expects_continue = !strcasecmp(text, "100-continue");
-    if (!strcasecmp(name, "Connection") && strcasestr(text, "close")) h->is_last = true;
+    if (!strcasecmp(name, "Connection") && platform_contains(text, "close")) h->is_last = true;
     if (!strcasecmp(name, "Content-Encoding") && strcasecmp(text, "identity") != 0)
         return REFUSE(refused, 415, "Content-Encoding is not supported; send the body as it is");
 

@@ -3,13 +3,9 @@
 
 #include "chat/grammar/grammar.h"
 #include "chat/prompt/history.h"
-#include "common/disk.h"
+#include "platform/platform.h"
 #include "server/http_reader.h"
 #include "server/service.h"
-
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 enum {
     LEAST_BODY = 128 << 10,
@@ -44,26 +40,16 @@ static server_limits limits_for_body(size_t body_bytes, uint64_t fixed_bytes) {
     return l;
 }
 
-// What the process has so far, of which a Vulkan driver's libraries can be 50 MiB. It is 0 without
-// /proc.
-static uint64_t resident_bytes(void) {
-    buffer sizes = {0};
-    bool ok = buffer_read_file(&sizes, "/proc/self/statm", 1024, NULL);
-    const char *resident = ok ? strchr(sizes.data, ' ') : NULL;
-    uint64_t n_pages = resident ? strtoull(resident, NULL, 10) : 0;
-    buffer_free(&sizes);
-    return n_pages * (uint64_t)sysconf(_SC_PAGESIZE);
-}
-
 // A job that runs has a sampler, a grammar at work, and its reply as tokens and as text. The
-// scheduler has one copy of the logits.
+// scheduler has one copy of the logits. Of what the process has so far, a Vulkan driver's libraries
+// can be 50 MiB.
 static bool measure_fixed(uint64_t *bytes, const infer_model *model, int n_ctx,
                           infer_error *error) {
     const infer_model_info *info = infer_model_describe(model);
     grammar_vocabulary *vocabulary = grammar_vocabulary_new(model, NULL, error);
     if (!vocabulary) return false;
     uint64_t job = GRAMMAR_BYTES + 72 * (uint64_t)n_ctx + 16 * (uint64_t)info->n_vocab;
-    *bytes = resident_bytes() + PROGRAM_BYTES + grammar_vocabulary_bytes(vocabulary) +
+    *bytes = platform_resident_bytes() + PROGRAM_BYTES + grammar_vocabulary_bytes(vocabulary) +
              (uint64_t)info->n_sessions * job + sizeof(float) * (uint64_t)info->n_vocab;
     grammar_vocabulary_free(vocabulary);
     return true;

@@ -3,6 +3,7 @@
 #include "server/scheduler.h"
 
 #include "common/util.h"
+#include "platform/platform.h"
 #include "server/logprobs.h"
 
 #include <limits.h>
@@ -11,7 +12,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
 #include <time.h>
 
 enum {
@@ -203,7 +203,7 @@ static void publish(scheduler *s, slot *at) {
     show_work(s, at);
     at->status.is_busy = !has_ended;
     at->job->report = at->report;
-    eventfd_write(at->job->news, 1);
+    platform_set_event(at->job->news);
     if (has_ended) {
         at->job = NULL;
         s->n_jobs--;
@@ -475,7 +475,7 @@ bool scheduler_run(scheduler *s, infer_error *error) {
     pthread_mutex_lock(&s->lock);
     for (job *j = s->queue; j; j = j->next) {
         j->report = (job_report){JOB_FAILED, .error = stopping};
-        eventfd_write(j->news, 1);
+        platform_set_event(j->news);
     }
     s->queue = NULL;
     pthread_mutex_unlock(&s->lock);

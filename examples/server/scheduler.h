@@ -32,7 +32,7 @@ typedef struct job {
     infer_sampler_options sampling;
     int n_max;                 // tokens to generate; with 0, the prompt is only read
     infer_token *tokens;       // room for them; those that a report counts may be read
-    int news;                  // an eventfd, which is written to when the report changes
+    int news;                  // an event, which is set when the report changes
     struct logprobs *logprobs; // gets a row for each token; may be NULL
 
     job_report report; // these are the scheduler's

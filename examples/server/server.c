@@ -2,19 +2,14 @@
 #include "server/server.h"
 
 #include "chat/grammar/grammar.h"
+#include "platform/platform.h"
 #include "server/routes.h"
 #include "server/scheduler.h"
 
-#include <arpa/inet.h>
 #include <errno.h>
-#include <fcntl.h>
-#include <netinet/tcp.h>
-#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
 enum {
     SAVE_AFTER_SECONDS = 60,
@@ -36,7 +31,7 @@ struct server {
     service service;
     grammar_vocabulary *vocabulary;
     int listener;
-    int wake; // an eventfd for the accepting thread
+    int wake; // an event for the accepting thread
     atomic_bool is_stopping;
     pthread_t acceptor;
     bool is_accepting;
@@ -56,22 +51,20 @@ static void *serve_client(void *user) {
         c->last_active = seconds_now();
     }
     c->has_ended = true;
-    eventfd_write(c->server->wake, 1);
+    platform_set_event(c->server->wake);
     return NULL;
 }
 
 static void close_client(client *c) {
-    if (!c->has_ended) shutdown(c->socket, SHUT_RDWR);
+    if (!c->has_ended) platform_shut_down(c->socket, true);
     pthread_join(c->thread, NULL);
-    close(c->socket);
+    platform_close_socket(c->socket);
     c->server = NULL;
 }
 
-// How many of `wanted` clients the limit on open files allows. Each has a socket and an eventfd.
+// How many of `wanted` clients the limit on open files allows. Each has a socket and an event.
 static int count_affordable(int wanted) {
-    int n_free = 0, n_needed = SPARE_DESCRIPTORS + 2 * wanted;
-    long limit = sysconf(_SC_OPEN_MAX);
-    for (int fd = 0; fd < limit && n_free < n_needed; fd++) n_free += fcntl(fd, F_GETFD) < 0;
+    const int n_free = platform_count_free_descriptors(SPARE_DESCRIPTORS + 2 * wanted);
     int n_clients = (n_free - SPARE_DESCRIPTORS) / 2;
     return n_clients > 2 ? n_clients : 2; // one for a request, and one for /health
 }
@@ -93,20 +86,19 @@ static client *find_room(server *s) {
 
 static void accept_client(server *s) {
     const server_options *options = &s->router.options;
-    int socket = options->accept ? options->accept(s->listener)
-                                 : accept4(s->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int socket = options->accept ? options->accept(s->listener) : platform_accept(s->listener);
     if (socket < 0) {
-        if (errno == EMFILE || errno == ENFILE) poll(NULL, 0, 100); // it would fail again at once
+        if (errno == EMFILE || errno == ENFILE) platform_sleep(100); // it would fail again at once
         return;
     }
-    setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    platform_send_at_once(socket);
     client *c = find_room(s);
     *c = (client){.server = s, .socket = socket, .last_active = seconds_now()};
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_SIZE);
     if (pthread_create(&c->thread, &attributes, serve_client, c) != 0) {
-        close(socket);
+        platform_close_socket(socket);
         c->server = NULL;
     }
     pthread_attr_destroy(&attributes);
@@ -115,12 +107,11 @@ static void accept_client(server *s) {
 static void *accept_clients(void *user) {
     server *s = user;
     while (!s->is_stopping) {
-        struct pollfd watched[] = {{s->listener, POLLIN, 0}, {s->wake, POLLIN, 0}};
-        poll(watched, 2, -1);
-        eventfd_read(s->wake, &(eventfd_t){0});
+        const bool has_client = platform_await_client(s->listener, s->wake);
+        platform_clear_event(s->wake);
         for (client *c = s->clients; c < s->clients + s->n_clients; c++)
             if (c->server && c->has_ended) close_client(c);
-        if (watched[0].revents) accept_client(s);
+        if (has_client) accept_client(s);
     }
     const service *offered = s->router.service;
     if (offered) scheduler_stop(offered->scheduler);
@@ -131,7 +122,7 @@ static void *accept_clients(void *user) {
 static void close_clients(server *s) {
     double deadline = seconds_now() + 2;
     for (client *c = s->clients; c < s->clients + s->n_clients; c++) {
-        while (c->server && c->is_working && seconds_now() < deadline) poll(NULL, 0, 5);
+        while (c->server && c->is_working && seconds_now() < deadline) platform_sleep(5);
         if (c->server) close_client(c);
     }
 }
@@ -140,23 +131,14 @@ static void close_clients(server *s) {
 
 // It takes numbers only, since a static binary may have no resolver.
 static bool listen_on(server *s, const char *host, int port, infer_error *error) {
-    struct sockaddr_in four = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
-    struct sockaddr_in6 six = {.sin6_family = AF_INET6, .sin6_port = htons((uint16_t)port)};
-    char bare[INET6_ADDRSTRLEN];
+    char bare[64];
     const char *start = strcmp(host, "localhost") == 0 ? "127.0.0.1" : host + (*host == '[');
     snprintf(bare, sizeof bare, "%.*s", (int)strcspn(start, "]"), start);
-    bool is_four = inet_pton(AF_INET, bare, &four.sin_addr) == 1;
-    if (!is_four && inet_pton(AF_INET6, bare, &six.sin6_addr) != 1)
+    if (!platform_is_address(bare))
         return FAILURE(error, INFER_ERROR_ARGUMENT,
                        "--host takes an address such as 127.0.0.1, 0.0.0.0 or ::, not '%s'", host);
-    s->listener =
-        socket(is_four ? AF_INET : AF_INET6, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (s->listener < 0 ||
-        setsockopt(s->listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
-        (is_four ? bind(s->listener, (struct sockaddr *)&four, sizeof four)
-                 : bind(s->listener, (struct sockaddr *)&six, sizeof six)) != 0 ||
-        listen(s->listener, LIMITS_MAX_CLIENTS) != 0)
-        return FAILURE_ERRNO(error, "cannot listen on %s, port %d", host, port);
+    s->listener = platform_listen(bare, port, LIMITS_MAX_CLIENTS);
+    if (s->listener < 0) return FAILURE_ERRNO(error, "cannot listen on %s, port %d", host, port);
     s->address = socket_own_address(s->listener);
     return true;
 }
@@ -173,7 +155,7 @@ server *server_new(const server_options *options, infer_error *error) {
     s->listener = options->accept ? options->listener : -1;
     s->n_clients =
         count_affordable(options->front ? options->front->n_clients : LIMITS_LEAST_CLIENTS);
-    s->wake = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    s->wake = platform_open_event();
     s->is_accepting = (s->wake >= 0 || FAILURE_ERRNO(error, "cannot start the server")) &&
                       (options->accept || listen_on(s, options->host, options->port, error)) &&
                       (pthread_create(&s->acceptor, NULL, accept_clients, s) == 0 ||
@@ -224,7 +206,7 @@ bool server_run(server *s, infer_error *error) {
 
 void server_stop(server *s) {
     s->is_stopping = true;
-    eventfd_write(s->wake, 1);
+    platform_set_event(s->wake);
 }
 
 void server_free(server *s) {
@@ -233,9 +215,9 @@ void server_free(server *s) {
         server_stop(s);
         pthread_join(s->acceptor, NULL);
     }
-    if (s->listener >= 0) close(s->listener);
+    if (s->listener >= 0) platform_close_socket(s->listener);
     close_clients(s);
-    if (s->wake >= 0) close(s->wake);
+    if (s->wake >= 0) platform_close_socket(s->wake);
     scheduler_free(s->service.scheduler);
     grammar_vocabulary_free(s->vocabulary);
     dates_close(s->service.dates);

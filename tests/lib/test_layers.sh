@@ -40,18 +40,19 @@ $LAYERS
 EOF
 
 check examples includes_only examples infer.h infer_chat.h
-layer examples/common
+layer examples/platform
+layer examples/common platform
 part() { check "$1" includes_only "$@" "${1#examples/}" common infer.h; }
 part examples/chat/jinja
 part examples/chat/reply
 part examples/chat/grammar chat/reply
 part examples/chat/prompt chat/jinja chat/reply chat/grammar
 layer examples/chat common infer_chat.h
-layer examples/convert common
-layer examples/hub common convert
-layer examples/server common chat
-layer examples/router common server
-layer examples/cli common chat convert hub server router
+layer examples/convert platform common
+layer examples/hub platform common convert
+layer examples/server platform common chat
+layer examples/router platform common server
+layer examples/cli platform common chat convert hub server router
 
 lists_every_folder() {
     echo "$LAYERS" | cut -d ' ' -f 1 | sort >"$TMP/listed" && ls src | sort | diff - "$TMP/listed"
