@@ -2475,6 +2475,7 @@ enum {
     GGUF_TYPE_F32 = 6,
     GGUF_TYPE_STRING = 8,
     GGUF_TYPE_ARRAY = 9,
+    GGUF_TYPE_I64 = 11,
     GGUF_TYPE_F64 = 12
 };
 
@@ -2501,6 +2502,7 @@ typedef struct gguf {
     gguf_value *values; // of the first part
     gguf_tensor *tensors;
     int n_files, n_values, n_tensors;
+    uint64_t replaced_bytes; // of the tensors that gguf_replace has put out of use
 
     // For tensors that are not in a local file. If set, call it before reading a tensor, whose
     // bytes stay readable until the next call.
@@ -2527,6 +2529,17 @@ typedef struct gguf_source {
 // The tables live in the arena. Call gguf_close before freeing it, after a failure too.
 // Messages name the file.
 INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err);
+
+// Adds one more file, whose tensors take the place of those of the same names. Call it at most
+// once.
+INFER_PRIVATE bool gguf_replace(gguf *g, const char *path, arena *a, infer_error *err);
+
+// The size of the files, without the tensors that were replaced.
+INFER_PRIVATE uint64_t gguf_bytes(const gguf *g);
+
+// Replaces or adds metadata. What it needs of the overrides is copied.
+INFER_PRIVATE bool gguf_override(gguf *g, const infer_override *overrides, int count, arena *a,
+                                 infer_error *err);
 
 // Maps the files into memory.
 INFER_PRIVATE bool gguf_map(gguf *g, infer_error *err);
@@ -6286,6 +6299,52 @@ bool gguf_sort_tensors(gguf *g, infer_error *err) {
     return gguf_sort(g->tensors, g->n_tensors, sizeof *g->tensors, err);
 }
 
+// ==== src/model/gguf_overrides.c
+// gguf_overrides.c: puts the caller's values in place of a file's metadata, or beside it.
+// Everything else reads the table afterwards, so workers and stored state see the overrides too.
+
+// Encodes a value as a file would hold it. A whole number becomes an integer, which serves
+// wherever a number or a boolean is read.
+static bool gguf_encode_override(gguf_value *v, const infer_override *o, arena *a,
+                                 infer_error *err) {
+    const size_t key_size = strlen(o->key);
+    const uint64_t length = o->string ? strlen(o->string) : 0;
+    uint8_t *bytes = arena_alloc(a, sizeof length + length + 1 + key_size, 1, err);
+    if (!bytes) return false;
+    char *key = (char *)bytes + sizeof length + length + 1;
+    memcpy(key, o->key, key_size);
+    *v = (gguf_value){.name = {key, key_size},
+                      .type = GGUF_TYPE_F64,
+                      .count = 1,
+                      .items = {.data = bytes, .size = sizeof length + length}};
+    if (o->string) {
+        v->type = GGUF_TYPE_STRING;
+        memcpy(bytes, &length, sizeof length);
+        memcpy(bytes + sizeof length, o->string, length);
+    } else if (o->number == floor(o->number) && fabs(o->number) < 0x1p63) {
+        v->type = GGUF_TYPE_I64;
+        memcpy(bytes, &(int64_t){(int64_t)o->number}, sizeof(int64_t));
+    } else {
+        memcpy(bytes, &o->number, sizeof o->number);
+    }
+    return true;
+}
+
+bool gguf_override(gguf *g, const infer_override *overrides, int count, arena *a,
+                   infer_error *err) {
+    if (count == 0) return true;
+    gguf_value *values = arena_alloc(a, (size_t)g->n_values + (size_t)count, sizeof *values, err);
+    if (!values || !argument_is_given(overrides, "overrides", err)) return false;
+    g->values = memcpy(values, g->values, (size_t)g->n_values * sizeof *values);
+    for (const infer_override *o = overrides; o < overrides + count; o++) {
+        if (!argument_is_given(o->key, "an override's key", err)) return false;
+        const gguf_value *old = gguf_find(g, o->key);
+        gguf_value *v = &values[old ? old - values : g->n_values++];
+        if (!gguf_encode_override(v, o, a, err) || !gguf_sort_values(g, err)) return false;
+    }
+    return true;
+}
+
 // ==== src/model/gguf_parts.c
 // gguf_parts.c: finds the parts of a split model, checks that they belong together and joins them.
 // A model in one file is the case of one part.
@@ -6388,7 +6447,7 @@ static bool parts_join(gguf *g, const gguf_source *source, arena *a, const file 
     if (!parts_check_source(source, count, err) ||
         !gguf_get_int(g, "split.tensors.count", g->n_tensors, 1 << 16, &n_total, err))
         return false;
-    file *files = arena_alloc(a, (size_t)count, sizeof *files, err);
+    file *files = arena_alloc(a, (size_t)count + 1, sizeof *files, err); // one for gguf_replace
     gguf_tensor *tensors = arena_alloc(a, (size_t)n_total, sizeof *tensors, err);
     if (!files || !tensors) return false;
     files[0] = g->files[0];
@@ -6422,6 +6481,34 @@ bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err) {
         return true;
     if (culprit->name) error_prefix(err, culprit->name);
     return false;
+}
+
+static bool parts_replace_tensor(gguf *g, const gguf_tensor *t, infer_error *err) {
+    char name[256];
+    snprintf(name, sizeof name, "%.*s", (int)t->name.size, t->name.data);
+    const gguf_tensor *old = gguf_find_tensor(g, name);
+    if (!old || !text_equal(old->name, t->name) || memcmp(old->dims, t->dims, sizeof t->dims) != 0)
+        return FAIL(err, INFER_ERROR_FORMAT, "the model has no tensor %s of this shape", name);
+    g->replaced_bytes += old->size;
+    g->tensors[old - g->tensors] = *t;
+    return true;
+}
+
+bool gguf_replace(gguf *g, const char *path, arena *a, infer_error *err) {
+    file *f = &g->files[g->n_files++];
+    gguf other = {0};
+    bool ok = parts_open(f, &(gguf_source){.path = path}, 0, 1, a, err) &&
+              gguf_read_header(&other, f, false, a, err) && gguf_sort_tensors(&other, err);
+    for (int i = 0; ok && i < other.n_tensors; i++)
+        ok = parts_replace_tensor(g, &other.tensors[i], err);
+    if (!ok) error_prefix(err, path);
+    return ok;
+}
+
+uint64_t gguf_bytes(const gguf *g) {
+    uint64_t bytes = 0;
+    for (int i = 0; i < g->n_files; i++) bytes += g->files[i].size;
+    return bytes - min_u64(g->replaced_bytes, bytes);
 }
 
 bool gguf_map(gguf *g, infer_error *err) {
@@ -6840,7 +6927,7 @@ bool network_describe(const network *net, infer_model_info *info, infer_block_in
         all[w->block].weight_bytes += w->role == WEIGHT_ON_DISK ? 0 : weight_bytes(w);
         info->n_parameters += (uint64_t)w->n_in * (uint64_t)w->n_out * (uint64_t)w->n_experts;
     }
-    for (int i = 0; i < net->gguf->n_files; i++) info->file_bytes += net->gguf->files[i].size;
+    info->file_bytes = gguf_bytes(net->gguf);
     *blocks = all;
     info->blocks = list;
     info->n_blocks = net->n_blocks;
@@ -31705,13 +31792,18 @@ void connection_free(worker_connection *conn) {
 // ==== src/cluster/worker_load.c
 // worker_load.c: a worker learns of a model, offers what it has, and loads the part it is given.
 
+// Only the tensors come from the worker's own file. The metadata stays the coordinator's, which may
+// have overrides.
 static bool connection_open_own_copy(worker_connection *conn, uint64_t fingerprint,
                                      infer_error *err) {
-    manifest own;
+    const gguf sent = conn->gguf;
     if (!gguf_open(&conn->gguf, &(gguf_source){.path = conn->options->model_path}, &conn->arena,
-                   err) ||
-        !manifest_make(&own, &conn->gguf, &conn->arena, err))
+                   err))
         return false;
+    conn->gguf.values = sent.values;
+    conn->gguf.n_values = sent.n_values;
+    manifest own;
+    if (!manifest_make(&own, &conn->gguf, &conn->arena, err)) return false;
     if (own.fingerprint != fingerprint)
         return FAIL(err, INFER_ERROR_FORMAT,
                     "its model file has other weights or shapes than the first machine's; copy the "
@@ -31740,12 +31832,11 @@ bool connection_offer(worker_connection *conn, frame f, infer_error *err) {
                                         .log = conn->log,
                                         .scratch = conn->scratch,
                                         .memory = {.allocator = conn->arena.allocator}};
+    if (!gguf_adopt_header(&conn->gguf, header, size, false, &conn->arena, err)) return false;
     if (o->model_path) {
         if (!connection_open_own_copy(conn, model.fingerprint, err)) return false;
     } else {
-        if (!gguf_adopt_header(&conn->gguf, header, size, false, &conn->arena, err) ||
-            !gguf_sort_tensors(&conn->gguf, err))
-            return false;
+        if (!gguf_sort_tensors(&conn->gguf, err)) return false;
         weight_fetch_attach(&conn->weight_fetch, &conn->gguf);
     }
     const char *const cache_types[2] = {0}; // they come only with LOAD
@@ -35339,7 +35430,7 @@ static bool load_check_options(const infer_model_options *o, infer_error *err) {
     } ranges[] = {
         {"n_ctx", o->n_ctx, MAX_CONTEXT},         {"n_sessions", o->n_sessions, INT_MAX},
         {"n_batch", o->n_batch, INT_MAX},         {"scope", (int)o->scope, INFER_LOAD_VOCABULARY},
-        {"n_draft", o->n_draft, INFER_MAX_DRAFT},
+        {"n_draft", o->n_draft, INFER_MAX_DRAFT}, {"n_overrides", o->n_overrides, 1024},
     };
     for (int i = 0; i < COUNT_OF(ranges); i++)
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
@@ -35480,7 +35571,12 @@ static bool load_weights(infer_model *m, infer_error *err) {
 
 static bool load_all(infer_model *m, const gguf_source *source, infer_error *err) {
     const infer_model_options *o = &m->options;
-    if (!gguf_open(&m->gguf, source, &m->arena, err)) return false;
+    if (!gguf_open(&m->gguf, source, &m->arena, err) ||
+        !gguf_override(&m->gguf, o->overrides, o->n_overrides, &m->arena, err))
+        return false;
+    if (o->replacement_path && !source->metadata_only &&
+        !gguf_replace(&m->gguf, o->replacement_path, &m->arena, err))
+        return false;
     if (!load_header(m, err)) {
         error_prefix(err, m->gguf.files[0].name);
         return false;
@@ -35551,6 +35647,16 @@ void infer_model_free(infer_model *model) {
 
 const infer_model_info *infer_model_describe(const infer_model *model) {
     return model ? &model->info : NULL;
+}
+
+uint64_t infer_dequantize(uint32_t type, const void *blocks, uint64_t n, float *values) {
+    const format *f = format_find(type);
+    if (!f || n % (uint64_t)f->block_weights || (values && !blocks)) return 0;
+    const uint64_t n_blocks = n / (uint64_t)f->block_weights;
+    const uint64_t block_bytes = (uint64_t)f->block_bytes;
+    for (uint64_t i = 0; values && i < n_blocks; i++, values += f->block_weights)
+        format_to_floats(f, (const uint8_t *)blocks + i * block_bytes, values, f->block_weights);
+    return n_blocks * block_bytes;
 }
 
 static bool model_check_loaded(const infer_model *m, infer_error *err) {
@@ -35646,7 +35752,7 @@ static bool nodes_configure_own(infer_model *m, infer_error *err) {
     const cpu_options for_cpu = {o->isa, o->n_threads, o->n_threads_batch, o->numa};
     gpu_options for_gpu = {o->device, o->n_gpu_layers, o->n_cpu_moe, o->gpu_memory_limit,
                            .verdict_folder = o->gpu_verdict_folder};
-    for (int i = 0; i < m->gguf.n_files; i++) for_gpu.model_bytes += m->gguf.files[i].size;
+    for_gpu.model_bytes = gguf_bytes(&m->gguf);
     if (!cpu_configure(&config->cpu, for_cpu, &m->log, err) || !node_find_gpu(config, for_gpu, err))
         return false;
     const char *const cache_types[] = {o->key_cache_type, o->value_cache_type};

@@ -1471,6 +1471,10 @@ typedef enum reply_event {
 // is empty.
 typedef void reply_hook(void *user, reply_event event, const char *text, size_t size);
 
+// Is told of each byte of reasoning or content before the event that has it, and of its place as
+// reply_parser_offset counts.
+typedef void reply_trace_hook(void *user, reply_event event, size_t offset);
+
 typedef struct reply_options {
     const chat_dialect *dialect; // from dialect_with_tokens
     // A list in OpenAI's form, [{"function": {"name", "parameters"}}], that outlives the parser.
@@ -1482,6 +1486,8 @@ typedef struct reply_options {
     bool json_content;   // the content is one JSON value, so nothing within it is a marker
     const char *prefill; // text that the content goes on from, or NULL
     const heap_hooks *heap;
+    reply_trace_hook *trace; // may be NULL
+    void *trace_user;
 } reply_options;
 
 typedef struct reply_summary {
@@ -1502,6 +1508,9 @@ CHAT_PRIVATE bool reply_parser_feed(reply_parser *parser, const char *bytes, siz
 // Feeds a token in whichever of those ways it needs. A stop token is passed over.
 CHAT_PRIVATE bool reply_parser_feed_token(reply_parser *parser, const infer_model *model,
                                           infer_token token);
+
+// The bytes that were fed so far, where a broken character counts as the U+FFFD that it becomes.
+CHAT_PRIVATE size_t reply_parser_offset(const reply_parser *parser);
 
 // Whether a token would begin the next message, as a model that forgot to end its turn writes. In
 // reasoning, a call or code, the token is only being quoted.
@@ -3135,8 +3144,10 @@ static void step_text(reply_parser *p) {
     } else if (read_content_close(p) || p->is_waiting) {
         return;
     }
+    reply_event event = is_thinking ? REPLY_REASONING : REPLY_CONTENT;
+    if (p->options.trace) p->options.trace(p->options.trace_user, event, reply_offset(p, p->at));
     char c = reply_plain(p->at++);
-    reply_emit(p, is_thinking ? REPLY_REASONING : REPLY_CONTENT, &c, 1);
+    reply_emit(p, event, &c, 1);
     markdown_add(&p->markdown, &c, 1);
     p->has_text = true;
     p->follows_call = false;
@@ -3222,6 +3233,10 @@ bool reply_parser_feed_token(reply_parser *parser, const infer_model *model, inf
     const char *text = infer_token_text(model, token, &size);
     return dialect_has_token(parser->dialect, token) ? reply_parser_feed_marker(parser, text, size)
                                                      : reply_parser_feed(parser, text, size);
+}
+
+size_t reply_parser_offset(const reply_parser *parser) {
+    return parser->n_dropped + parser->input.size + parser->partial.size;
 }
 
 bool reply_parser_sees_next_turn(const reply_parser *parser, infer_token token) {
@@ -6640,7 +6655,7 @@ CHAT_PRIVATE json *amend_history(json *history, buffer *origins, const chat_form
 
 // Adds what no message could make the template write. `amended` is from amend_history.
 CHAT_PRIVATE bool amend_prompt(chat_prompt *rendered, const json *amended, const chat_format *f,
-                               infer_error *error);
+                               bool opens_reply, infer_error *error);
 
 #endif
 
@@ -6811,7 +6826,8 @@ typedef struct request_defaults {
 // It points into the JSON that it was read from.
 typedef struct chat_request {
     const message_list *messages;
-    const char *prefill; // text that the reply goes on from, or NULL
+    const char *prefill;       // text that the reply goes on from, or NULL
+    bool no_generation_prompt; // the prompt ends with the last message
 
     const json *tools;   // a list in OpenAI's form, or NULL
     uint32_t n_deferred; // of the last tools, which can be called but are not in the prompt's list
@@ -7174,11 +7190,11 @@ static void open_reply_turn(chat_prompt *rendered, const chat_format *f) {
 }
 
 bool amend_prompt(chat_prompt *rendered, const json *amended, const chat_format *f,
-                  infer_error *error) {
+                  bool opens_reply, infer_error *error) {
     const json *texts = json_get(amended, "call_texts");
     if (texts->size && !insert_call_texts(rendered, texts, f, error)) return false;
     if (!chat_prompt_check(rendered, error)) return false;
-    open_reply_turn(rendered, f);
+    if (opens_reply) open_reply_turn(rendered, f);
     return chat_prompt_check(rendered, error);
 }
 
@@ -8426,6 +8442,7 @@ typedef struct prompt_options {
     size_t template_bytes; // that the rendering may use; 0: PROMPT_MAX_MEMORY
     size_t template_steps; // that it may take; 0: the default
     bool is_only_counted;  // so the prompt need not fit the context
+    bool keeps_text;
 
     // The date that the template is told, given the messages of history_rewrite. NULL: today's.
     struct tm (*find_date)(void *user, const json *messages);
@@ -8442,6 +8459,7 @@ typedef struct token_prompt {
     int marks[3], n_marks; // the start of the first user message, of the last, and of the reply
     buffer places;         // a message_place for each message that the template shows unchanged
     bool in_reasoning, skips_reasoning;
+    buffer text; // that the tokens were made of, if it was to be kept
 } token_prompt;
 
 // Call prompt_free afterwards either way.
@@ -8617,6 +8635,7 @@ static template_input input_of(const prompt_draft *d) {
         .default_kwargs = d->format.kwargs,
         .thinking = d->request->prefill ? THINKING_OFF : d->request->thinking,
         .kwargs = json_get(d->history, "kwargs"),
+        .no_generation_prompt = d->request->no_generation_prompt,
         .memory_limit = o->template_bytes ? o->template_bytes : PROMPT_MAX_MEMORY,
         .step_limit = o->template_steps,
         .is_rewritten = true,
@@ -8660,7 +8679,7 @@ static bool render_draft(prompt_draft *d, chat_prompt *rendered, infer_error *er
     template_input input = input_of(d);
     input.now = o->find_date ? &date : NULL;
     if (chat_render(rendered, d->format.parsed, o->model, &input, error))
-        return amend_prompt(rendered, d->history, &d->format, error);
+        return amend_prompt(rendered, d->history, &d->format, !input.no_generation_prompt, error);
     if (rendered->is_over_limit && input.messages->size >= LONG_HISTORY)
         return refuse_length(d, "are more than the chat template can render", error);
     return false;
@@ -8718,6 +8737,10 @@ bool prompt_make(token_prompt *p, const chat_request *r, const prompt_options *o
     prompt_draft d = draft_begin(r, options);
     chat_prompt rendered = {0};
     bool ok = render_draft(&d, &rendered, error) && tokenize_draft(p, &d, &rendered, error);
+    if (options->keeps_text) {
+        p->text = rendered.text;
+        rendered.text = (buffer){0};
+    }
     chat_prompt_free(&rendered);
     draft_free(&d);
     return ok;
@@ -8726,6 +8749,7 @@ bool prompt_make(token_prompt *p, const chat_request *r, const prompt_options *o
 void prompt_free(token_prompt *p) {
     tokens_free(&p->tokens);
     buffer_free(&p->places);
+    buffer_free(&p->text);
 }
 
 // ==== examples/chat/prompt/request.c
@@ -9747,6 +9771,8 @@ typedef struct turn_options {
     bool is_raw;      // the reply is not parsed, so all of it is content
     reply_hook *hook; // its text is not followed by a NUL
     void *user;
+    reply_trace_hook *trace; // may be NULL, and is not called for a raw reply
+    void *trace_user;
 } turn_options;
 
 // It must not move. The sampler may run on one thread while another takes the tokens.
@@ -9761,6 +9787,7 @@ typedef struct chat_turn {
     budget_guard budget;
     reply_parser *parser; // NULL for a raw reply
     buffer partial;       // of a raw reply: the start of a character
+    size_t n_released;    // and the bytes before that
     bool has_next_turn;   // the model began another message, which ends this one
     bool is_out_of_memory;
 } chat_turn;
@@ -9773,6 +9800,9 @@ CHAT_PRIVATE bool turn_open(chat_turn *t, const turn_options *options, infer_err
 CHAT_PRIVATE void turn_close(chat_turn *t);
 
 CHAT_PRIVATE void turn_take(chat_turn *t, infer_token token);
+
+// Where the next token's text will start in the reply, in bytes.
+CHAT_PRIVATE size_t turn_offset(const chat_turn *t);
 
 // Whether the turn wants no more tokens, though the model has not stopped.
 CHAT_PRIVATE bool turn_is_over(const chat_turn *t);
@@ -10508,6 +10538,8 @@ static bool open_parser(chat_turn *t, const turn_options *o, infer_error *error)
         .json_content = rules->json_content,
         .prefill = o->request->prefill,
         .heap = o->format->heap,
+        .trace = o->trace,
+        .trace_user = o->trace_user,
     });
     return t->parser || FAILURE_MEMORY(error);
 }
@@ -10550,6 +10582,7 @@ static void release_raw(chat_turn *t, size_t size) {
     utf8_add_valid(&valid, t->partial.data, size);
     t->is_out_of_memory |= valid.failed;
     if (!valid.failed) reply_limits_hear(&t->limits, REPLY_CONTENT, valid.data, valid.size);
+    t->n_released += valid.size;
     buffer_free(&valid);
     t->partial.size -= size;
     memmove(t->partial.data, t->partial.data + size, t->partial.size);
@@ -10569,6 +10602,10 @@ void turn_take(chat_turn *t, infer_token token) {
         t->is_out_of_memory |= t->partial.failed;
         release_raw(t, utf8_whole_size(t->partial.data, t->partial.size));
     }
+}
+
+size_t turn_offset(const chat_turn *t) {
+    return t->parser ? reply_parser_offset(t->parser) : t->n_released + t->partial.size;
 }
 
 bool turn_is_over(const chat_turn *t) {
