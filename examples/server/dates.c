@@ -19,6 +19,7 @@ typedef struct entry {
     size_t n_replies;
     bool is_first; // of its conversation's requests
     moment began;
+    bool is_renewed; // since the file was last written
 } entry;
 
 struct dates {
@@ -43,14 +44,17 @@ static void add_entry(dates *d, entry added) {
 static void renew_entry(dates *d, entry renewed) {
     for (size_t i = d->count; i-- > 0;)
         if (d->entries[i].key == renewed.key) remove_entry(d, i);
+    renewed.is_renewed = true;
     add_entry(d, renewed);
 }
 
 // ---- The file, which has an entry on each line. Without it, conversations only get today's date.
 
+// Replaces the table, if there is a file.
 static void read_file(dates *d) {
     buffer text = {0};
     char *at = buffer_read_file(&text, d->path.text, MAX_FILE_BYTES, NULL) ? text.data : NULL;
+    if (at) d->count = 0;
     while (at && *at) {
         entry e = {.key = strtoull(at, &at, 16)};
         e.n_replies = strtoul(at, &at, 10);
@@ -63,12 +67,26 @@ static void read_file(dates *d) {
     buffer_free(&text);
 }
 
-static void write_file(const dates *d) {
+// Servers that share the folder, as a router's models do, may have written the file since this one
+// did. So the table becomes the file's, with this server's changes on top.
+static void merge_file(dates *d) {
+    buffer changes = {0};
+    for (const entry *e = d->entries; e < d->entries + d->count; e++)
+        if (e->is_renewed) buffer_add(&changes, e, sizeof *e);
+    if (!changes.failed) read_file(d);
+    for (size_t i = 0; i < changes.size / sizeof(entry); i++)
+        renew_entry(d, ((const entry *)changes.data)[i]);
+    buffer_free(&changes);
+}
+
+static void write_file(dates *d) {
+    merge_file(d);
     buffer text = {0};
     for (const entry *e = d->entries; e < d->entries + d->count; e++)
         buffer_format(&text, "%016" PRIx64 " %zu %d %" PRId64 " %" PRId64 "\n", e->key,
                       e->n_replies, e->is_first, e->began.time, e->began.offset);
-    if (!text.failed) disk_write_text(d->path.text, text.data, NULL);
+    if (!text.failed && disk_write_text(d->path.text, text.data, NULL))
+        for (entry *e = d->entries; e < d->entries + d->count; e++) e->is_renewed = false;
     buffer_free(&text);
 }
 

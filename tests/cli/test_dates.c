@@ -109,9 +109,22 @@ static void test_the_least_used_give_way(void) {
     dates_close(d);
 }
 
+static void test_servers_share_a_folder(void) {
+    disk_path folder = scratch_make();
+    dates *one = dates_open(folder.text, NULL), *other = dates_open(folder.text, NULL);
+    CHECK(day_of(one, "a", 0) == 1 && day_of(other, "b", 0) == 1, "each begins a conversation");
+    dates_close(one);
+    dates_close(other);
+    dates *later = dates_open(folder.text, NULL);
+    CHECK(day_of(later, "aAc", DAY) == 1 && day_of(later, "bAc", DAY) == 1, "both are kept");
+    dates_close(later);
+    scratch_remove(folder.text);
+}
+
 int main(void) {
     RUN(test_conversations);
     RUN(test_first_requests_that_change);
     RUN(test_the_least_used_give_way);
+    RUN(test_servers_share_a_folder);
     return check_summary();
 }
