@@ -256,6 +256,9 @@ static bool check_scope(const catalog *c, const preset_line *line, infer_error *
         return BAD_REQUEST(error,
                            "%s, line %d: %s guards the whole router; give it on the command line",
                            path, line->number, flag.name);
+    if (strcmp(flag.name, "--hf-token") == 0)
+        return BAD_REQUEST(error, "%s, line %d: other users could see %s in ps; set HF_TOKEN", path,
+                           line->number, flag.name);
     if (is_default(line) && is_same_setting(&flag, "--model"))
         return BAD_REQUEST(error, "%s, line %d: %s belongs in a model's own section", path,
                            line->number, line->key);

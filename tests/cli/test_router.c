@@ -187,6 +187,7 @@ static void test_presets(void) {
         {"[*]\nc = many", "", "p.ini: --ctx-size "},
         {"[*]\nm = x", "", "p.ini, line 2: m belongs in a model's own section"},
         {"[a]\nm = x\napi-key = k", "", "p.ini, line 3: --api-key guards the whole router"},
+        {"[a]\nm = x\nhft = t", "", "p.ini, line 3: other users could see --hf-token"},
         {"[a]\nm = x", " -m y", "give one model with -m or -hf, or several"},
         {"[a\nm = x", "", "p.ini, line 1 is not"},
         {"[a]\nmmap", "", "p.ini, line 2 is not"},
