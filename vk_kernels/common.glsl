@@ -78,6 +78,8 @@ uint64_t row_address(uint64_t floats, uint row, uint stride) {
 vec4 sigmoid(vec4 x) { return 1 / (1 + exp(min(-x, 80))); }
 float sigmoid(float x) { return 1 / (1 + exp(min(-x, 80))); }
 
+vec4 gelu(vec4 x) { return x * sigmoid(x * (1.59576912 + 0.0713548163 * x * x)); }
+
 vec4 softcap(vec4 x, float cap) { return cap * (2 * sigmoid(2 / cap * x) - 1); }
 
 float softplus(float x) {
@@ -88,7 +90,7 @@ float softplus(float x) {
 // The cases are those of `activation` in src/model/block.h. The parameters are its limits.
 vec4 activate(vec4 gate, vec4 up) {
     if (ACTIVATION == 0) return gate * sigmoid(gate) * up;
-    if (ACTIVATION == 1) return gate * sigmoid(gate * (1.59576912 + 0.0713548163 * gate * gate)) * up;
+    if (ACTIVATION == 1) return gelu(gate) * up;
     if (ACTIVATION == 4) return softcap(gate, PARAMETER0) * sigmoid(gate) * softcap(up, PARAMETER1);
     gate = min(gate, ACTIVATION == 2 ? 7 : PARAMETER0);
     if (ACTIVATION == 2) return gate * sigmoid(1.702 * gate) * (clamp(up, -7, 7) + 1);

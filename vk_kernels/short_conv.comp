@@ -13,6 +13,11 @@ float dynamic_tap(uint head, uint back) {
     return IN1_WIDTH > 0 ? load(IN1, index / 4)[index % 4] : 0;
 }
 
+vec4 load_tap(uint back, uint i) {
+    if ((ACTIVATION & GPU_STACKED_TAPS) != 0) return load_weights(0, (SIZE - 1 - back) * (IN0_WIDTH / 4) + i);
+    return load_weights(back, i);
+}
+
 void main() {
     const uint i = gl_GlobalInvocationID.x;
     if (4 * i >= IN0_WIDTH) return;
@@ -23,7 +28,7 @@ void main() {
     [[unroll]] for (uint back = 0; back < SIZE; back++) {
         const float extra = dynamic_tap(i / HEAD, back) + (back == 0 && (ACTIVATION & GPU_ADDS_INPUT) != 0 ? 1 : 0);
         if (back * TOKENS <= n_before)
-            sum += (load_weights(back, i) + extra) * load_past(span, place.position - back * TOKENS, i);
+            sum += (load_tap(back, i) + extra) * load_past(span, place.position - back * TOKENS, i);
     }
     sum *= PARAMETER0;
     if ((ACTIVATION & GPU_HAS_SILU) != 0) sum *= sigmoid(sum);

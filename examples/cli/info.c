@@ -44,8 +44,11 @@ static void print_layers(const infer_model_info *info) {
         if (block->weight_bytes == 0) loop = block->layer;
     }
     printf("  layers        %d, of width %d\n", n_own, info->n_hidden);
-    if (loop < 0) return;
     const int n_looped = n_own - info->n_layers + 1;
+    if (loop < 0 && n_looped > 1)
+        printf("  shared caches layers %d-%d; below and in flags they count as one, layer %d\n",
+               info->n_layers - 1, n_own - 1, info->n_layers - 1);
+    if (loop < 0) return;
     printf("  loop          layers %d-%d run %d times; below and in flags they count as one, layer "
            "%d\n",
            loop, loop + n_looped - 1, 1 + (n_all - n_own) / n_looped, loop);

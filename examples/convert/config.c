@@ -4,6 +4,7 @@
 
 #include "common/disk.h"
 #include "convert/dflash.h"
+#include "convert/lfm.h"
 #include "convert/ngrams.h"
 #include "convert/pooling.h"
 
@@ -17,6 +18,7 @@ enum {
     QWEN3 = HAS_PLAIN_LAYERS | HAS_QK_NORM,
     HYBRID = HAS_HYBRID_LAYERS | HAS_QK_NORM,
     HYBRID_MOE = HYBRID | HAS_EXPERTS | HAS_SHARED_EXPERT,
+    LFM = HAS_CONV_LAYERS | HAS_DENSE | HAS_TIED_DEFAULT,
 };
 
 static const architecture architectures[] = {
@@ -31,6 +33,9 @@ static const architecture architectures[] = {
     {"qwen4_exp", "qwen4exp", HYBRID_MOE | HAS_TILED_HEADS | HAS_STREAMS, 1e4},
     {"smollm3", "smollm3", LLAMA | HAS_DENSE | HAS_NOPE_LAYERS | HAS_TIED_DEFAULT, 2e6},
     {"bert", "bert", HAS_ENCODER, 0},
+    {"qwen2", "qwen2", HAS_PLAIN_LAYERS | HAS_DENSE | HAS_QKV_BIASES, 1e4},
+    {"lfm2", "lfm2", LFM | HAS_LFM2_LAYOUT, 1e6},
+    {"lfm3", "lfm3", LFM | HAS_LFM3_LAYOUT, 1e6},
 };
 
 // DFlash is not in the table above, because its config.json gives the model_type of Qwen3.
@@ -72,6 +77,7 @@ static const size_setting size_settings[] = {
      MAX_COUNT},
     {HAS_HYBRID_LAYERS, "linear_key_head_dim", "ssm.state_size", FIELD(state_size), MAX_COUNT},
     {HAS_HYBRID_LAYERS, "linear_conv_kernel_dim", "ssm.conv_kernel", FIELD(conv_size), MAX_COUNT},
+    {HAS_CONV_LAYERS, "conv_L_cache", "shortconv.l_cache", FIELD(conv_size), MAX_COUNT},
     {HAS_STREAMS, "hc_count", "hyper_connection.count", FIELD(n_streams), MAX_STREAMS},
     {HAS_STREAMS, "hc_lowrank", "hyper_connection.low_rank", FIELD(stream_rank), MAX_COUNT},
     {HAS_STREAMS, "indexer_n_heads", "attention.indexer.head_count", FIELD(n_index_heads),
@@ -126,6 +132,9 @@ static bool read_architecture(model_config *c, infer_error *error) {
 // Returns the value of a setting that config.json leaves out, or 0 if it has no default.
 static int64_t implied_size(const model_config *c, size_t field) {
     if (field == FIELD(n_kv_heads)) return c->n_heads;
+    if (field == FIELD(head_dim) && has(c, HAS_LFM3_LAYOUT)) return 128;
+    if (field == FIELD(conv_size) && has(c, LFM)) return has(c, HAS_LFM3_LAYOUT) ? 7 : 3;
+    if (field == FIELD(dense_width)) return json_natural(config_get(c, "block_ff_dim"));
     if (field == FIELD(head_dim) && c->n_heads) return c->n_embd / c->n_heads;
     if (field == FIELD(n_experts)) return json_natural(config_get(c, "num_local_experts"));
     if (field == FIELD(expert_width)) return json_natural(config_get(c, "intermediate_size"));
@@ -301,9 +310,12 @@ static bool read_settings(model_config *c, infer_error *error) {
     if (!read_sizes(c, error)) return false;
     if (!check_features(c, error)) return false;
     if (has(c, HAS_ENCODER)) return read_encoder(c, error);
-    if (!read_positive(c, "rms_norm_eps", 1e-6, &c->norm_epsilon, error)) return false;
+    if (!read_positive(c, has(c, LFM) ? "norm_eps" : "rms_norm_eps", has(c, LFM) ? 1e-5 : 1e-6,
+                       &c->norm_epsilon, error))
+        return false;
     if (!read_layer_types(c, error)) return false;
     if (!read_rope(c, error)) return false;
+    if (has(c, LFM) && !lfm_read(c, error)) return false;
     if (has(c, HAS_STREAMS) && !ngrams_read_settings(c, error)) return false;
     return !has(c, HAS_DFLASH) || dflash_read(c, error);
 }
@@ -328,6 +340,7 @@ bool config_read_optional(const char *folder, const char *name, json **root, inf
 void config_free(model_config *c) { json_free(c->root); }
 
 float config_rope_divisor(const model_config *c, int64_t pair) {
+    if (has(c, HAS_LFM3_LAYOUT)) return pair < c->lfm.n_turning_pairs ? 1 : 1e30F;
     double frequency = pow(c->rope_base, -2.0 * (double)pair / (double)c->n_rotated);
     double turns = c->rope_n_ctx * frequency / (2 * M_PI); // within the original context
     double kept = fmin(fmax((turns - c->rope_low) / (c->rope_high - c->rope_low), 0), 1);
@@ -377,6 +390,7 @@ void config_write(const model_config *c, bool has_mtp_layer, metadata *m) {
     for (const size_setting *s = size_settings; s < size_settings + LENGTH_OF(size_settings); s++) {
         int64_t size;
         memcpy(&size, (const char *)c + s->field, sizeof size);
+        if (s->field == FIELD(n_kv_heads) && has(c, LFM)) continue; // it has one for each layer
         if (s->gguf_key && has(c, s->needs)) metadata_u32(m, s->gguf_key, size);
     }
     if (has(c, LLAMA | HAS_EXPERTS)) metadata_u32(m, "feed_forward_length", c->expert_width);
@@ -390,6 +404,7 @@ void config_write(const model_config *c, bool has_mtp_layer, metadata *m) {
     metadata_f32(m, "attention.layer_norm_rms_epsilon", c->norm_epsilon);
     write_rope(c, m);
     if (has(c, HAS_DFLASH)) dflash_write(c, m);
+    if (has(c, LFM)) lfm_write(c, m);
     if (!has(c, HYBRID)) return;
     metadata_u32(m, "ssm.inner_size", c->n_value_heads * c->state_size);
     write_layer_types(c, n_blocks, m);

@@ -28,6 +28,12 @@ enum {
     HAS_SPAN_CONVS = 1 << 17,   // this layer has DFlash 2's convolutions
     HAS_SELECTOR = 1 << 18,     // this DFlash drafter has a path selector
     HAS_ENCODER = 1 << 19,      // BERT, whose tensors have rules of their own
+    HAS_QKV_BIASES = 1 << 20,   // as in Qwen2
+    HAS_CONV_LAYERS = 1 << 21,  // LFM: gated convolutions, and its own names for all tensors
+    HAS_LFM2_LAYOUT = 1 << 22,  // the width of the FFN follows from several settings
+    HAS_LFM3_LAYOUT = 1 << 23,  // a gate on each head, and sliding windows with their own RoPE
+    HAS_CONV = 1 << 24,         // this layer has a gated convolution
+    HAS_POST_NORMS = 1 << 25,   // this layer has an RMSNorm after each block
 };
 
 typedef struct architecture {
@@ -59,6 +65,13 @@ typedef struct ngram_settings {
     int64_t conv_size;
 } ngram_settings;
 
+typedef struct lfm_settings {
+    bool has_post_norms;
+    int64_t window; // 0 if no layer has one
+    double window_rope_base;
+    int64_t n_turning_pairs; // of a head, in a global layer of LFM3
+} lfm_settings;
+
 // The values of GGUF's pooling_type.
 typedef enum pooling_type {
     POOLING_NONE,
@@ -80,7 +93,8 @@ typedef struct model_config {
     int64_t n_layers, n_vocab, n_ctx, n_embd, dense_width;
     int64_t n_heads, n_kv_heads, head_dim, n_rotated;
     int64_t n_experts, n_experts_used, expert_width, shared_width;
-    int64_t n_key_heads, n_value_heads, state_size, conv_size; // of the delta nets
+    int64_t n_key_heads, n_value_heads, state_size,
+        conv_size; // of the delta nets; the last is also LFM's
     int64_t n_streams, stream_rank;
     int64_t n_index_heads, index_dim, index_top_k, index_block; // the last two count tokens
     double norm_epsilon;
@@ -94,6 +108,7 @@ typedef struct model_config {
 
     dflash_settings dflash;
     ngram_settings ngrams;
+    lfm_settings lfm;
 } model_config;
 
 // Reads and checks config.json. Call config_free whether or not this succeeds.
@@ -108,8 +123,8 @@ const json *config_get(const model_config *c, const char *key);
 
 void config_write(const model_config *c, bool has_mtp_layer, metadata *m);
 
-// Returns the factor by which Llama 3.1's RoPE scaling divides the frequency of a pair of
-// dimensions.
+// Returns the factor by which Llama 3.1's RoPE scaling, or LFM3's partial RoPE, divides the
+// frequency of a pair of dimensions.
 float config_rope_divisor(const model_config *c, int64_t pair);
 
 #endif

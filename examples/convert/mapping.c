@@ -175,7 +175,8 @@ static bool add_layer(mapping *m, unsigned traits, const scope *s, infer_error *
         if (!add_rules(m, mixer_rules, traits, mixers[i], error) ||
             !add_rules(m, inject_rules, traits, mixers[i], error))
             return false;
-    return add_rules(m, layer_rules, traits, *s, error);
+    return add_rules(m, traits & HAS_CONV_LAYERS ? lfm_layer_rules : layer_rules, traits, *s,
+                     error);
 }
 
 static bool add_layers(mapping *m, infer_error *error) {
@@ -188,7 +189,9 @@ static bool add_layers(mapping *m, infer_error *error) {
         bool is_mtp = i == c->n_layers;
         snprintf(s.source, sizeof s.source, "%slayers.%d.", is_mtp ? "mtp." : "", is_mtp ? 0 : i);
         snprintf(s.target, sizeof s.target, "blk.%d.", i);
-        unsigned own = c->is_recurrent[i] ? HAS_DELTA_NET : HAS_ATTENTION;
+        unsigned own = HAS_ATTENTION;
+        if (c->is_recurrent[i]) own = traits & HAS_CONV_LAYERS ? HAS_CONV : HAS_DELTA_NET;
+        if (c->lfm.has_post_norms) own |= HAS_POST_NORMS;
         if (has_streams && i == c->ngrams.layer) own |= HAS_NGRAMS;
         if (c->dflash.conv_size) own |= HAS_SPAN_CONVS;
         if (!add_layer(m, traits | own, &s, error)) return false;
@@ -254,14 +257,13 @@ static bool add_model(mapping *m, infer_error *error) {
         embedding      = {0, "embed_tokens", "token_embd",  VOCAB,      WIDTH, CHANGE_NONE},
         tied_embedding = {0, "lm_head",      "token_embd",  VOCAB,      WIDTH, CHANGE_NONE},
         divisors       = {0, "",             "rope_freqs",  ROPE_PAIRS, ONE,   CHANGE_ROPE_DIVISORS},
-        norm           = {0, "norm",         "output_norm", WIDTH,      ONE,   CHANGE_NORM},
         lm_head        = {0, "lm_head",      "output",      VOCAB,      WIDTH, CHANGE_NONE};
     // clang-format on
     static const scope top = {.suffix = ".weight"};
     if (m->config->architecture->traits & HAS_ENCODER) return add_encoder(m, error);
     if (m->config->architecture->traits & HAS_DFLASH) {
-        const unsigned traits = m->config->dflash.selector_rank ? HAS_SELECTOR : 0;
-        return add_rules(m, dflash_rules, traits, top, error) && add_layers(m, error);
+        const unsigned selector = m->config->dflash.selector_rank ? HAS_SELECTOR : 0;
+        return add_rules(m, dflash_rules, selector, top, error) && add_layers(m, error);
     }
 
     // A tied matrix is saved under either name or both. An embedding model needs no LM head.
@@ -270,14 +272,15 @@ static bool add_model(mapping *m, infer_error *error) {
     bool is_tied = m->config->is_tied && (!input || !output || is_copy(input, output));
     if (m->config->pooling && !output) is_tied = true;
     if (is_tied && output) output->is_used = true;
-    bool has_divisors = strcmp(m->config->rope_type, "llama3") == 0;
+    const unsigned traits = m->config->architecture->traits;
+    bool has_divisors = strcmp(m->config->rope_type, "llama3") == 0 || (traits & HAS_LFM3_LAYOUT);
 
     bool has_only_lm_head = is_tied && !input && output;
     if (!add_tensor(m, has_only_lm_head ? &tied_embedding : &embedding, &top, error)) return false;
     if (has_divisors && !add_tensor(m, &divisors, &top, error)) return false;
     if (!add_layers(m, error)) return false;
-    bool has_streams = m->config->architecture->traits & HAS_STREAMS;
-    if (!(has_streams ? add_stream_ends(m, error) : add_tensor(m, &norm, &top, error)))
+    if (!(traits & HAS_STREAMS ? add_stream_ends(m, error)
+                               : add_rules(m, output_norm_rules, traits, top, error)))
         return false;
     return is_tied || add_tensor(m, &lm_head, &top, error);
 }

@@ -11,10 +11,16 @@
     "| ?[^\\s" not_symbols "]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 #define SPLIT(pattern) "Split(" pattern ") ByteLevel"
 
+// LFM's spelling of Llama 3's pattern.
+#define LFM_WORDS                                                                                  \
+    "'(?i:[sdmt]|ll|ve|re)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}{1,3}"                              \
+    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]|\\s+(?!\\S)|\\s"
+
 static const pretokenizer pretokenizers[] = {
     {"ByteLevel(regex)", "gpt-2", false, false, false},
     {"Digits(each) ByteLevel(regex)", "smollm", false, false, false},
     {SPLIT(WORDS("\\p{L}", "\\p{N}{1,3}", "\\p{L}\\p{N}")), "llama-bpe", false, false, false},
+    {SPLIT(LFM_WORDS), "lfm2", false, false, false},
     {SPLIT(WORDS("\\p{L}", "\\p{N}", "\\p{L}\\p{N}")), "qwen2", false, false, false},
     {SPLIT(WORDS("[\\p{L}\\p{M}]", "\\p{N}", "\\p{L}\\p{M}\\p{N}")), "qwen35", false, false, false},
     {"Prepend(▁) Replace( ,▁)", "default", true, true, false},

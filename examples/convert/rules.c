@@ -19,6 +19,8 @@ enum {
     NGRAMS = HAS_NGRAMS,
     SPANS = HAS_SPAN_CONVS,
     BIASED = HAS_ENCODER, // a rule that needs this trait takes a bias too
+    LFM2_ATTN = HAS_ATTENTION | HAS_LFM2_LAYOUT,
+    LFM3_ATTN = HAS_ATTENTION | HAS_LFM3_LAYOUT,
 };
 
 // Names get ".weight", unless they end in "$". An expert's number takes the place of "#".
@@ -34,6 +36,10 @@ const mapping_rule layer_rules[] = {
     {ATTN,   "self_attn.o_proj", "attn_output", WIDTH,   ATTENDED, CHANGE_NONE},
     {NORMED, "self_attn.q_norm", "attn_q_norm", HEAD,    ONE,      CHANGE_NORM},
     {NORMED, "self_attn.k_norm", "attn_k_norm", HEAD,    ONE,      CHANGE_NORM},
+
+    {HAS_QKV_BIASES, "self_attn.q_proj.bias$", "attn_q.bias$", QUERIES, ONE, CHANGE_NONE},
+    {HAS_QKV_BIASES, "self_attn.k_proj.bias$", "attn_k.bias$", KEYS,    ONE, CHANGE_NONE},
+    {HAS_QKV_BIASES, "self_attn.v_proj.bias$", "attn_v.bias$", KEYS,    ONE, CHANGE_NONE},
 
     {INDEXED, "self_attn.indexer.index_qk_proj", "indexer.q_proj", INDEX_QUERIES, WIDTH,
      CHANGE_TAKE_INDEX_Q},
@@ -57,7 +63,7 @@ const mapping_rule layer_rules[] = {
     {TILED,   "linear_attn.in_proj_b",    "ssm_beta",  DELTA_HEADS,  WIDTH, CHANGE_TILE_ROWS},
     {TILED,   "linear_attn.in_proj_a",    "ssm_alpha", DELTA_HEADS,  WIDTH, CHANGE_TILE_ROWS},
 
-    {DELTA, "linear_attn.conv1d",   "ssm_conv1d",   DELTA_QKV,   DELTA_CONV,   CHANGE_TILE_ROWS},
+    {DELTA, "linear_attn.conv1d",   "ssm_conv1d",   DELTA_QKV,   CONV_SIZE,    CHANGE_TILE_ROWS},
     {DELTA, "linear_attn.A_log$",   "ssm_a$",       DELTA_HEADS, ONE,          CHANGE_DECAY},
     {DELTA, "linear_attn.dt_bias$", "ssm_dt.bias$", DELTA_HEADS, ONE,          CHANGE_TILE_ROWS},
     {DELTA, "linear_attn.norm",     "ssm_norm",     DELTA_HEAD,  ONE,          CHANGE_NONE},
@@ -86,6 +92,42 @@ const mapping_rule layer_rules[] = {
     {SHARING, "mlp.shared_expert.gate_proj", "ffn_gate_shexp",     SHARED, WIDTH,  CHANGE_NONE},
     {SHARING, "mlp.shared_expert.up_proj",   "ffn_up_shexp",       SHARED, WIDTH,  CHANGE_NONE},
     {SHARING, "mlp.shared_expert.down_proj", "ffn_down_shexp",     WIDTH,  SHARED, CHANGE_NONE},
+    {0},
+};
+
+const mapping_rule lfm_layer_rules[] = {
+    {0,              "operator_norm",      "attn_norm",           WIDTH, ONE, CHANGE_NONE},
+    {0,              "ffn_norm",           "ffn_norm",            WIDTH, ONE, CHANGE_NONE},
+    {HAS_POST_NORMS, "post_operator_norm", "post_attention_norm", WIDTH, ONE, CHANGE_NONE},
+    {HAS_POST_NORMS, "post_ffn_norm",      "post_ffw_norm",       WIDTH, ONE, CHANGE_NONE},
+
+    {HAS_CONV, "conv.in_proj",  "shortconv.in_proj",  THREE_WIDTHS, WIDTH,     CHANGE_NONE},
+    {HAS_CONV, "conv.conv",     "shortconv.conv",     WIDTH,        CONV_SIZE, CHANGE_NONE},
+    {HAS_CONV, "conv.out_proj", "shortconv.out_proj", WIDTH,        WIDTH,     CHANGE_NONE},
+
+    {ATTN,      "self_attn.q_proj",      "attn_q",      QUERIES, WIDTH,    CHANGE_NONE},
+    {ATTN,      "self_attn.k_proj",      "attn_k",      KEYS,    WIDTH,    CHANGE_NONE},
+    {ATTN,      "self_attn.v_proj",      "attn_v",      KEYS,    WIDTH,    CHANGE_NONE},
+    {LFM2_ATTN, "self_attn.out_proj",    "attn_output", WIDTH,   ATTENDED, CHANGE_NONE},
+    {LFM2_ATTN, "self_attn.q_layernorm", "attn_q_norm", HEAD,    ONE,      CHANGE_NONE},
+    {LFM2_ATTN, "self_attn.k_layernorm", "attn_k_norm", HEAD,    ONE,      CHANGE_NONE},
+    {LFM3_ATTN, "self_attn.o_proj",      "attn_output", WIDTH,   ATTENDED, CHANGE_NONE},
+    {LFM3_ATTN, "self_attn.q_norm",      "attn_q_norm", HEAD,    ONE,      CHANGE_NONE},
+    {LFM3_ATTN, "self_attn.k_norm",      "attn_k_norm", HEAD,    ONE,      CHANGE_NONE},
+    {LFM3_ATTN, "self_attn.gate_proj",   "attn_gate",   HEADS,   WIDTH,    CHANGE_NONE},
+
+    {0, "feed_forward.w1", "ffn_gate", DENSE, WIDTH, CHANGE_NONE},
+    {0, "feed_forward.w3", "ffn_up",   DENSE, WIDTH, CHANGE_NONE},
+    {0, "feed_forward.w2", "ffn_down", WIDTH, DENSE, CHANGE_NONE},
+    {0},
+};
+
+// The RMSNorm after the last layer.
+const mapping_rule output_norm_rules[] = {
+    {HAS_PLAIN_LAYERS,  "norm",           "output_norm",     WIDTH, ONE, CHANGE_NORM},
+    {HAS_HYBRID_LAYERS, "norm",           "output_norm",     WIDTH, ONE, CHANGE_NORM},
+    {HAS_LFM2_LAYOUT,   "embedding_norm", "token_embd_norm", WIDTH, ONE, CHANGE_NONE},
+    {HAS_LFM3_LAYOUT,   "embedding_norm", "output_norm",     WIDTH, ONE, CHANGE_NONE},
     {0},
 };
 
@@ -166,11 +208,13 @@ int64_t rule_dimension(const model_config *c, dimension d) {
     case TOKEN_TYPES: return c->n_token_types;
     case WIDTH: return c->n_embd;
     case TWO_WIDTHS: return 2 * c->n_embd;
+    case THREE_WIDTHS: return 3 * c->n_embd;
     case TARGETS: return c->dflash.n_target_layers * c->n_embd;
     case SPAN_TAPS: return c->dflash.conv_size;
     case DYNAMIC_TAPS: return 2 * c->dflash.conv_size * (c->n_embd / c->dflash.conv_group);
     case SELECTOR_RANK: return c->dflash.selector_rank;
     case HEAD: return c->head_dim;
+    case HEADS: return c->n_heads;
     case QUERIES: return (is_gated ? 2 : 1) * c->n_heads * c->head_dim;
     case KEYS: return c->n_kv_heads * c->head_dim;
     case ATTENDED: return c->n_heads * c->head_dim;
@@ -185,7 +229,7 @@ int64_t rule_dimension(const model_config *c, dimension d) {
     case DELTA_VALUES: return c->n_value_heads * c->state_size;
     case DELTA_QKV: return (2 * c->n_key_heads + c->n_value_heads) * c->state_size;
     case DELTA_QKVZ: return 2 * (c->n_key_heads + c->n_value_heads) * c->state_size;
-    case DELTA_CONV: return c->conv_size;
+    case CONV_SIZE: return c->conv_size;
     case STREAMS: return c->n_streams;
     case STREAMS_WIDTH: return c->n_streams * c->n_embd;
     case STREAMS_RANK: return c->stream_rank;

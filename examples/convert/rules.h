@@ -13,11 +13,13 @@ typedef enum dimension {
     TOKEN_TYPES,
     WIDTH, // n_embd
     TWO_WIDTHS,
+    THREE_WIDTHS,
     TARGETS,      // n_embd for each target layer that DFlash reads
     SPAN_TAPS,    // of one of DFlash 2's convolutions
     DYNAMIC_TAPS, // of the two around a block, for all groups of channels
     SELECTOR_RANK,
     HEAD,     // head_dim
+    HEADS,    // the number of query heads
     QUERIES,  // all query heads, and their output gates in a hybrid model
     KEYS,     // all KV heads
     ATTENDED, // the output of all query heads
@@ -32,7 +34,7 @@ typedef enum dimension {
     DELTA_VALUES,
     DELTA_QKV,
     DELTA_QKVZ,
-    DELTA_CONV,
+    CONV_SIZE,     // the taps of a delta net's convolution, or of LFM's
     STREAMS,       // the number of residual streams
     STREAMS_WIDTH, // all of them
     STREAMS_RANK,  // the hidden size of the gate that mixes them
@@ -73,7 +75,8 @@ typedef struct mapping_rule {
 } mapping_rule;
 
 // Each table ends with a rule that has no target.
-extern const mapping_rule layer_rules[], mtp_rules[], dflash_rules[];
+extern const mapping_rule layer_rules[], lfm_layer_rules[], output_norm_rules[], mtp_rules[],
+    dflash_rules[];
 
 // An encoder's embedding, each of its layers, and a reranker's head.
 extern const mapping_rule encoder_rules[], encoder_layer_rules[], reranker_rules[];

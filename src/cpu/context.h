@@ -254,6 +254,11 @@ INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, con
     job_norm_by(j, out, x, w, j->kernels->sum_squares(x, w->n_out) / (float)w->n_out);
 }
 
+// gelu(g) = g sigmoid(1.5958 (g + 0.044715 g^3)). This is the argument of that sigmoid.
+INFER_INLINE float cpu_gelu_argument(float g) {
+    return (float)((double)g * g + 22.3638602) * g * 0.0713548163F;
+}
+
 INFER_INLINE size_t cpu_query_stride(int head_dim) { return (size_t)round_up(head_dim, SUM_LANES); }
 
 INFER_INLINE void prefetch_floats(const float *x, int n) {
@@ -385,8 +390,9 @@ INFER_PRIVATE void cpu_layer_norm(const cpu_job *j, float *x, const weight *w, c
 // Runs an op that works on each row alone, for this thread's share of the rows.
 INFER_PRIVATE void cpu_each_row(const cpu_job *j, void run(const cpu_job *j, int row));
 
-// ---- streams.c, history.c and kv.c: ops for cpu_each_row
+// ---- rows.c, streams.c, history.c and kv.c: ops for cpu_each_row
 
+INFER_PRIVATE void cpu_gate(const cpu_job *j, int row);
 INFER_PRIVATE void cpu_update_streams(const cpu_job *j, int row);
 INFER_PRIVATE void cpu_gate_streams(const cpu_job *j, int row);
 INFER_PRIVATE void cpu_weigh_streams(const cpu_job *j, int row);

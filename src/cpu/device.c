@@ -34,6 +34,7 @@ static void cpu_run_op(const cpu_job *j) {
     case OP_GATE_NGRAMS: cpu_each_row(j, cpu_gate_ngrams); break;
     case OP_DEPTH_MIX: cpu_each_row(j, cpu_depth_mix); break;
     case OP_GATE_MESSAGE: cpu_each_row(j, cpu_gate_message); break;
+    case OP_GATE: cpu_each_row(j, cpu_gate); break;
     }
 }
 

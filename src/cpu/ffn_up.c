@@ -26,10 +26,8 @@ static void ffn_activate(const feed_forward *f, float *restrict gates, float *re
     const activation kind = f->activation;
     if (kind == ACTIVATION_GELU) {
         for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
-            float g = gates[i];
-            values[i] *= g;
-            gates[i] = (float)((double)g * g + 22.3638602) * g *
-                       0.0713548163F; // 1.5958 (g + 0.044715 g^3)
+            values[i] *= gates[i];
+            gates[i] = cpu_gelu_argument(gates[i]);
         }
     } else if (kind == ACTIVATION_CLAMPED) {
         for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {

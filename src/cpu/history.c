@@ -58,6 +58,13 @@ static float conv_dynamic_tap(const cpu_job *j, int row, int head, int back) {
     return c->dynamic ? job_row(j, j->op->in[1], row)[index] : 0;
 }
 
+// The weights of the token `back` places before.
+static const float *conv_tap(const cpu_job *j, int back) {
+    const short_conv *c = j->op->conv;
+    if (!c->is_stacked) return job_vector(j, j->op->vectors[back]);
+    return job_vector(j, c->taps[0]) + (size_t)(c->n_taps - 1 - back) * (size_t)c->taps[0]->n_out;
+}
+
 void cpu_short_conv(const cpu_job *j, int row) {
     const op *o = j->op;
     const short_conv *c = o->conv;
@@ -65,7 +72,7 @@ void cpu_short_conv(const cpu_job *j, int row) {
     const int start = c->is_within_span ? j->cpu->step->spans[place.span].position : 0;
     const int n_taps = min_int((place.position - start) / c->dilation + 1, c->n_taps);
     const int width = o->in[0].width, head_size = width / max_int(o->in[1].width / c->n_taps, 1);
-    const float *inputs[CONV_TAPS];
+    const float *inputs[CONV_MAX_TAPS];
     for (int i = 0; i < n_taps; i++) inputs[i] = history_find(j, row, i * c->dilation);
     for (int at = 0, n; at < width; at += n) {
         float sums[CONV_RUN], *out = job_row(j, o->out[0], row) + at;
@@ -74,7 +81,7 @@ void cpu_short_conv(const cpu_job *j, int row) {
         for (int i = 0; i < n_taps; i++) {
             const float extra =
                 conv_dynamic_tap(j, row, at / head_size, i) + (i == 0 && c->adds_input ? 1.0F : 0);
-            j->kernels->multiply_add(sums, job_vector(j, o->vectors[i]) + at, inputs[i] + at, n);
+            j->kernels->multiply_add(sums, conv_tap(j, i) + at, inputs[i] + at, n);
             if (extra != 0) j->kernels->blend(sums, 1, inputs[i] + at, extra, n);
         }
         j->kernels->scale(sums, sums, c->scale, NULL, n);

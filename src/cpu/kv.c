@@ -261,10 +261,10 @@ void cpu_rope_store(const cpu_job *j) {
         const int kv_head = task % per_run / per_kv_head;
         const int query = task % per_kv_head - 1; // -1: the KV head itself
         for (int row = first; row < end; row++) {
-            if (query < 0)
-                kv_store(j, row, kv_head);
-            else
+            if (query >= 0)
                 kv_prepare_query(j, row, kv_head * group + query);
+            else if (!a->shares_cache)
+                kv_store(j, row, kv_head);
         }
     }
 }

@@ -1,4 +1,6 @@
-// ngrams.c: OP_NGRAMS, which reads the embeddings of each token's n-grams from the model's file.
+// ngrams.c: OP_NGRAMS, which reads the embeddings of each token's n-grams, or its per-layer
+// inputs, from the model's file.
+//
 // The table is too large to load, and a token needs only a few scattered rows. A step first asks
 // the system for all of its rows, and for those of the prompt's next batch, so that the disk works
 // while the layers are computed. Asking blocks once the disk's queue is full, so a thread does it.
@@ -58,25 +60,34 @@ void cpu_start_ngrams(cpu *c) {
     if (!reads->has_thread) ngrams_ask(c);
 }
 
-// The threads go through the list together, in the order in which
-// its rows were asked for.
+// A long row is read from the file in pieces.
+static void ngrams_read_row(const cpu_job *j, const weight *table, int row, float *out) {
+    const uint8_t *held = cpu_stored_panel(j->cpu, table, 0, row / PANEL_ROWS);
+    if (held) { // the model was loaded from memory
+        format_to_floats(table->format, held + (size_t)(row % PANEL_ROWS) * weight_row_bytes(table),
+                         out, table->n_in);
+        return;
+    }
+    uint8_t bytes[NGRAM_MAX_WIDTH * sizeof(float)];
+    for (int at = 0; at < table->n_in; at += NGRAM_MAX_WIDTH) {
+        const int n = min_int(table->n_in - at, NGRAM_MAX_WIDTH);
+        const uint64_t offset = weight_row_offset(table, 0, row) + format_bytes(table->format, at);
+        if (!file_read(table->tensor->file, bytes, offset, format_bytes(table->format, n),
+                       &j->ws->fault))
+            return;
+        format_to_floats(table->format, bytes, out + at, n);
+    }
+}
+
+// The threads go through the list together, in the order in which its rows were asked for.
 void cpu_ngrams(const cpu_job *j) {
     if (j->op != j->cpu->ngrams.op) return;
-    const weight *table = j->cpu->net->ngrams->rows;
-    const int n_heads = ngram_heads(j->cpu->net->ngrams);
-    const size_t size = weight_row_bytes(table);
-    uint8_t bytes[NGRAM_MAX_WIDTH * sizeof(float)];
+    const ngram_table *t = j->cpu->net->ngrams;
+    const int n_heads = ngram_heads(t), width = t->rows->n_in;
     for (int i = j->thread->index; i < j->n_rows * n_heads; i += j->thread->n_threads) {
-        const int row = j->cpu->ngrams.rows[i];
-        float *out =
-            job_row(j, j->op->out[0], i / n_heads) + (size_t)(i % n_heads) * (size_t)table->n_in;
-        const uint8_t *held = cpu_stored_panel(j->cpu, table, 0, row / PANEL_ROWS);
-        if (held) // the model was loaded from memory
-            format_to_floats(table->format, held + (size_t)(row % PANEL_ROWS) * size, out,
-                             table->n_in);
-        else if (file_read(table->tensor->file, bytes, weight_row_offset(table, 0, row), size,
-                           &j->ws->fault))
-            format_to_floats(table->format, bytes, out, table->n_in);
+        float *out = job_row(j, j->op->out[0], i / n_heads) + (size_t)(i % n_heads) * (size_t)width;
+        ngrams_read_row(j, t->rows, j->cpu->ngrams.rows[i], out);
+        if (t->scale != 1) j->kernels->scale(out, out, t->scale, NULL, width);
     }
 }
 
@@ -89,9 +100,10 @@ bool cpu_check_ngrams(const cpu *c, infer_error *err) {
         fault->code = INFER_OK;
     }
     if (ok && file_has_changed(f))
-        return FAIL(err, INFER_ERROR_SYSTEM,
-                    "%s has changed, and its n-gram table is read as it is needed; load the model "
-                    "again",
-                    f->name);
+        return FAIL(
+            err, INFER_ERROR_SYSTEM,
+            "%s has changed, and a table of embeddings is read from it as it is needed; load "
+            "the model again",
+            f->name);
     return ok;
 }

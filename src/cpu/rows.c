@@ -27,7 +27,8 @@ void cpu_norm(const cpu_job *j) {
         if (o->norm && o->in[1].width)
             job_norm_by(j, normed, x, o->norm, *job_row(j, o->in[1], row));
         else if (o->norm)
-            job_rms_norm(j, normed, x, o->norm);
+            for (int at = 0; at < n; at += o->norm->n_out)
+                job_rms_norm(j, normed + at, x + at, o->norm);
         if (o->adds)
             j->kernels->blend(to, 1, normed, 1, round_up(n, SUM_LANES));
         else
@@ -41,6 +42,25 @@ void cpu_squares(const cpu_job *j) {
     slice x = j->op->in[0];
     for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
         *job_row(j, j->op->out[0], row) = j->kernels->sum_squares(job_row(j, x, row), x.width);
+}
+
+void cpu_gate(const cpu_job *j, int row) {
+    const op *o = j->op;
+    const int n_gates = o->in[1].width, n = round_up(n_gates, SUM_LANES);
+    const size_t head_size = (size_t)(o->in[0].width / n_gates);
+    const float *x = job_row(j, o->in[0], row);
+    float *gates = job_row(j, o->in[1], row), *out = job_row(j, o->out[0], row);
+    if (o->gate == GATE_SIGMOID) {
+        cpu_sigmoid(j, gates, 1, n);
+        for (size_t i = 0; i < (size_t)n_gates; i++)
+            j->kernels->combine(out + i * head_size, &(const float *){x + i * head_size}, gates + i,
+                                1, (int)head_size);
+        return;
+    }
+    j->kernels->scale(out, x, 1, gates, n);
+    if (o->gate != GATE_GELU) return;
+    for (int i = 0; i < n; i++) gates[i] = cpu_gelu_argument(gates[i]);
+    j->kernels->gate(out, out, gates, false, n);
 }
 
 void cpu_each_row(const cpu_job *j, void run(const cpu_job *j, int row)) {

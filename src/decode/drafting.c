@@ -35,16 +35,19 @@ static bool drafting_embed(const draft_network *d, const draft_session *ds, draf
     for (int at = 0; at < r.n_rows; at += n_batch) {
         const step_span span = {
             .session = ds->id, .n_rows = min_int(r.n_rows - at, n_batch), .checkpoint = -1};
+        const step_context context = {tokens + at, span.n_rows}; // enough for per-layer inputs
         const step s = {.spans = &span,
                         .n_spans = 1,
                         .n_rows = span.n_rows,
                         .tokens = tokens + at,
+                        .contexts = table ? &context : NULL,
                         .residual = d->embedded + (size_t)at * stride};
         if (!owner->submit(owner, &s, (block_range){0, 1}, err)) return false;
     }
+    const size_t width = d->net.ngrams ? stride : (size_t)d->net.n_embd;
     for (size_t i = 0; i < (size_t)r.n_rows; i++)
         memcpy(d->rows + i * (size_t)d->plan.carried, d->embedded + i * stride,
-               (size_t)d->net.n_embd * sizeof(float));
+               width * sizeof(float));
     return true;
 }
 

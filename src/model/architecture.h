@@ -10,6 +10,7 @@
 typedef struct architecture {
     const char *name;              // general.architecture, which is also the prefix of its keys
     const char *feed_forward_norm; // the tensor of the RMSNorm before the feed-forward
+    const char *output_norm;       // and of that before the LM head; NULL: output_norm.weight
 
     // Required keys, separated by spaces: the ones whose defaults are wrong for this architecture.
     const char *keys;
@@ -31,16 +32,19 @@ typedef struct architecture {
     bool miscounts_mtp;    // a file may count an MTP layer that it does not have
 
     // A layer
-    bool delta_nets;         // most layers have a gated delta net in place of attention
-    bool tiled_value_heads;  // see delta_net.tiled
-    bool sigmoid_delta_gate; // see delta_net.has_sigmoid_gate
-    bool channel_decay;      // the delta nets are KDA, and are the layers that have no KV heads
-    bool short_convs;        // keys, values and each block's result have short convolutions
-    bool span_convs;         // each block's input and result have convolutions within the span
-    bool post_norms;         // each block's result is normed: post_attention_norm, post_ffw_norm
-    bool sum_norms;          // a LayerNorm after each block takes the place of the norm before it
-    bool ungated;            // the feed-forward has no gate matrix, and the exact GELU
-    bool layer_scale;        // the residual is multiplied by layer_output_scale after each layer
+    bool delta_nets;          // most layers have a gated delta net in place of attention
+    bool tiled_value_heads;   // see delta_net.tiled
+    bool sigmoid_delta_gate;  // see delta_net.has_sigmoid_gate
+    bool channel_decay;       // the delta nets are KDA, and are the layers that have no KV heads
+    bool short_convs;         // keys, values and each block's result have short convolutions
+    bool span_convs;          // each block's input and result have convolutions within the span
+    bool post_norms;          // each block's result is normed: post_attention_norm, post_ffw_norm
+    bool sum_norms;           // a LayerNorm after each block takes the place of the norm before it
+    bool ungated;             // the feed-forward has no gate matrix, and the exact GELU
+    bool layer_scale;         // the residual is multiplied by layer_output_scale after each layer
+    bool gated_convs;         // the layers that have no KV heads have a gated convolution instead
+    bool layer_inputs;        // each layer may have an input of its own, as in Gemma 4 E2B
+    bool optional_post_norms; // the file has the post_norms in every layer or in none
 
     // Attention
     bool latent;               // MLA instead of GQA
@@ -54,6 +58,8 @@ typedef struct architecture {
     bool value_norm;           // an RMSNorm of values, with no weight
     bool values_from_keys;     // the full-attention layers may all lack attn_v, and use attn_k
     bool gated_attention;      // attn_q also has the rows of a gate on each head's result
+    bool head_gates;           // attn_gate has one gate for each head's result
+    bool shared_caches;        // the last layers may read earlier layers' KV caches
     bool unscaled_scores;      // scores are not divided by sqrt(head_dim)
     bool sinks;                // attention sinks: attn_sinks
     bool own_window_head_dims; // sliding-window layers read key_length_swa and value_length_swa
@@ -100,8 +106,8 @@ INFER_PRIVATE int network_begin(binder *b, const architecture *arch);
 // A layer can have any number of blocks. The result is never NULL, even after a failure.
 INFER_PRIVATE residual_block *network_add(binder *b, block_kind kind, const char *norm);
 
-// Appends the usual layer: attention or, if `may_recur`, a delta net; and then a feed-forward. Each
-// comes after its connection, if the model has those.
+// Appends the usual layer: attention, a gated convolution or, if `may_recur`, a delta net; and then
+// a feed-forward. Each comes after its connection, if the model has those.
 INFER_PRIVATE void network_add_layer(binder *b, const architecture *arch, bool may_recur);
 
 // Appends all the layers, and the connection that follows them.
@@ -109,6 +115,10 @@ INFER_PRIVATE void network_add_layers(binder *b, const architecture *arch);
 
 // Appends the LM head, without its matrix.
 INFER_PRIVATE residual_block *network_add_lm_head(binder *b, const char *norm);
+
+INFER_INLINE const char *architecture_output_norm(const architecture *arch) {
+    return arch->output_norm ? arch->output_norm : "output_norm.weight";
+}
 
 // Fails if a tensor is left over, other than those of the MTP layers below `n_declared`.
 INFER_PRIVATE void network_check_unused(binder *b, int n_declared);
@@ -142,6 +152,17 @@ INFER_PRIVATE layer_norm bind_layer_norm(binder *b, const char *stem);
 INFER_PRIVATE void bind_encoder_embedding(binder *b, residual_block *embedding);
 INFER_PRIVATE void bind_encoder_head(binder *b);
 
+// ---- bind_layer_input.c
+
+// Binds the table of per-layer inputs, if the model has them, to the embedding. That must be the
+// last block so far.
+INFER_PRIVATE void bind_layer_input_table(binder *b, const architecture *arch, int n_tokens);
+
+// These add to the last block, which must be the model's first after the embedding, and a layer's
+// last.
+INFER_PRIVATE void bind_layer_input_projection(binder *b, layer_input *l);
+INFER_PRIVATE void bind_layer_input_gate(binder *b, layer_input *l);
+
 // ---- bind_connection.c
 
 // The layers [first, end) that run several times.
@@ -156,6 +177,9 @@ INFER_PRIVATE void bind_streams(binder *b, const architecture *arch);
 
 // Binds the table of n-grams to the embedding, which must be the last block so far.
 INFER_PRIVATE void bind_ngram_table(binder *b);
+
+// Binds the rows of such a table, whose hash is complete, and makes it the network's.
+INFER_PRIVATE void bind_ngram_rows(binder *b, ngram_table *t, int width, int n_rows);
 
 // The block that a connection makes the input of.
 typedef enum connection_place {

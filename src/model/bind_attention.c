@@ -171,10 +171,8 @@ int bind_window(binder *b, const architecture *arch) {
 
 // Where the norms are optional, a file that has either in any layer needs both in all.
 static bool bind_has_qk_norms(const binder *b, const architecture *arch) {
-    binder any = *b;
-    for (any.layer = 0; arch->optional_qk_norm && any.layer <= b->net->n_layers; any.layer++)
-        if (bind_find(&any, "attn_q_norm") || bind_find(&any, "attn_k_norm")) return true;
-    return arch->qk_norm;
+    if (!arch->optional_qk_norm) return arch->qk_norm;
+    return bind_any_layer_has(b, "attn_q_norm") || bind_any_layer_has(b, "attn_k_norm");
 }
 
 // In global layers each token adds taps of its own, and the scale counts them too.
@@ -232,6 +230,7 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     a->out = bind_matrix(b, "attn_output", a->n_heads * a->value_head_dim, b->net->n_embd);
     bind_require_biases(b, &a->out, 1, arch->biases);
     if (bind_has_qk_norms(b, arch)) bind_qk_norms(b, a);
+    if (arch->head_gates) a->gate = bind_matrix(b, "attn_gate", b->net->n_embd, a->n_heads);
     if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
     a->norms_values = arch->value_norm;
     a->rope = bind_rope(b, arch, a->head_dim, a->window > 0 && arch->own_window_rope);
@@ -243,6 +242,38 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     }
     if (arch->relative_positions) bind_relative_positions(b, a);
     if (arch->indexed) bind_grouped_indexer(b, a);
+}
+
+static bool bind_shares_cache(binder *b, const architecture *arch) {
+    const int n_layers = b->net->n_layers;
+    return arch->shared_caches &&
+           b->layer >= n_layers - bind_int(b, "attention.shared_kv_layers", 0, n_layers - 1, 0);
+}
+
+// The block reads the last KV cache of its kind, windowed or global, and has the shape of the block
+// that fills it. Some files keep the K and V tensors that it does not use.
+static attention bind_shared_cache(binder *b, const architecture *arch) {
+    residual_block *blocks = b->net->blocks, *own = &blocks[b->net->n_blocks - 1];
+    const int n_embd = b->net->n_embd, window = bind_window(b, arch);
+    for (int i = 0; &blocks[i] < own; i++)
+        if (blocks[i].kind == BLOCK_ATTENTION && !blocks[i].lender &&
+            blocks[i].attention.window == window)
+            own->lender = i;
+    bind_require(b, own->lender, INFER_ERROR_FORMAT,
+                 "layer %d shares a KV cache, but no earlier layer of its kind has one", b->layer);
+    if (b->failed) return (attention){0};
+    attention a = blocks[own->lender].attention;
+    a.shares_cache = true;
+    a.k = a.v = a.k_norm = NULL;
+    a.q = bind_matrix(b, "attn_q", n_embd, a.n_heads * a.head_dim);
+    if (a.q_norm) a.q_norm = bind_vector(b, "attn_q_norm.weight", a.q_norm->n_out);
+    a.out = bind_matrix(b, "attn_output", a.n_heads * a.value_head_dim, n_embd);
+    bind_require(b, !a.norms_all_heads, INFER_ERROR_UNSUPPORTED,
+                 "a shared KV cache with QK norms over all heads is not supported");
+    bind_ignore(b, "attn_k.");
+    bind_ignore(b, "attn_v.");
+    bind_ignore(b, "attn_k_norm.");
+    return a;
 }
 
 // ---- Multi-head latent attention (MLA)
@@ -343,6 +374,7 @@ static void bind_compressed(binder *b, attention *a, const architecture *arch) {
 }
 
 attention bind_attention(binder *b, const architecture *arch) {
+    if (bind_shares_cache(b, arch)) return bind_shared_cache(b, arch);
     attention a = {.key_format = format_find(FORMAT_F16),
                    .value_format = format_find(FORMAT_F16),
                    .state_slot = arch->encoder ? 0 : bind_state_slot(b),

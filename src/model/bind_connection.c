@@ -36,11 +36,23 @@ static int bind_ngram_heads(binder *b, ngram_table *t) {
     return end;
 }
 
-// The table may be padded with rows that no head reaches. It stays on disk, unless the model comes
-// from the caller's memory, which may be freed after the load.
+// The table stays on disk, unless the model comes from the caller's memory, which may be freed
+// after the load.
+void bind_ngram_rows(binder *b, ngram_table *t, int width, int n_rows) {
+    t->rows = bind_matrix(b, "per_layer_token_embd", width, n_rows);
+    if (!t->rows) return;
+    bind_require(b, !t->rows->scales && !t->rows->bias, INFER_ERROR_UNSUPPORTED,
+                 "per_layer_token_embd may have neither a scale nor a bias");
+    const bool is_in_memory = !t->rows->tensor->file->is_open && !b->gguf->fetch;
+    b->net->weights[t->rows->id].role = is_in_memory ? WEIGHT_TABLE : WEIGHT_ON_DISK;
+    b->net->ngrams = t;
+}
+
+// The table may be padded with rows that no head reaches.
 void bind_ngram_table(binder *b) {
     ngram_table *t = bind_key(b, "ple.layers") ? bind_alloc(b, 1, sizeof *t) : NULL;
     if (!t) return;
+    t->scale = 1;
     t->size = bind_int(b, "ple.ngram_size", 2, NGRAM_MAX_SIZE, BIND_REQUIRED);
     t->heads_per_length =
         bind_int(b, "ple.heads_per_ngram", 1, NGRAM_MAX_HEADS / (t->size - 1), BIND_REQUIRED);
@@ -50,13 +62,7 @@ void bind_ngram_table(binder *b) {
     int n_rows = bind_ngram_heads(b, t);
     const gguf_tensor *stored = bind_find(b, "per_layer_token_embd");
     if (stored) n_rows = max_int(n_rows, (int)min_u64(stored->dims[1], NGRAM_MAX_ROWS));
-    t->rows = bind_matrix(b, "per_layer_token_embd", width, n_rows);
-    if (!t->rows) return;
-    bind_require(b, !t->rows->scales && !t->rows->bias, INFER_ERROR_UNSUPPORTED,
-                 "per_layer_token_embd may have neither a scale nor a bias");
-    const bool is_in_memory = !t->rows->tensor->file->is_open && !b->gguf->fetch;
-    b->net->weights[t->rows->id].role = is_in_memory ? WEIGHT_TABLE : WEIGHT_ON_DISK;
-    b->net->ngrams = t;
+    bind_ngram_rows(b, t, width, n_rows);
 }
 
 static bool bind_takes_ngrams(binder *b) {

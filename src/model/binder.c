@@ -117,6 +117,13 @@ const gguf_tensor *bind_find(const binder *b, const char *name) {
     return bind_lookup(b, name, ".weight", NULL, full_name);
 }
 
+bool bind_any_layer_has(const binder *b, const char *name) {
+    binder any = *b;
+    for (any.layer = 0; any.layer <= b->net->n_layers; any.layer++)
+        if (bind_find(&any, name)) return true;
+    return false;
+}
+
 static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *suffix, int n0,
                                       int n1, int n2) {
     char full_name[BINDER_NAME];
@@ -193,6 +200,14 @@ void bind_ignore(binder *b, const char *prefix) {
         text name = b->gguf->tensors[i].name;
         b->tensor_used[i] |= name.size > size && memcmp(name.data, start, size) == 0;
     }
+}
+
+const weight *bind_scaled(binder *b, const weight *matrix, float factor) {
+    float *scale = matrix ? bind_alloc(b, 1, sizeof *scale) : NULL;
+    if (!scale) return NULL;
+    *scale = matrix->scales ? factor * matrix->scales[0] : factor;
+    b->net->weights[matrix->id].scales = scale;
+    return matrix;
 }
 
 const weight *bind_transposed(binder *b, const weight *matrix) {

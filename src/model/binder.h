@@ -54,9 +54,10 @@ typedef struct tensor_name {
 
 INFER_PRIVATE tensor_name bind_name(const char *pattern, ...) INFER_PRINTF(1);
 
-// Tensor names leave out "blk.N.", and also ".weight" except for a vector. bind_find only looks.
+// Tensor names leave out "blk.N.", and also ".weight" except for a vector. The first two only look.
 // The other functions require the tensor, check its shape, and add a weight to the last block.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
+INFER_PRIVATE bool bind_any_layer_has(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
 INFER_PRIVATE const weight *bind_vector_part(binder *b, const char *name, int size, int first,
                                              int n);
@@ -73,6 +74,9 @@ INFER_PRIVATE const weight *bind_rows(binder *b, const char *name, int n_in, int
 // Fails unless all `n` matrices have a bias. If `is_needed` is false, they may also all lack one.
 INFER_PRIVATE void bind_require_biases(binder *b, const weight *const *group, int n,
                                        bool is_needed);
+
+// Multiplies the products of a matrix that has no experts by `factor`.
+INFER_PRIVATE const weight *bind_scaled(binder *b, const weight *matrix, float factor);
 
 // Swaps the rows and columns of each expert of the matrix that was bound last.
 INFER_PRIVATE const weight *bind_transposed(binder *b, const weight *matrix);

@@ -5,7 +5,7 @@
 
 #include "model/weight.h"
 
-enum { POOLING_MAX_RATIO = 256, RELATIVE_MAX_SIZE = 64 };
+enum { POOLING_MAX_RATIO = 256, RELATIVE_MAX_SIZE = 64, CONV_MAX_TAPS = 8 };
 enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, INDEXER_MAX_HEADS = 64, MAX_CONTEXT = 1 << 24 };
 
 // Rotary position embedding (RoPE): at position p, pair i of a head turns by p * frequencies[i].
@@ -23,6 +23,7 @@ typedef struct rope {
 typedef struct short_conv {
     const weight *taps[CONV_TAPS]; // the oldest token's first; all NULL: there is no convolution
     int n_taps;
+    bool is_stacked; // taps[0] has an expert for each tap, of which there may be CONV_MAX_TAPS
     const weight *dynamic; // makes more taps for each token, which a head's channels share
     int dilation;          // the tokens from one tap to the next
     float scale;
@@ -30,6 +31,12 @@ typedef struct short_conv {
     bool is_within_span; // as in DFlash 2: it sees nothing before its span, and so has no history
     int state_slot;      // which of a session's states is the history of its input
 } short_conv;
+
+// LFM's gated short convolution, which takes the place of attention. plan.c has the equations.
+typedef struct gated_conv {
+    const weight *in, *in_gate, *out_gate, *out;
+    short_conv conv;
+} gated_conv;
 
 // How a compressed KV cache pools each `ratio` tokens into one key. plan_attention.c has the
 // equation.
@@ -54,7 +61,8 @@ typedef struct relative_bias {
 // GQA or MLA. plan_attention.c has the equations.
 typedef struct attention {
     int n_heads, n_kv_heads, head_dim, value_head_dim;
-    const weight *q, *k, *v, *gate, *out; // without v, the k projection also gives the values
+    const weight *q, *k, *v, *out; // without v, the k projection also gives the values
+    const weight *gate; // has a row for each value of the heads' results, or for each head
     const weight *q_norm, *k_norm;
     const weight *k_norm_bias; // if present, k_norm is a LayerNorm and not an RMSNorm
     bool norms_all_heads;      // the QK norms are over all heads together, not over each head
@@ -69,8 +77,9 @@ typedef struct attention {
     const format *key_format, *value_format; // in the KV cache
     bool is_int16;                           // the CPU holds that F16 cache as scaled integers
     int state_slot;                          // which of a session's states is its KV cache
-    bool is_ring;                            // the KV cache keeps little more than the window
-    bool sees_span;                          // not causal within a span, as in DFlash
+    bool shares_cache; // that is an earlier block's, and this one has neither k nor v
+    bool is_ring;      // the KV cache keeps little more than the window
+    bool sees_span;    // not causal within a span, as in DFlash
 
     // MLA. It is run as GQA with one KV head, whose key is the latent and then the rotated part,
     // and whose value is the latent. `absorb` takes each head's unrotated query into the latent
@@ -231,6 +240,7 @@ enum { NGRAM_MAX_SIZE = 4, NGRAM_MAX_HEADS = 64, NGRAM_MAX_WIDTH = 1024 };
 // to `size` has heads_per_length heads, and each head looks up one row in its part of the table.
 typedef struct ngram_table {
     const weight *rows;
+    float scale; // multiplies the rows
     int size, heads_per_length;
     infer_token boundary; // stands for the tokens before the start, and before an earlier boundary
     uint64_t multipliers[NGRAM_MAX_SIZE];
@@ -244,6 +254,14 @@ typedef struct ngram_gate {
     const weight *key, *value, *key_norm, *query_norm, *conv_norm;
     short_conv conv;
 } ngram_gate;
+
+// Gemma 4's per-layer inputs. Their table is the network's table of n-grams. plan.c has the
+// equations.
+typedef struct layer_input {
+    const weight *projection, *projection_norm; // in the first block, which makes all the inputs
+    const weight *gate, *out, *out_norm, *out_scale; // in a layer's last, which takes its input in
+    int index;                                       // of that input
+} layer_input;
 
 // Mixes a message from the loop's previous pass into a block's input.
 typedef struct message_gate {
@@ -286,6 +304,7 @@ typedef enum block_kind {
     BLOCK_EMBEDDING,
     BLOCK_ATTENTION,
     BLOCK_DELTA_NET,
+    BLOCK_CONVOLUTION,
     BLOCK_FEED_FORWARD,
     BLOCK_CONNECTION,
     BLOCK_LM_HEAD,
@@ -309,11 +328,15 @@ typedef struct residual_block {
     layer_norm sum_norm;     // of the whole residual afterwards, as in BERT
     short_conv in_conv;      // of the normed input, in GQA or a dense feed-forward
     short_conv out_conv;     // of the result
-    int first_visit;         // in a loop: the earlier block whose weights it uses; 0: none
+    layer_input layer_input;
+    // The earlier block whose KV cache it uses, or in a loop whose weights; 0: none. The two must
+    // run on one device.
+    int lender;
     union {
         const weight *vocabulary; // of the embedding or the LM head; a tied model has one for both
         attention attention;
         delta_net delta_net;
+        gated_conv gated_conv;
         feed_forward feed_forward;
         residual_connection connection;
     };

@@ -241,7 +241,7 @@ static void draft_add_layers(binder *b, const architecture *arch, const network 
     bind_require(b, b->net->residual == RESIDUAL_PLAIN, INFER_ERROR_UNSUPPORTED,
                  "a model of %s cannot be a drafter", arch->name);
     network_add_layers(b, arch);
-    residual_block *lm_head = network_add_lm_head(b, "output_norm.weight");
+    residual_block *lm_head = network_add_lm_head(b, architecture_output_norm(arch));
     if (arch->untied_output || bind_find(b, "output"))
         lm_head->vocabulary = draft_bind_lm_head(b, "output", n_all, n_wanted);
     else if (b->net->draft.kind == DRAFT_MODEL)
@@ -273,6 +273,7 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
         .kind = kind, .first_block = kind == DRAFT_MODEL ? 1 : 2, .n_most = INFER_MAX_DRAFT};
     if (kind != DRAFT_MODEL) net->embedding_scale = target->embedding_scale;
     int n_all = draft_add_embedding(&b, target);
+    if (kind == DRAFT_MODEL) bind_layer_input_table(&b, arch, n_all);
     if (kind == DRAFT_MTP) {
         draft_add_mtp(&b, arch, target, n_vocab);
     } else {

@@ -41,6 +41,34 @@ static residual_block *network_add_attention(binder *b, const architecture *arch
     return added;
 }
 
+static bool network_layer_convolves(binder *b, const architecture *arch) {
+    return arch->gated_convs &&
+           bind_int(b, "attention.head_count_kv", 0, NETWORK_MAX_HEADS, BIND_REQUIRED) == 0;
+}
+
+// The rows of in_proj are those of the input's gate, of the output's gate and of the input.
+static gated_conv network_bind_gated_conv(binder *b) {
+    const int n = b->net->n_embd;
+    bind_require(b, bind_int(b, "attention.causal", 0, 1, 1), INFER_ERROR_UNSUPPORTED,
+                 "bidirectional convolutions, as in LFM's encoders, are not supported");
+    bind_require(b, n % GROUP == 0, INFER_ERROR_UNSUPPORTED,
+                 "a convolution of %d channels is not a multiple of %d", n, GROUP);
+    gated_conv g = {.conv = {.is_stacked = true, .dilation = 1, .scale = 1}};
+    g.in_gate = bind_rows(b, "shortconv.in_proj", n, 3 * n, 1, (row_view){0, n, n}, n);
+    g.out_gate = bind_rows(b, "shortconv.in_proj", n, 3 * n, 1, (row_view){n, n, n}, n);
+    g.in = bind_rows(b, "shortconv.in_proj", n, 3 * n, 1, (row_view){2 * n, n, n}, n);
+    g.conv.n_taps = bind_int(b, "shortconv.l_cache", 2, CONV_MAX_TAPS, BIND_REQUIRED);
+    g.conv.taps[0] = bind_columns(b, "shortconv.conv", g.conv.n_taps, n, (row_view){0, n, n});
+    g.conv.state_slot = bind_history_slot(b);
+    g.out = bind_matrix(b, "shortconv.out_proj", n, n);
+    return g;
+}
+
+static bool network_has_post_norms(const binder *b, const architecture *arch) {
+    if (!arch->optional_post_norms) return arch->post_norms;
+    return bind_any_layer_has(b, "post_attention_norm") || bind_any_layer_has(b, "post_ffw_norm");
+}
+
 static short_conv network_bind_out_conv(binder *b, const char *name) {
     bind_int(b, "shortconv.l_cache", CONV_TAPS, CONV_TAPS, CONV_TAPS);
     short_conv c = bind_conv(b, name, b->net->n_embd);
@@ -60,24 +88,33 @@ static void network_bind_span_convs(binder *b, residual_block *block, const char
 void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     const char *norm =
         b->net->residual == RESIDUAL_GATED || arch->sum_norms ? NULL : "attn_norm.weight";
+    const bool has_post_norms = network_has_post_norms(b, arch);
+    const bool has_input = arch->layer_inputs && b->net->ngrams;
+    residual_block *mixer;
     network_connect(b, arch, BEFORE_MIXER);
     if (may_recur && network_layer_recurs(b, arch)) {
-        residual_block *mixer = network_add(b, BLOCK_DELTA_NET, norm);
+        mixer = network_add(b, BLOCK_DELTA_NET, norm);
         mixer->delta_net = bind_delta_net(b, arch);
         b->net->is_recurrent = true;
+    } else if (network_layer_convolves(b, arch)) {
+        mixer = network_add(b, BLOCK_CONVOLUTION, norm);
+        mixer->gated_conv = network_bind_gated_conv(b);
     } else {
-        residual_block *mixer = network_add_attention(b, arch, norm);
-        if (arch->post_norms)
-            mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
+        mixer = network_add_attention(b, arch, norm);
         if (arch->sum_norms) mixer->sum_norm = bind_layer_norm(b, "attn_output_norm");
         if (arch->short_convs) mixer->out_conv = network_bind_out_conv(b, "attn_post_conv");
         if (arch->span_convs) network_bind_span_convs(b, mixer, "attn");
     }
+    if (has_post_norms)
+        mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
+    if (has_input && b->layer == 0) bind_layer_input_projection(b, &mixer->layer_input);
     network_connect(b, arch, BEFORE_FEED_FORWARD);
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
     last->feed_forward = bind_feed_forward(b, arch);
-    if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
-    if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
+    if (has_post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
+    if (has_input) bind_layer_input_gate(b, &last->layer_input);
+    const weight **scale = has_input ? &last->layer_input.out_scale : &last->out_scale;
+    if (arch->layer_scale) *scale = bind_vector(b, "layer_output_scale.weight", 1);
     if (arch->sum_norms) last->sum_norm = bind_layer_norm(b, "layer_output_norm");
     if (arch->short_convs) last->out_conv = network_bind_out_conv(b, "ffn_post_conv");
     if (arch->span_convs) network_bind_span_convs(b, last, "ffn");
@@ -102,7 +139,7 @@ void network_add_layers(binder *b, const architecture *arch) {
         b->is_revisiting = pass > 0;
         network_add_range(b, arch, loop.first, loop.end);
         for (int i = first; i < net->n_blocks && pass > 0; i++)
-            net->blocks[i].first_visit = first_visit + i - first;
+            net->blocks[i].lender = first_visit + i - first;
     }
     b->is_revisiting = false;
     network_add_range(b, arch, loop.end, net->n_layers);
@@ -130,13 +167,14 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     if (arch->normed_embedding)
         embedding->out_norm = bind_vector(b, "token_embd_norm.weight", net->n_embd);
     if (net->residual == RESIDUAL_GATED) bind_ngram_table(b);
+    bind_layer_input_table(b, arch, n_rows);
     if (arch->encoder) bind_encoder_embedding(b, embedding);
     network_add_layers(b, arch);
     if (arch->encoder) {
         bind_encoder_head(b);
         return;
     }
-    residual_block *lm_head = network_add_lm_head(b, "output_norm.weight");
+    residual_block *lm_head = network_add_lm_head(b, architecture_output_norm(arch));
     lm_head->vocabulary = embedding->vocabulary;
     if (!b->failed && (arch->untied_output || bind_find(b, "output"))) {
         lm_head->vocabulary = network_bind_vocabulary(b, "output", n_rows);
@@ -188,13 +226,8 @@ int network_begin(binder *b, const architecture *arch) {
         arch->sum_norms ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon";
     net->norm_epsilon = (float)bind_real(b, epsilon, BIND_REQUIRED);
     net->logit_cap = (float)bind_real(b, "final_logit_softcapping", 0);
-    bind_require(b,
-                 (arch->residual == RESIDUAL_GATED ||
-                  !bind_int(b, "embedding_length_per_layer_input", 0, INT_MAX, 0)) &&
-                     !bind_int(b, "attention.shared_kv_layers", 0, INT_MAX, 0),
-                 INFER_ERROR_UNSUPPORTED,
-                 "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
-                 "supported; the 12B, the 26B-A4B and the 31B are");
+    if (arch->gated_convs && !arch->window_period) bind_int(b, "attention.sliding_window", 0, 0, 0);
+    if (!arch->shared_caches) bind_int(b, "attention.shared_kv_layers", 0, 0, 0);
     bind_require_keys(b, arch->keys);
     net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->n_embd) : 1;
     bind_text_pooling(b, arch);
@@ -203,18 +236,25 @@ int network_begin(binder *b, const architecture *arch) {
     return n_declared;
 }
 
-// All passes of a loop must run where its weights are, so from here on the loop counts as one
-// layer.
-static void network_fold_loop(network *net, layer_loop loop) {
-    const int n_folded = max_int(loop.end - loop.first - 1, 0);
-    for (residual_block *at = net->blocks; at < net->blocks + net->n_blocks; at++)
-        if (at->layer > loop.first) at->layer = max_int(at->layer - n_folded, loop.first);
+// A block must run where its lender does. So from here on, all layers from the first that lends to
+// the last that borrows count as one: a loop, or the layers that share KV caches.
+static void network_fold_layers(network *net) {
+    residual_block *const end = net->blocks + net->n_blocks;
+    int first = net->n_layers, last = 0;
+    for (const residual_block *at = net->blocks; at < end; at++) {
+        if (!at->lender) continue;
+        first = min_int(first, net->blocks[at->lender].layer);
+        last = max_int(last, at->layer);
+    }
+    const int n_folded = max_int(last - first, 0);
+    for (residual_block *at = net->blocks; at < end; at++)
+        if (at->layer > first) at->layer = max_int(at->layer - n_folded, first);
     net->n_layers -= n_folded;
 }
 
 bool network_finish(binder *b) {
     network *net = b->net;
-    network_fold_loop(net, bind_loop(b));
+    if (!b->failed) network_fold_layers(net);
     int *starts = bind_alloc(b, (size_t)net->n_layers + 1, sizeof *starts);
     if (!starts) return false;
     const int lm_head = net->n_blocks - 1;
@@ -241,10 +281,15 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
 
 const char *block_name(const residual_block *b) {
     static const char names[][16] = {
-        [BLOCK_EMBEDDING] = "embedding", [BLOCK_ATTENTION] = "attention",
-        [BLOCK_DELTA_NET] = "delta net", [BLOCK_FEED_FORWARD] = "feed-forward",
-        [BLOCK_LM_HEAD] = "head",        [BLOCK_CONTEXT] = "context",
-        [BLOCK_JOIN] = "join",           [BLOCK_CONNECTION] = "connection",
+        [BLOCK_EMBEDDING] = "embedding",
+        [BLOCK_ATTENTION] = "attention",
+        [BLOCK_DELTA_NET] = "delta net",
+        [BLOCK_FEED_FORWARD] = "feed-forward",
+        [BLOCK_LM_HEAD] = "head",
+        [BLOCK_CONTEXT] = "context",
+        [BLOCK_JOIN] = "join",
+        [BLOCK_CONNECTION] = "connection",
+        [BLOCK_CONVOLUTION] = "convolution",
     };
     return block_is_routed(b) ? "experts" : names[b->kind];
 }

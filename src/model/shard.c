@@ -22,6 +22,8 @@ bool shard_check(const network *net, int n_ranks, infer_error *err) {
         if (b->out_norm) reason = "it norms each block's result, of which no machine has all";
         if (b->out_conv.taps[0])
             reason = "it convolves each block's result, of which no machine has all";
+        if (b->kind == BLOCK_CONVOLUTION)
+            reason = "its gated convolutions have one history for all channels";
         if (b->kind == BLOCK_ATTENTION && b->attention.is_latent)
             reason = "its latent attention has one cache for all heads";
     }
@@ -89,7 +91,7 @@ static bool shard_attention(cutter *c, attention *a) {
     }
     if (q.n == 0) return false;
     shard_rows(c, a->q, &q, 1, a->head_dim);
-    shard_rows(c, a->gate, &q, 1, a->value_head_dim);
+    if (a->gate) shard_rows(c, a->gate, &q, 1, a->gate->n_out / a->n_heads);
     shard_rows(c, a->sinks, &q, 1, 1);
     shard_rows(c, a->k, &kv, 1, a->head_dim);
     shard_rows(c, a->v, &kv, 1, a->value_head_dim);

@@ -101,6 +101,15 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
          "context_length=256 block_count=2 embedding_length=20 feed_forward_length=8448 "
          "attention.head_count=1",
          "", 77, .formats = {{"blk.0", FORMAT_F32}, {"", FORMAT_Q8_0}}},
+        {"lfm3",
+         "context_length=256 block_count=2 embedding_length=256 feed_forward_length=256 "
+         "attention.head_count=4 attention.head_count_kv=0,2 attention.sliding_window=24 "
+         "shortconv.l_cache=7",
+         " post_ffw_norm.weight ", 300, .formats = {{"", FORMAT_F16}}},
+        {"gemma4",
+         GPU_CHECK_SMALL "block_count=2 attention.head_count=4 attention.sliding_window=24 "
+                         "attention.shared_kv_layers=1 embedding_length_per_layer_input=64",
+         "", 300, .formats = {{"", FORMAT_F16}}},
         {"qwen4exp",
          GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 full_attention_interval=2 attention.head_count=6 attention.key_length=64 "

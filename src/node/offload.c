@@ -4,10 +4,10 @@
 
 // Whether a block counts toward `-ngl`, `--n-cpu-moe` and the evictions. Under tensor parallelism a
 // rank also counts the blocks that it has no part of, so that all ranks put a block on the same
-// kind of device. A loop's later passes do not count, as they go where their weights go.
+// kind of device. A block that has a lender does not count, as it goes where that goes.
 static bool offload_counts(const node_config *config, const bool *blocks, int index) {
     const network *net = config->cpu.plan->net;
-    return (blocks[index] || net->is_shard) && !net->blocks[index].first_visit;
+    return (blocks[index] || net->is_shard) && !net->blocks[index].lender;
 }
 
 // As in llama.cpp, `-ngl` gives the GPU the last layers, of which the LM head counts as one. The
@@ -107,14 +107,14 @@ void offload_mark(const node_config *config, offload_marks *marks) {
     const offload_marks wanted = *marks;
     offload_evict(config, marks, config->fit.n_evicted, EVICT_THE_REST);
     for (int i = 0; i < net->n_blocks; i++) {
-        const int first_visit = net->blocks[i].first_visit;
-        if (first_visit) {
-            marks->on_gpu[i] = marks->on_gpu[first_visit];
-            marks->has_stored_experts[i] = marks->has_stored_experts[first_visit];
+        const int lender = net->blocks[i].lender;
+        if (lender) {
+            marks->on_gpu[i] = marks->on_gpu[lender];
+            marks->has_stored_experts[i] = marks->has_stored_experts[lender];
         }
         marks->on_cpu[i] =
             config->cpu.blocks[i] && (!marks->on_gpu[i] || marks->has_stored_experts[i]);
-        if (marks->has_stored_experts[i] && !first_visit) marks->n_with_stored_experts++;
+        if (marks->has_stored_experts[i] && !lender) marks->n_with_stored_experts++;
     }
     if (config->fit.n_evicted == 0) return;
 

@@ -51,6 +51,23 @@ static void plan_delta_net(planner *p, const delta_net *d) {
                 gates);
 }
 
+// A gated short convolution (LFM):
+//
+//   u = W_in h * W_in_gate h                 [n_embd]
+//   y = W_out (conv(u) * W_out_gate h)       causal, by channel
+static void plan_gated_conv(planner *p, const gated_conv *g) {
+    op *inputs = plan_matmul(p, p->residual, p->block->norm);
+    const slice in_gates = plan_product(p, inputs, g->in_gate, BUFFER_PROJECTED);
+    const slice out_gates = plan_product(p, inputs, g->out_gate, BUFFER_PROJECTED);
+    const slice in = plan_product(p, inputs, g->in, BUFFER_PROJECTED);
+    const slice gated = plan_slice(p, BUFFER_PRECISE, in.width);
+    const slice convolved = plan_slice(p, BUFFER_MIXED, in.width);
+    plan_gate(p, gated, in, GATE_IDENTITY, in_gates);
+    plan_short_conv(p, &g->conv, convolved, gated, (slice){0});
+    plan_gate(p, convolved, convolved, GATE_IDENTITY, out_gates);
+    plan_output(p, g->out, convolved, NULL, GATE_NONE, (slice){0});
+}
+
 // ---- Feed-forward
 
 // A dense feed-forward. With the usual activation, silu(g) * u, it is SwiGLU.
@@ -136,6 +153,35 @@ static void plan_feed_forward(planner *p, const feed_forward *f) {
     else
         plan_dense(p, f, result);
     plan_finish(p, result);
+}
+
+// ---- Per-layer inputs
+
+// Gemma 4 E2B and E4B give each layer an input of its own, e[layer], which rows carry. It starts as
+// a part of the token's row of a table, times the square root of its width. Before the first layer:
+//
+//   e[layer] += rmsnorm((W_projection x)[layer] / sqrt(n_embd))   for all layers
+static void plan_project_layer_inputs(planner *p, const layer_input *l) {
+    op *projection = plan_matmul(p, p->residual, NULL);
+    const slice projected = plan_product(p, projection, l->projection, BUFFER_PRECISE);
+    plan_norm(p, p->ngrams, projected, l->projection_norm)->adds = true;
+    p->used[BUFFER_PRECISE] = 0; // the products have been used
+}
+
+// A layer ends with:
+//
+//   y = W_out (gelu(W_gate x) * e[layer]) / sqrt(2)
+//   x = out_scale * (x + rmsnorm(y, out_norm))
+static void plan_take_layer_input(planner *p, const layer_input *l) {
+    const int width = l->gate->n_out;
+    const slice input = {BUFFER_RESIDUAL, p->ngrams.first + l->index * width, width};
+    const slice gates = plan_product(p, plan_matmul(p, p->residual, NULL), l->gate, BUFFER_PRECISE);
+    const slice gated = plan_slice(p, BUFFER_PRECISE, width);
+    plan_gate(p, gated, input, GATE_GELU, gates);
+    const slice result = plan_product(p, plan_matmul(p, gated, NULL), l->out, BUFFER_PRECISE);
+    op *sum = plan_norm(p, p->residual, result, l->out_norm);
+    sum->adds = true;
+    sum->factor = l->out_scale;
 }
 
 // ---- The two ends of the model
@@ -272,7 +318,7 @@ static void plan_carried(planner *p, const network *net) {
     const slice last = n_features > 0           ? result->features
                        : net->shares_selections ? result->selection
                                                 : p->residual;
-    const bool is_padded = net->is_shard || net->residual != RESIDUAL_PLAIN;
+    const bool is_padded = net->is_shard || net->residual != RESIDUAL_PLAIN || net->ngrams;
     result->carried = is_padded ? result->widths[BUFFER_RESIDUAL] : last.first + last.width;
 }
 
@@ -289,11 +335,13 @@ static int plan_first_output_block(const network *net) {
 }
 
 static void plan_block(planner *p, const network *net, const residual_block *b) {
+    if (b->layer_input.projection) plan_project_layer_inputs(p, &b->layer_input);
     switch (b->kind) {
     case BLOCK_EMBEDDING: plan_embedding(p); break;
     case BLOCK_CONNECTION: plan_connection(p, b); break;
     case BLOCK_ATTENTION: plan_attention(p, &b->attention); break;
     case BLOCK_DELTA_NET: plan_delta_net(p, &b->delta_net); break;
+    case BLOCK_CONVOLUTION: plan_gated_conv(p, &b->gated_conv); break;
     case BLOCK_FEED_FORWARD: plan_feed_forward(p, &b->feed_forward); break;
     case BLOCK_LM_HEAD:
         if (net->is_encoder)
@@ -304,6 +352,7 @@ static void plan_block(planner *p, const network *net, const residual_block *b) 
     case BLOCK_CONTEXT: plan_context(p, net); break;
     case BLOCK_JOIN: plan_join(p, &net->draft); break;
     }
+    if (b->layer_input.gate) plan_take_layer_input(p, &b->layer_input);
     if (b->sum_norm.scales)
         plan_add(p, (op){.kind = OP_LAYER_NORM,
                          .in = {p->residual},
@@ -327,7 +376,7 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         memset(p.used, 0, sizeof p.used);
         if (i == plan_first_output_block(net)) {
             slice kept = p.residual;
-            if (net->residual != RESIDUAL_PLAIN) kept.width = result->carried;
+            if (net->residual != RESIDUAL_PLAIN || net->ngrams) kept.width = result->carried;
             if (net->is_encoder)
                 plan_add(&p, (op){.kind = OP_POOL_TEXT, .in = {kept}, .out = {kept}});
             plan_add(&p, (op){.kind = OP_KEEP_OUTPUTS, .in = {kept}, .out = {kept}});
@@ -360,7 +409,7 @@ const char *op_name(const op *o) {
         [OP_REMEMBER] = "history",  [OP_RELATIVE_BIAS] = "bias",   [OP_UPDATE_STREAMS] = "update",
         [OP_GATE_STREAMS] = "read", [OP_WEIGH_STREAMS] = "read",   [OP_GATE_NGRAMS] = "n-grams",
         [OP_DEPTH_MIX] = "read",    [OP_GATE_MESSAGE] = "message", [OP_ATTEND_TEXT] = "attend",
-        [OP_LAYER_NORM] = "norm",   [OP_POOL_TEXT] = "pool",
+        [OP_LAYER_NORM] = "norm",   [OP_POOL_TEXT] = "pool",       [OP_GATE] = "gate",
     };
     return o->kind == OP_MATMUL ? op_matmul_name(o) : names[o->kind];
 }

@@ -36,7 +36,7 @@ typedef enum op_kind {
     OP_MATMUL,
     // Applies the QK norms and RoPE, scales q, and stores k and v in the KV cache.
     // in = q, k, v and, in MLA, the part of the queries that RoPE rotates; out[0] = q. A cache of
-    // pooled keys takes k from the rows that end a run.
+    // pooled keys takes k from the rows that end a run. A block that shares a cache has only q.
     OP_ROPE_STORE,
     // out[0] = softmax(q K^T) V, causal. in = q, and any selection, sinks and relative bias.
     OP_ATTEND,
@@ -100,9 +100,12 @@ typedef enum op_kind {
     OP_DEPTH_MIX,
     // out[0] = (1 - tanh(forget)) x + tanh(gain) message. in = x, message, forget, gain.
     OP_GATE_MESSAGE,
+    // out[0] = x. in[1] has a gate for each value, or a sigmoid's for each head, and is not kept.
+    OP_GATE,
 } op_kind;
 
-typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
+// A product's input can have a sigmoid or SiLU, and OP_GATE any but SiLU.
+typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU, GATE_GELU, GATE_IDENTITY } op_gate;
 
 // A function of each product of an OP_MATMUL. Only an encoder has one.
 typedef enum op_function { FUNCTION_NONE, FUNCTION_GELU, FUNCTION_TANH } op_function;

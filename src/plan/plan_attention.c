@@ -15,7 +15,7 @@ static op *plan_store(planner *p, const attention *a, slice q, slice k, slice v)
                             .in = {q, k, v},
                             .out = {q},
                             .attention = a,
-                            .state = plan_kv_cache(a)});
+                            .state = a->shares_cache ? (op_state){0} : plan_kv_cache(a)});
 }
 
 // ---- Pooled keys, and the indexer
@@ -115,6 +115,8 @@ static slice plan_relative_bias(planner *p, const attention *a, slice queries) {
 //   k = rope(rmsnorm(k))                 k and v join the KV cache, K and V
 //   o = softmax(q K^T + bias) V          causal, and within any window or selection
 //   y = W_out (o * sigmoid(W_gate h))    [n_embd]; the gate and the bias are optional
+//
+// A block that shares an earlier one's KV cache computes neither k nor v.
 //
 // With a clip, k = clip(k), and q = gain * clip(q_scales * q), where for n tokens so far
 // gain = 1 + log_gain * ln(max(1, n / log_floor)).

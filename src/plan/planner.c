@@ -40,6 +40,10 @@ op *plan_norm(planner *p, slice out, slice in, const weight *norm) {
     return plan_add(p, (op){.kind = OP_NORM, .in = {in}, .out = {out}, .norm = norm});
 }
 
+void plan_gate(planner *p, slice out, slice in, op_gate gate, slice gates) {
+    plan_add(p, (op){.kind = OP_GATE, .in = {in, gates}, .out = {out}, .gate = gate});
+}
+
 // ---- Ops that look back
 
 op *plan_with_history(planner *p, op o, op_history history) {
@@ -62,7 +66,8 @@ op *plan_with_history(planner *p, op o, op_history history) {
 // Within a span, the start is the span's, and the dynamic taps are laid out as dynamic[i][head].
 op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in, slice dynamic) {
     op o = {.kind = OP_SHORT_CONV, .in = {in, dynamic}, .out = {out}, .conv = c};
-    for (int i = 0; i < c->n_taps; i++) o.vectors[i] = c->taps[c->n_taps - 1 - i];
+    const int n_vectors = c->is_stacked ? 1 : c->n_taps;
+    for (int i = 0; i < n_vectors; i++) o.vectors[i] = c->taps[n_vectors - 1 - i];
     if (c->is_within_span) return plan_add(p, o);
     return plan_with_history(p, o, (op_history){c->state_slot, (c->n_taps - 1) * c->dilation});
 }
@@ -107,6 +112,10 @@ void plan_finish(planner *p, slice result) {
 
 void plan_output(planner *p, const weight *out, slice heads, const weight *norm, op_gate gate,
                  slice gates) {
+    if (gates.width && gates.width < heads.width) {
+        plan_gate(p, heads, heads, gate, gates);
+        gates = (slice){0};
+    }
     const slice result = plan_result(p);
     op *projection = plan_matmul_into(p, result, out, heads);
     projection->norm = norm;

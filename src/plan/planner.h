@@ -54,6 +54,9 @@ INFER_PRIVATE op *plan_matmul_into(planner *p, slice out, const weight *matrix, 
 // out = rmsnorm(in, norm), or a copy if `norm` is NULL.
 INFER_PRIVATE op *plan_norm(planner *p, slice out, slice in, const weight *norm);
 
+// out = in * gate(gates)
+INFER_PRIVATE void plan_gate(planner *p, slice out, slice in, op_gate gate, slice gates);
+
 // Adds an op that reads the history of its in[0], and then the op that keeps that history.
 INFER_PRIVATE op *plan_with_history(planner *p, op o, op_history history);
 INFER_PRIVATE op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in,
@@ -75,7 +78,7 @@ INFER_PRIVATE bool plan_adds(const planner *p, slice result);
 INFER_PRIVATE void plan_finish(planner *p, slice result);
 
 // The output projection: y = W_out (rmsnorm(heads, norm) * gate(gates)). The norm and the gates may
-// be absent.
+// be absent. Without a norm, there may be one gate for each head.
 INFER_PRIVATE void plan_output(planner *p, const weight *out, slice heads, const weight *norm,
                                op_gate gate, slice gates);
 

@@ -18,8 +18,7 @@ bool expert_caches_new(gpu *g, infer_error *err) {
     all->caches = arena_alloc(&g->arena, (size_t)net->n_blocks, sizeof *all->caches, err);
     if (!all->caches) return false;
     for (int i = 0; i < net->n_blocks; i++) {
-        if (!gpu_has_stored_experts(&g->config, &net->blocks[i]) || net->blocks[i].first_visit)
-            continue;
+        if (!gpu_has_stored_experts(&g->config, &net->blocks[i]) || net->blocks[i].lender) continue;
         const feed_forward *f = &net->blocks[i].feed_forward;
         expert_cache *c = &all->caches[i];
         *c = (expert_cache){.feed_forward = f, .n_slots = gpu_expert_slots(&g->config, f)};

@@ -33,6 +33,7 @@ bool gpu_can_run(const plan *p, int index) {
                b->attention.window <= LAYOUT_MAX_WINDOW &&
                gpu_attend_shared_bytes(&b->attention, GPU_MIN_QUERIES) <= GPU_LEAST_SHARED_BYTES;
     case BLOCK_DELTA_NET: return b->delta_net.head_size <= LAYOUT_MAX_DELTA_HEAD;
+    case BLOCK_CONVOLUTION: return true;
     case BLOCK_FEED_FORWARD: return b->feed_forward.n_experts <= LAYOUT_MAX_EXPERTS;
     default: return p->net->n_vocab <= LAYOUT_MAX_VOCAB;
     }

@@ -14,7 +14,7 @@
     X(combine) X(conv_history) X(delta_rule) X(embed) X(experts) X(gather) X(keep_outputs) \
     X(matvec) X(merge) X(prepare) X(rope_store) X(route) X(score) X(sort) X(top_k) \
     X(depth_mix) X(gate_message) X(gate_ngrams) X(gate_streams) X(pool) X(relative_bias) \
-    X(remember) X(short_conv) X(update_streams) X(weigh_streams)
+    X(remember) X(short_conv) X(update_streams) X(weigh_streams) X(gate)
 // clang-format on
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm) X(peak)
 

@@ -48,8 +48,10 @@ static uint64_t schedule_rope(gpu_scheduler *s, gpu_variant *v) {
 void schedule_rope_store(gpu_scheduler *s) {
     const attention *a = s->op->attention;
     const slice *in = s->op->in;
+    const int n_stored = (in[1].width > 0) + (in[2].width > 0); // of keys and values
+    const slice projected = n_stored ? in[1] : in[0];
     gpu_dispatch d = {.variant = schedule_head_shape(s, SHADER_rope_store),
-                      .count = {a->n_heads + a->n_kv_heads * (in[2].width ? 2 : 1), s->n_rows, 1}};
+                      .count = {a->n_heads + a->n_kv_heads * n_stored, s->n_rows, 1}};
     gpu_variant_set_parameters(&d.variant, a->clip, a->log_floor, a->log_gain);
     if (a->clip > 0) d.variant.head_flags |= GPU_CLIPS;
     if (a->k_norm_bias) d.variant.head_flags |= GPU_LAYER_NORM;
@@ -57,7 +59,7 @@ void schedule_rope_store(gpu_scheduler *s) {
     if (a->norms_values) d.variant.head_flags |= GPU_NORMS_VALUES;
     if (a->q_norm && !a->norms_all_heads) d.variant.head_flags |= GPU_NORMS_QUERIES;
     if (a->k_norm && !a->norms_all_heads) d.variant.head_flags |= GPU_NORMS_KEYS;
-    d.variant.compact = schedule_compact(s, in[1], in[1]);
+    d.variant.compact = schedule_compact(s, projected, projected);
     const bool is_traced = s->pass.end_op == s->pass.first_op + 1;
     const weight *q_vector = a->q_scales ? a->q_scales : a->q_norm;
     d.arguments.rope_store =
@@ -71,7 +73,7 @@ void schedule_rope_store(gpu_scheduler *s) {
                          .y = is_traced ? schedule_writes(s, s->op->out[0]) : 0,
                          .queries = a->n_heads ? schedule_writes_all(s, GPU_HALVES) : 0,
                          .rope_freqs = schedule_rope(s, &d.variant),
-                         .stride = schedule_stride(s, in[1]),
+                         .stride = schedule_stride(s, projected),
                          .q_stride = schedule_stride(s, in[0]),
                          .magnitude = (float)a->rope->magnitude,
                          .scale = a->score_scale,

@@ -133,6 +133,7 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_GATE_NGRAMS: schedule_row_op(s, SHADER_gate_ngrams); break;
         case OP_DEPTH_MIX: schedule_row_op(s, SHADER_depth_mix); break;
         case OP_GATE_MESSAGE: schedule_row_op(s, SHADER_gate_message); break;
+        case OP_GATE: schedule_row_op(s, SHADER_gate); break;
         }
     }
 }

@@ -40,10 +40,14 @@ static void row_op_specialize(const gpu_scheduler *s, gpu_dispatch *d) {
         v->mode = o->adds ? GPU_ADD : GPU_STORE;
         v->activation = (o->conv->adds_input ? GPU_ADDS_INPUT : 0) |
                         (o->conv->has_silu ? GPU_HAS_SILU : 0) |
-                        (o->conv->is_within_span ? GPU_WITHIN_SPAN : 0);
+                        (o->conv->is_within_span ? GPU_WITHIN_SPAN : 0) |
+                        (o->conv->is_stacked ? GPU_STACKED_TAPS : 0);
         v->size = o->conv->n_taps;
         v->tokens = o->conv->dilation;
         gpu_variant_set_parameters(v, o->conv->scale, 0, 0);
+        d->count[0] = divide_up(o->in[0].width, 4 * ROW_OP_THREADS);
+    } else if (o->kind == OP_GATE) {
+        v->mode = o->gate;
         d->count[0] = divide_up(o->in[0].width, 4 * ROW_OP_THREADS);
     } else if (o->kind == OP_POOL) {
         v->tokens = a->pooling.ratio;

@@ -380,7 +380,8 @@ informs() {
     gives 0 info && prints kernels && ! prints blocks &&
         gives 0 info -m $TINY -c 99 && prints 'delta net  *2  0-2 .* KiB  cpu' && prints '99, of 2048' &&
         ! prints '  loop' && gives 0 info -m tests/fixtures/models/inkling2_loop.gguf &&
-        prints 'layers  *7, of' && prints 'layers 2-5 run 3 times'
+        prints 'layers  *7, of' && prints 'layers 2-5 run 3 times' &&
+        gives 0 info -m tests/fixtures/models/gemma4-e2b.gguf && prints 'shared caches layers 2-6'
 }
 check 'info' informs
 

@@ -17,6 +17,9 @@ static const struct fixture {
     {"qwen35moe", "qwen35moe-00001-of-00003"},
     {"qwen4exp-head", "qwen4exp-head"},
     {"smollm3", "smollm3"},
+    {"qwen2", "qwen2"},
+    {"lfm2", "lfm2"},
+    {"lfm3", "lfm3"},
 };
 
 static disk_path output;
@@ -58,7 +61,7 @@ static void compare_tensor(const gguf_tensor *actual, const gguf_tensor *expecte
     char name[64];
     snprintf(name, sizeof name, "%.*s", TEXT_ARGS(actual->name));
     if (dims[1] == 1 || strstr(name, "gate_inp") || strstr(name, "conv1d") ||
-        strstr(name, "conv_base"))
+        strstr(name, "conv_base") || strstr(name, "shortconv.conv"))
         type = FORMAT_F32;
     if (type == FORMAT_Q8_0 && dims[0] % 32) type = FORMAT_F16;
     CHECK(actual->format->id == type, "%s is %s", name, actual->format->name);

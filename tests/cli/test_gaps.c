@@ -118,6 +118,11 @@ static void test_calls_and_results(void) {
          MESSAGES(ONE_CALL("")),
          "[user]U;[assistant]<tool_call>\n<function=f>\n<parameter=k>\na\n</parameter>\n"
          "</function>\n</tool_call>;[tool]R1;[assistant]"},
+        {"past calls, as Python", "{# List of tools: #}" WITH_TURNS(TURN(TEXT)),
+         MESSAGES(USER "," ASK("", "{'id':'1','function':{'name':'f','arguments':{'k':'a\\\\','n':["
+                                   "1]}}}") "," RESULT("1")),
+         "[user]U;[assistant]<|tool_call_start|>[f(k='a\\\\', "
+         "n=[1])]<|tool_call_end|>;[tool]R1;[assistant]"},
         {"a second call", WITH_TURNS(RAISE_IF("m.tool_calls | length > 1") TURN(TEXT CALLS)),
          MESSAGES(TWO_CALLS("T")),
          "[user]U;[assistant]T" SHOWN_A ";[tool]R1;[assistant]" SHOWN_B ";[tool]R2;[assistant]"},

@@ -479,6 +479,28 @@ static void test_strict_tools(void) {
     }
 }
 
+// LFM2's later calls have no marker of their own.
+static void test_strict_tools_in_a_list(void) {
+    static const struct {
+        const char *reply;
+        bool is_allowed;
+    } cases[] = {
+        {LFM2_CALLS("set(n=1), ls(any=1), set(n=2), set(n=3)") "Done.", true},
+        {LFM2_CALLS("ls(any=1), set(n=2)"), true},
+        {LFM2_CALLS("ls(any=1), set(n=`2`)"), false},
+        {LFM2_CALLS("set(n=1), set(m=2)"), false},
+        {LFM2_CALLS("set(n=1), ls(), set()"), false},
+        {"Try ls(), set(m) " LFM2_CALLS("ls()") " or ls(), set(m)", true},
+    };
+    json *declared = json_of("[{`function`: {`name`: `set`, `strict`: true, `parameters`: {`type`: "
+                             "`object`, `required`: [`n`], `properties`: {`n`: {`type`: "
+                             "`integer`}}}}}, {`function`: {`name`: `ls`}}]");
+    const grammar_options o = {family_dialect(LFM2), .tools = declared};
+    for (size_t i = 0; i < LENGTH_OF(cases); i++)
+        CHECK(allows(&o, cases[i].reply) == cases[i].is_allowed, "%s", cases[i].reply);
+    json_free(declared);
+}
+
 static void test_allowed_tools(void) {
     json *allowed = json_of("[" TOOL("ls", "null") "]");
     grammar_options o = {family_dialect(GLM), false, tools, .allowed_tools = allowed};
@@ -684,6 +706,7 @@ static void run_own_tests(void) {
     RUN(test_reasoning_is_free);
     RUN(test_tool_choice);
     RUN(test_strict_tools);
+    RUN(test_strict_tools_in_a_list);
     RUN(test_allowed_tools);
     RUN(test_arguments_in_any_order);
     RUN(test_long_replies);

@@ -31,6 +31,7 @@ static const char *const ls_calls[PLAIN] = {
      "<|tool_call_end|><|tool_calls_section_end|>"),
     "<|tool_call>call:ls{}<tool_call|>",
     "<|channel|>commentary to=functions.ls<|message|>{}",
+    LFM2_CALLS("ls()"),
     INKLING_CALL("ls", "{}"),
 };
 

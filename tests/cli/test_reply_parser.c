@@ -113,6 +113,28 @@ static void test_llama3(void) {
     check_cases(cases, LENGTH_OF(cases));
 }
 
+static void test_calls_in_python(void) {
+    static const reply_case cases[] = {
+        {"literals", LFM2, 0, LFM2_CALLS("edit(s='it\\'s', n=-3, u=None, o={'k': [False]},)"),
+         EDIT("{`s`:`it's`,`n`:-3,`u`:null,`o`:{`k`:[false]}}")},
+        {"a number last", LFM2, 0, LFM2_CALLS("edit(n = 3), ls( ),"),
+         EDIT("{`n`:3}") CALL("ls", "{}")},
+        {"code in a string", LFM2, 0, LFM2_CALLS("edit(s='print('a')\nf(d['b'])')"),
+         EDIT("{`s`:`print('a')\\nf(d['b'])`}")},
+        {"three quotes", LFM2, 0, LFM2_CALLS("edit(s='''a', b''', u='')"),
+         EDIT("{`s`:`a', b`,`u`:``}")},
+        {"no list", LFM2, 0, "<|tool_call_start|>edit(s=`a`)<|tool_call_end|>", EDIT("{`s`:`a`}")},
+        {"text after it", LFM2, 0, LFM2_CALLS("ls()") "Done, ls() ran.",
+         CALL("ls", "{}") "[text]Done, ls() ran."},
+        {"no marker", LFM2, 0, "[ls(), ls()]", "[text][ls(), ls()]"},
+        {"an expression", LFM2, 0, LFM2_CALLS("edit(n=(1))"),
+         "[call]edit[arguments]{`n`:[text](1))]<|tool_call_end|>[cut]"},
+        {"no keyword", LFM2, 0, LFM2_CALLS("edit(3)"),
+         "[call]edit[arguments]{[text])]<|tool_call_end|>[cut]"},
+    };
+    check_cases(cases, LENGTH_OF(cases));
+}
+
 static void test_straying_calls(void) {
     static const reply_case cases[] = {
         {"no <tool_call>", QWEN_XML, 0, "<function=ls>\n</function>\n</tool_call>",
@@ -200,6 +222,7 @@ static char *call_with(int family, const char *key, const char *written) {
         return string_format(DSML_CALLS(DSML_INVOKE("edit", DSML_MEMBER("%s", "true", "%s"))), key,
                              written);
     case INKLING: return string_format(INKLING_CALL("edit", "{`%s`:%s}"), key, written);
+    case LFM2: return string_format(LFM2_CALLS("edit(%s=%s)"), key, written);
     case GEMMA:
         return string_format("<|tool_call>call:edit{%s:<|`|>%s<|`|>}<tool_call|>", key, written);
     case KIMI:
@@ -280,7 +303,7 @@ static void test_types_that_a_tag_states(void) {
 static void check_string_arrives(int family, const buffer *string, uint64_t seed) {
     buffer quoted = {0};
     json_write_string(&quoted, string->data, string->size);
-    bool is_json = family_dialect(family)->arguments == STYLE_JSON;
+    bool is_json = family_dialect(family)->arguments == STYLE_JSON || family == LFM2;
     char *literal = call_with(family, "s", is_json ? quoted.data : string->data);
     char *text = with_quotes(literal);
     transcript t = transcribe(reply_of(family, 0, text, strlen(text)), 0, 9, seed);
@@ -340,7 +363,7 @@ static void test_strings_arrive_byte_for_byte(void) {
 // Writing a file can take minutes, so it must not wait for the end of the call.
 static void test_arguments_stream(void) {
     for (int family = 0; family < PLAIN; family++) {
-        bool is_json = family_dialect(family)->arguments == STYLE_JSON;
+        bool is_json = family_dialect(family)->arguments == STYLE_JSON || family == LFM2;
         char *literal = call_with(family, "s", is_json ? "`[1] line@`" : "[1] line@");
         char *text = with_quotes(literal);
         transcript t = {.last_event = -1};
@@ -414,8 +437,8 @@ static void test_prompt_endings(void) {
 
 static void check_published(const published_reply *row, const char *source, const buffer *prompt,
                             const char *reply) {
-    static const char *const names[] = {"qwen3", "qwen-xml", "minimax", "glm",    "deepseek",
-                                        "kimi",  "gemma4",   "gpt-oss", "inkling"};
+    static const char *const names[] = {"qwen3", "qwen-xml", "minimax", "glm",  "deepseek",
+                                        "kimi",  "gemma4",   "gpt-oss", "lfm2", "inkling"};
     const chat_dialect *d = dialect_detect(source);
     CHECK(strcmp(dialect_name(d), names[row->family]) == 0, "%s", row->name);
     CHECK(dialect_starts_in_reasoning(d, prompt->data, prompt->size) == row->in_reasoning, "%s",
@@ -431,6 +454,7 @@ static void run_own_tests(void) {
     RUN(test_families);
     RUN(test_reasoning_and_content);
     RUN(test_llama3);
+    RUN(test_calls_in_python);
     RUN(test_straying_calls);
     RUN(test_order_of_arguments);
     RUN(test_types_follow_the_schema);

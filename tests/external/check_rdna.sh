@@ -138,7 +138,7 @@ emulated_goldens() {
 
 # way PATTERN SUBGROUP_SIZE FLAG...: PATTERN picks the fixtures without CHECK_FULL, or - for none.
 spread="llama|llama-awkward-f16|qwen3next|qwen35moe|minimax-m2|deepseek2|glm-dsa|gemma4-routed|gpt-oss"
-spread="$spread|qwen4exp|deepseek4|glm5-next|inkling2_loop|glm4moe"
+spread="$spread|qwen4exp|deepseek4|glm5-next|inkling2_loop|glm4moe|qwen2|lfm2|lfm3|gemma4-e2b"
 way() {
     [ -n "$CHECK_FULL" ] || [ "$1" != - ] || return 0
     cases=$1 size=$2

@@ -83,7 +83,7 @@ for preset in $presets; do
     done
     check "damaged files of $preset" damaged_files tiny-$preset
 done
-for name in qwen4exp ${CHECK_FULL:+deepseek4 glm5-next inkling2_loop glm4moe}; do
+for name in qwen4exp ${CHECK_FULL:+deepseek4 glm5-next inkling2_loop glm4moe qwen2 lfm2 lfm3 gemma4-e2b}; do
     check "damaged files of $name" damaged_fixture $name
 done
 summary

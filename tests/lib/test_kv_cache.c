@@ -209,6 +209,7 @@ static void test_quantized_same_bits(void) {
         {"qwen4exp", "q8_0", "q4_0", 100},   {"qwen4exp", "f16", "f16", 100},
         {"deepseek4", "q4_0", "q4_0", 270},  {"deepseek4", "f16", "f16", 140},
         {"glm5-next", "q8_0", "q8_0", 100},  {"inkling2_loop", "q4_0", "q8_0", 110},
+        {"gemma4-e2b", "q8_0", "q4_0", 110},
     };
     static const struct {
         const char *isa;

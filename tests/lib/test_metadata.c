@@ -70,8 +70,9 @@ static void test_unsupported_models(void) {
     static const refusal cases[] = {
         {"llama", "general.architecture=mamba", "'mamba' is not one of llama, "},
         {"llama", "general.architecture=mamba", "minimax-m2, deepseek2, glm-dsa, gemma4, gpt-oss"},
-        {"gemma4-dense", ".embedding_length_per_layer_input=256", "E2B and E4B"},
-        {"gemma4-dense", ".attention.shared_kv_layers=1", "E2B and E4B"},
+        {"gemma4-e2b", ".embedding_length_per_layer_input=48", "inputs of 48 are not a multiple"},
+        {"gemma4-e2b", ".embedding_length_per_layer_input=0", "has no place in a gemma4 model"},
+        {"lfm2", ".attention.causal=0", "bidirectional convolutions"},
         {"deepseek2", ".expert_group_count=5 .expert_group_used_count=2", "groups of experts"},
         {"deepseek2", ".expert_group_count= .expert_group_used_count=4", "groups of experts"},
         {"deepseek2", NO_GROUPS ".expert_count=256", "DeepSeek V3"},
@@ -152,6 +153,12 @@ static void test_impossible_keys(void) {
         {"glm5-next", ".rope.dimension_count=32", "dimension_count is 32"},
         {"glm5-next", ".kda.gate_lower_bound=1.0", "gate_lower_bound is 1"},
         {"glm5-next", ".attention.indexer.kpool_select_tail=0", "kpool_select_tail is 0"},
+        {"gemma4-dense", ".embedding_length_per_layer_input=256", "per_layer_token_embd.weight is"},
+        {"gemma4-dense", ".attention.shared_kv_layers=1", "no earlier layer of its kind"},
+        {"gemma4-e2b", ".attention.shared_kv_layers=7", "shared_kv_layers is 7"},
+        {"qwen2", ".attention.shared_kv_layers=1", "shared_kv_layers is 1"},
+        {"lfm2", ".attention.sliding_window=30", "sliding_window is 30"},
+        {"lfm3", ".shortconv.l_cache=9", "l_cache is 9"},
         {"inkling2_loop", ".loop.end=5", "not whole blocks of 2"},
         {"inkling2_loop", ".loop.end=8", "loop.end is 8"},
         {"inkling2_loop", ".loop.count=9", "loop.count is 9"},
@@ -172,9 +179,11 @@ static void test_absurd_values(const fixture *f) {
     arena a = {0};
     const infer_bytes whole = variant_of(f->name, "");
     const gguf g = variant_tables(whole, &a);
-    const size_t prefix = strlen(f->name); // each of these is named after its architecture
+    const char *architecture = "";
+    gguf_get_string(&g, "general.architecture", &architecture, NULL);
+    const size_t prefix = strlen(architecture);
     for (const gguf_value *v = g.values; v < g.values + g.n_values; v++) {
-        if (v->name.size <= prefix || memcmp(v->name.data, f->name, prefix) != 0) continue;
+        if (v->name.size <= prefix || memcmp(v->name.data, architecture, prefix) != 0) continue;
         for (int i = 0; i < (check_full() ? COUNT_OF(values) : 4); i++) {
             char edit[128];
             snprintf(edit, sizeof edit, "%.*s=%s", TEXT_ARGS(v->name), values[i]);
@@ -253,7 +262,8 @@ int main(void) {
     RUN(test_spellings);
     RUN(test_unsupported_models);
     RUN(test_impossible_keys);
-    fixtures_run_some("absurd values", " qwen4exp deepseek4 glm5-next inkling2_loop glm4moe ",
+    fixtures_run_some("absurd values",
+                      " qwen4exp deepseek4 glm5-next inkling2_loop glm4moe lfm3 gemma4-e2b ",
                       test_absurd_values);
     RUN(test_impossible_rope_divisors);
     RUN(test_indexers_of_glm_5_2);

@@ -9,11 +9,12 @@
 
 enum { CONTEXT = 8192, MIB = 1 << 20 };
 
-// These keep histories of their last rows. The first two have sliding windows as well.
+// These keep histories of their last rows. The first three have sliding windows as well.
 static const char *const history_paths[] = {
     FIXTURES "models/deepseek4.gguf", FIXTURES "models/inkling2_loop.gguf",
-    FIXTURES "models/qwen4exp.gguf", FIXTURES "models/glm5-next.gguf"};
-enum { N_WINDOWED_HISTORIES = 2 };
+    FIXTURES "models/lfm3.gguf",      FIXTURES "models/qwen4exp.gguf",
+    FIXTURES "models/glm5-next.gguf", FIXTURES "models/lfm2.gguf"};
+enum { N_WINDOWED_HISTORIES = 3 };
 
 static test_worker *worker;
 static disk_path folder;
@@ -110,8 +111,9 @@ static void check_tool_loop(const char *path, backend p, interlude between, int 
 }
 
 static void test_tool_loops(void) {
-    static const char *const paths[] = {HYBRID_MODEL, WINDOWED_MODEL, DENSE_MODEL, INDEXED_MODEL};
-    for (int i = 0; i < 4; i++)
+    static const char *const paths[] = {HYBRID_MODEL, WINDOWED_MODEL, DENSE_MODEL, INDEXED_MODEL,
+                                        FIXTURES "models/gemma4-e2b.gguf"};
+    for (int i = 0; i < COUNT_OF(paths); i++)
         for (interlude between = NOTHING; between <= RESTART; between++)
             for (backend p = BACKEND_CPU; p <= BACKEND_WORKER; p++)
                 check_tool_loop(paths[i], p, between,
@@ -490,8 +492,13 @@ static void check_saving(const char *path, const char *type, backend from, backe
 }
 
 static void test_sessions_are_saved(void) {
-    static const char *const paths[] = {DENSE_MODEL, HYBRID_MODEL, WINDOWED_MODEL, INDEXED_MODEL,
-                                        FIXTURES "models/llama-awkward.gguf"};
+    static const char *const paths[] = {DENSE_MODEL,
+                                        HYBRID_MODEL,
+                                        WINDOWED_MODEL,
+                                        INDEXED_MODEL,
+                                        FIXTURES "models/llama-awkward.gguf",
+                                        FIXTURES "models/gemma4-e2b.gguf",
+                                        FIXTURES "models/qwen2.gguf"};
     for (int i = 0; i < COUNT_OF(paths); i++)
         check_saving(paths[i], "f16", (backend)(i % 2), (backend)(1 - i % 2));
     check_saving(BUNDLED_MODEL, "q8_0", BACKEND_CPU, BACKEND_CPU);
@@ -499,7 +506,7 @@ static void test_sessions_are_saved(void) {
     static const char *const types[] = {"i16", "q8_0", "q4_0", "f16"};
     for (int i = 0; i < COUNT_OF(history_paths); i++)
         for (int t = 0; t < COUNT_OF(types); t++)
-            if (check_full() || t == i)
+            if (check_full() || t == i % COUNT_OF(types))
                 check_saving(history_paths[i], types[t], (backend)(t % 2), (backend)(1 - t % 2));
 }
 
@@ -516,6 +523,8 @@ static void test_sessions_move_between_cpu_and_gpu(void) {
                  {FIXTURES "models/deepseek4.gguf", "f16"},
                  {FIXTURES "models/glm5-next.gguf", "f16"},
                  {FIXTURES "models/inkling2_loop.gguf", "f16"},
+                 {FIXTURES "models/lfm3.gguf", "f16"},
+                 {FIXTURES "models/gemma4-e2b.gguf", "f16"},
                  {FIXTURES "models/deepseek4.gguf", "q8_0"}};
     if (!backend_exists(BACKEND_GPU)) {
         check_skip("there is no Vulkan device");

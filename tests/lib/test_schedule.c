@@ -282,6 +282,7 @@ static usage find_usage(const gpu_dispatch *d) {
     case SHADER_remember: return (usage){at(a->row_op.slices[0]), state};
     case SHADER_pool:
     case SHADER_short_conv: return find_row_op_usage(&a->row_op, state);
+    case SHADER_gate:
     case SHADER_depth_mix:
     case SHADER_gate_message:
     case SHADER_gate_ngrams:

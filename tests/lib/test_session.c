@@ -12,7 +12,8 @@ static const char *const paths[] = {DENSE_MODEL,
                                     FIXTURES "models/qwen4exp.gguf",
                                     FIXTURES "models/deepseek4.gguf",
                                     FIXTURES "models/glm5-next.gguf",
-                                    FIXTURES "models/inkling2_loop.gguf"};
+                                    FIXTURES "models/inkling2_loop.gguf",
+                                    FIXTURES "models/lfm3.gguf"};
 enum { N_PATHS = sizeof paths / sizeof *paths, FIRST_RECURRENT = 2 };
 
 static infer_model *open_small(const char *path) {

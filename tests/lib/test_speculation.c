@@ -13,7 +13,8 @@ enum { N_PROMPT = 40, N_REPLY = 150, N_ALL = N_PROMPT + N_REPLY };
 // These keep histories of their last rows.
 static const char *const history_paths[] = {
     FIXTURES "models/deepseek4.gguf", FIXTURES "models/inkling2_loop.gguf",
-    FIXTURES "models/qwen4exp.gguf", FIXTURES "models/glm5-next.gguf"};
+    FIXTURES "models/qwen4exp.gguf",  FIXTURES "models/glm5-next.gguf",
+    FIXTURES "models/lfm2.gguf",      FIXTURES "models/lfm3.gguf"};
 
 static test_worker *worker;
 
@@ -113,11 +114,13 @@ static void test_lookup_keeps_the_text(void) {
     static const char *const paths[] = {HYBRID_MODEL,
                                         WINDOWED_MODEL,
                                         SPLIT_MODEL,
+                                        FIXTURES "models/gemma4-e2b.gguf",
+                                        FIXTURES "models/qwen2.gguf",
                                         DENSE_MODEL,
                                         INDEXED_MODEL,
                                         FIXTURES "models/qwen3next.gguf",
                                         FIXTURES "models/gemma4-routed.gguf"};
-    for (int i = 0; i < (check_full() ? COUNT_OF(paths) : 3); i++)
+    for (int i = 0; i < (check_full() ? COUNT_OF(paths) : 4); i++)
         for (backend p = BACKEND_CPU; p <= BACKEND_WORKER; p++)
             check_rejections(paths[i], (infer_model_options){.speculation = "ngram"}, p);
 }
@@ -140,6 +143,25 @@ static void test_a_small_model_keeps_the_text(void) {
                 check_rejections(
                     pairs[i][0],
                     (infer_model_options){.speculation = "draft", .draft_path = pairs[i][1]}, p);
+}
+
+// A drafter that lacked its per-layer inputs, or its convolutions' histories, would go astray.
+static void test_a_model_agrees_with_itself(void) {
+    static const char *const paths[] = {FIXTURES "models/gemma4-e2b.gguf",
+                                        FIXTURES "models/lfm2.gguf"};
+    for (int i = 0; i < COUNT_OF(paths); i++) {
+        const transcript plain = generate_plainly(paths[i], true);
+        infer_model *model = model_open(paths[i], (infer_model_options){.n_threads = 1,
+                                                                        .device = "cpu",
+                                                                        .speculation = "draft",
+                                                                        .draft_path = paths[i],
+                                                                        .n_draft = 4});
+        const transcript t = generate(model, plain.tokens, N_PROMPT, true);
+        CHECK(same_text(&t, &plain) && t.info.n_accepted > 0 &&
+                  t.info.n_accepted + 4 >= t.info.n_drafted,
+              "%s: %d of %d", paths[i], (int)t.info.n_accepted, (int)t.info.n_drafted);
+        infer_model_free(model);
+    }
 }
 
 static void test_heads_keep_the_text(void) {
@@ -641,6 +663,7 @@ int main(void) {
     RUN(test_lookup_keeps_the_text);
     RUN(test_histories_undo_rejected_rows);
     RUN(test_a_small_model_keeps_the_text);
+    RUN(test_a_model_agrees_with_itself);
     RUN(test_heads_keep_the_text);
     RUN(test_a_gpu_undoes_rejected_rows);
     if (check_full()) RUN(test_a_gpu_undoes_histories);

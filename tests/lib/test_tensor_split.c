@@ -18,11 +18,10 @@ static infer_model *open_alone(const char *path) {
 
 // A word of the message that refuses a fixture, or NULL if it can be cut.
 static const char *obstacle(const fixture *f) {
-    static const char *const reasons[][2] = {{"deepseek", "latent"},
-                                             {"glm-dsa", "latent"},
-                                             {"glm5", "latent"},
-                                             {"gemma", "norms"},
-                                             {"inkling", "convolves"}};
+    static const char *const reasons[][2] = {
+        {"deepseek", "latent"}, {"glm-dsa", "latent"},    {"glm5", "latent"},
+        {"gemma", "norms"},     {"inkling", "convolves"}, {"lfm2", "gated convolutions"},
+        {"lfm3", "norms"}};
     for (int i = 0; i < COUNT_OF(reasons); i++)
         if (strstr(f->name, reasons[i][0])) return reasons[i][1];
     return NULL;
@@ -460,7 +459,7 @@ int main(void) {
             : " llama-awkward llama-fused-qkv llama-mixed qwen3moe-fused "
               "qwen3next-ssm-in qwen35moe smollm3 llama-nvfp4 qwen35moe-nvfp4 "
               "qwen35-mixed minimax-m2 gpt-oss deepseek2 gemma4-dense qwen4exp qwen4exp-mixed "
-              "glm4moe-air deepseek4 glm5-next inkling2_loop ",
+              "glm4moe-air deepseek4 glm5-next inkling2_loop qwen2 lfm2 ",
         test_reference);
     RUN(test_memory_is_shared_out);
     RUN(test_only_the_shard_is_sent);

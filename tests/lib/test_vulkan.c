@@ -281,6 +281,25 @@ static void test_reference_on_a_small_gpu(const fixture *f) {
     infer_model_free(model);
 }
 
+// The limit is lowered until the GPU loses a KV cache that later blocks read. They must go with it.
+static void test_shared_caches_on_a_small_gpu(const fixture *f) {
+    enum { LENDER = 5, BORROWER = 9 }; // the attention of layers 2 and 4
+    infer_model_options o = {.device = "vulkan", .n_ctx = f->n_tokens, .scope = INFER_LOAD_PLAN};
+    for (bool has_lender = true; has_lender;) {
+        infer_model *model = model_open(f->path, o);
+        has_lender = *infer_model_describe(model)->blocks[LENDER]->device == 'v';
+        if (has_lender) o.gpu_memory_limit = gpu_bytes(model) - 1;
+        infer_model_free(model);
+    }
+    o.scope = INFER_LOAD_ALL;
+    infer_model *model = model_open(f->path, o);
+    const infer_block_info *const *blocks = infer_model_describe(model)->blocks;
+    CHECK(*blocks[BORROWER]->device == 'c' && *blocks[BORROWER + 1]->device == 'v', "%s, then %s",
+          blocks[BORROWER]->device, blocks[BORROWER + 1]->device);
+    check_reference(f, model);
+    infer_model_free(model);
+}
+
 static void test_refusals(void) {
     static const struct {
         infer_model_options options;
@@ -416,6 +435,7 @@ int main(void) {
     RUN(test_automatic_fit);
     fixtures_run_some("logits on a small GPU", check_full() ? ROUTED_FIXTURES : " gpt-oss ",
                       test_reference_on_a_small_gpu);
+    fixtures_run_some("shared caches", " gemma4-e2b ", test_shared_caches_on_a_small_gpu);
     RUN(test_refusals);
     RUN(test_session_budget);
     RUN(test_worker_with_gpu);

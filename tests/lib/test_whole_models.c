@@ -44,6 +44,10 @@ static const struct {
      "blk.2.nextn.embed_tokens.weight blk.2.nextn.shared_head_head.weight ",
      ""},
     {"glm4moe-air", "", ""},
+    {"qwen2", "", ""},
+    {"lfm2", "", ""},
+    {"lfm3", "", ""},
+    {"gemma4-e2b", "", ""},
 };
 
 static bool is_listed(const char *list, text name) {

@@ -5,7 +5,8 @@
     "<|stop|> <|start|> <|end|> <|message|> <|channel|> <|constrain|> "                            \
     "<|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> "                 \
     "<|tool_call_argument_begin|> <|tool_call_end|> <|message_model|> "                            \
-    "<|content_thinking|> <|content_text|> <|content_invoke_tool_json|> <|end_message|> "
+    "<|content_thinking|> <|content_text|> <|content_invoke_tool_json|> <|end_message|> "          \
+    "<|tool_call_start|> "
 #define USER_DEFINED_MARKERS                                                                       \
     "<think> </think> <tool_call> </tool_call> <minimax:tool_call> </minimax:tool_call> "          \
     "<arg_key> </arg_key> <arg_value> </arg_value> <|channel> <channel|> <|tool_call> "            \

@@ -6,7 +6,7 @@
 #include "common/util.h"
 #include "models.h"
 
-enum { MARKER_STOP = 256, MARKER_VOCABULARY = MARKER_STOP + 32 };
+enum { MARKER_STOP = 256, MARKER_VOCABULARY = MARKER_STOP + 33 };
 
 // A model without weights. Its tokens are the 256 bytes, a stop token and those markers. It refers
 // to `file`, which starts empty and which the caller frees after the model.

@@ -25,6 +25,7 @@ const chat_dialect *family_dialect(int family) {
                                                   "<|tool_call_begin|>",
                                                   "<|tool_call>",
                                                   "<|channel|>",
+                                                  "List of tools: ",
                                                   "<|content_invoke_tool_json|>",
                                                   NULL,
                                                   "<|start_header_id|>ipython"};
@@ -165,6 +166,7 @@ const char *const sample_replies[N_FAMILIES] = {
     "Here.<|end|><|start|>assistant to=functions.edit<|channel|>commentary json<|message|>"
     "{`s`: `é\\n`, `a`: [`x`], `b`: true}<|end|><|start|>assistant<|channel|>commentary "
     "to=functions.ls <|constrain|>json<|message|>{}",
+    "<think>Hm.</think>Here." LFM2_CALLS("edit(s=`é\\n`, a=[`x`], b=True), ls()"),
     INKLING_PART("thinking", "Hm.") INKLING_PART("text", "Here.")
         INKLING_CALL("edit", "{`s`:`é\\n`,`a`:[`x`],`b`:true}") INKLING_CALL("ls", "{}"),
     "<think>\nHm.\n</think>\n\nHere.",

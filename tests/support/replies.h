@@ -30,6 +30,7 @@ json *json_of(const char *literal);
     "<｜DSML｜invoke name=\"" name "\">\n" members "</｜DSML｜invoke>\n"
 #define DSML_KEY_TAG(key, is_string) "<｜DSML｜parameter name=\"" key "\" string=\"" is_string "\">"
 #define DSML_MEMBER(key, is_string, text) DSML_KEY_TAG(key, is_string) text "</｜DSML｜parameter>\n"
+#define LFM2_CALLS(calls) "<|tool_call_start|>[" calls "]<|tool_call_end|>"
 #define INKLING_PART(kind, text) "<|message_model|><|content_" kind "|>" text "<|end_message|>"
 #define INKLING_CALL(name, arguments)                                                              \
     "<|message_model|>" name "<|content_invoke_tool_json|>{\"name\":\"" name                       \
@@ -45,6 +46,7 @@ enum {
     KIMI,
     GEMMA,
     GPT_OSS,
+    LFM2,
     INKLING,
     PLAIN,
     LLAMA3,

@@ -52,19 +52,22 @@ goal_id rule_arguments(reply_rules *r, const callable_tool *tool, goal_id next) 
                       next);
 }
 
-static goal_id any_call(reply_rules *r) { return rule_goal(r, (goal){.kind = RULE_CALL}); }
+static goal_id any_call(reply_rules *r, const char *opening) {
+    return rule_goal(r, (goal){opening, .kind = RULE_CALL});
+}
 
 // ---- Expanding them
 
-static void offer_calls(reply_rules *r) {
+static void offer_calls(reply_rules *r, const char *opening) {
     const chat_dialect *d = r->dialect;
     goal_id after = rule_pattern(r, d->calls_close, 0, rule_end(r));
-    if (!r->single_call) after = rule_either(r, after, any_call(r));
+    if (!r->single_call && !d->next_open) after = rule_either(r, after, any_call(r, d->call_open));
     after = rule_pattern(r, d->call_close, 0, rule_marker_blanks(r, after));
+    if (!r->single_call && d->next_open) after = rule_either(r, after, any_call(r, d->next_open));
     if (d->arguments != STYLE_TAGS) after = rule_marker_blanks(r, after);
     for (const callable_tool *tool = r->tools; tool < r->tools + r->n_tools; tool++) {
         goal_id name = rule_text(r, tool->name, 0);
-        rule_offer(r, rule_pattern(r, d->call_open, name, rule_arguments(r, tool, after)));
+        rule_offer(r, rule_pattern(r, opening, name, rule_arguments(r, tool, after)));
     }
 }
 
@@ -75,8 +78,8 @@ static void expand_rule(void *user, const goal *rule) {
     switch (rule->kind) {
     case RULE_TEXT: rule_offer(r, rule_byte(r, *text, rule_text(r, text + 1, rule->next))); break;
     case RULE_PATTERN: rule_offer(r, begin_pattern(r, rule)); break;
-    case RULE_CALL: offer_calls(r); break;
-    case RULE_STRICT_CALLS: expand_strict_calls(r); break;
+    case RULE_CALL: offer_calls(r, text); break;
+    case RULE_STRICT_CALLS: expand_strict_calls(r, text); break;
     default: expand_value_rule(r, rule);
     }
 }
@@ -92,6 +95,7 @@ static void list_signs(reply_rules *r, bool has_tools) {
     for (size_t i = 0; has_tools && i < LENGTH_OF(d->call_signs); i++)
         *thought++ = r->text_signs[i] = d->call_signs[i];
     r->string_signs[0] = d->arguments == STYLE_BARE ? d->quote : d->value_end;
+    r->list_signs[0] = d->last_close;
 }
 
 // Reasoning that holds a draft of a call must be closed, since the parser takes a draft for text
@@ -114,7 +118,7 @@ static goal_id whole_reply(reply_rules *r, const grammar_options *o, const shape
     goal_id calls = 0, answer = 0;
     if (r->n_tools)
         calls = rule_marker_blanks(
-            r, rule_pattern(r, d->calls_open, 0, rule_marker_blanks(r, any_call(r))));
+            r, rule_pattern(r, d->calls_open, 0, rule_marker_blanks(r, any_call(r, d->call_open))));
     if (o->choice != TOOL_CHOICE_REQUIRED && !content) {
         answer = rule_free(r, r->text_signs, rule_either(r, rule_end(r), calls));
         // A header names its tool before any marker of a call, so it cannot be left free.

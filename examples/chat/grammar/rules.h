@@ -13,10 +13,10 @@ enum { MAX_MARKER_BLANKS = 4 };
 enum {
     RULE_VALUE = GOAL_NESTED,
     RULE_TEXT = GOAL_RULE,
-    RULE_PATTERN, // of markers.h, with the goal `other` in place of its *
-    RULE_CALL,
-    RULE_STRICT_CALLS,
-    RULE_DIGIT, // at the place `index`, of a number whose first was at the place `count`
+    RULE_PATTERN,      // of markers.h, with the goal `other` in place of its *
+    RULE_CALL,         // that opens with the pattern `subject`
+    RULE_STRICT_CALLS, // likewise
+    RULE_DIGIT,        // at the place `index`, of a number whose first was at the place `count`
     RULE_CLASSES,
     RULE_MATCHED_STRING, // in the state `index` of a DFA, after `count` characters
     RULE_STRING,         // after `count` characters
@@ -54,6 +54,7 @@ typedef struct reply_rules {
     bool makes_watchers; // every goal that is made now is one
     // Each list ends in NULL. Reasoning that the model goes on to close has the signs of a draft.
     const char *text_signs[5], *thought_signs[8], *draft_signs[4], *string_signs[2];
+    const char *list_signs[2]; // of the end of a list of calls
 } reply_rules;
 
 // Starts from zeroed rules, which must not move. Free them even if it fails.
@@ -88,7 +89,7 @@ CHAT_PRIVATE goal_id begin_pattern(reply_rules *r, const goal *g);
 // ---- strict_rules.c
 
 CHAT_PRIVATE goal_id rule_watched_text(reply_rules *r);
-CHAT_PRIVATE void expand_strict_calls(reply_rules *r);
+CHAT_PRIVATE void expand_strict_calls(reply_rules *r, const char *opening);
 
 // ---- value_rules.c, number_rules.c and text_rules.c
 

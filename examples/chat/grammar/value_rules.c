@@ -150,6 +150,19 @@ static void offer_tagged(reply_rules *r, const char *key_open, goal_id name, con
     rule_offer(r, rule_pattern(r, key_open, name, next));
 }
 
+// A keyword argument. Its value is JSON, or a truth as Python writes it.
+static goal_id keyword_argument(reply_rules *r, goal key, const shape_part *member,
+                                const shape *value, int room, goal_id next) {
+    goal_id written = rule_value(r, value, STYLE_JSON, TYPE_ANY, room, next);
+    if (!value->branches.count && !value->constants.count &&
+        (shape_types(value, room) & TYPE_BOOLEAN))
+        written = rule_either(r, written, rule_pattern(r, "(True;False)", 0, next));
+    key.next = rule_text(r, "=", written);
+    if (!member) return rule_goal(r, key);
+    bool is_word = marker_is_word(member->key, strlen(member->key));
+    return rule_text(r, is_word ? member->key : member->spelling, key.next);
+}
+
 // `member` is NULL for a key that the schema does not name.
 static void offer_member(reply_rules *r, goal object, const shape_part *member) {
     const shape *s = object.subject, *value = member ? member->shape : s->other_members;
@@ -166,6 +179,10 @@ static void offer_member(reply_rules *r, goal object, const shape_part *member) 
         unsigned apart = d->string_key_open ? TYPE_STRING : 0;
         offer_tagged(r, d->string_key_open, name, value, apart, object.room, next);
         offer_tagged(r, for_others, name, value, TYPE_ANY & ~apart, object.room, next);
+        return;
+    }
+    if (object.style == STYLE_PYTHON) {
+        rule_offer(r, keyword_argument(r, key, member, value, object.room, next));
         return;
     }
     next = rule_value(r, value, object.style, TYPE_ANY, object.room, next);
@@ -194,7 +211,8 @@ static void expand_object(reply_rules *r, goal g) {
         if (g.kind != RULE_OBJECT) offer_member(r, g, member);
     }
     if (g.kind != RULE_OBJECT) return;
-    if (may_close) rule_offer(r, value_blanks(r, rule_text(r, is_tagged ? "" : "}", g.next)));
+    const char *closing = is_tagged ? "" : g.style == STYLE_PYTHON ? ")" : "}";
+    if (may_close) rule_offer(r, value_blanks(r, rule_text(r, closing, g.next)));
     g.kind = RULE_MEMBER;
     if (may_go_on)
         rule_offer(
@@ -207,12 +225,14 @@ static goal_id container_value(reply_rules *r, const goal *value, uint16_t kind,
                                const char *opening) {
     goal g = {value->subject, value->next, .kind = kind, .room = (uint16_t)(value->room - 1)};
     g.style = value->style == STYLE_RAW ? STYLE_JSON : value->style;
+    if (g.style == STYLE_PYTHON) opening = "(";
     return rule_text(r, g.style == STYLE_TAGS ? "" : opening, rule_goal(r, g));
 }
 
 static goal_id constant_value(reply_rules *r, const goal *g, const shape_part *part) {
-    if (g->style == STYLE_TAGS) // no tool has constant parameters, and tags could not spell them
-        return rule_value(r, r->anything, STYLE_TAGS, TYPE_OBJECT, g->room, g->next);
+    // No tool has constant parameters, and these two styles could not spell them.
+    if (g->style == STYLE_TAGS || g->style == STYLE_PYTHON)
+        return rule_value(r, r->anything, g->style, TYPE_OBJECT, g->room, g->next);
     bool is_raw = g->style == STYLE_RAW && part->constant->type == JSON_STRING;
     return rule_text(r, is_raw ? part->constant->text : part->spelling, g->next);
 }

@@ -46,16 +46,20 @@ static void write_spaced(buffer *out, const json *value) {
     buffer_add_string(out, value->type == JSON_ARRAY ? "]" : "}");
 }
 
-// A string is added as it is, and any other value as JSON.
-static void add_data(content_builder *c, const json *value) {
+static void add_json_data(content_builder *c, const json *value) {
     buffer text = {.heap = c->text.heap};
-    if (value->type == JSON_STRING)
-        buffer_add(&text, value->text, value->size);
-    else
-        write_spaced(&text, value);
+    write_spaced(&text, value);
     add_content_part(c, "data", text.data, text.size);
     c->parts.failed |= text.failed;
     buffer_free(&text);
+}
+
+// A string is added as it is, and any other value as JSON.
+static void add_data(content_builder *c, const json *value) {
+    if (value->type == JSON_STRING)
+        add_content_part(c, "data", value->text, value->size);
+    else
+        add_json_data(c, value);
 }
 
 // ---- What they make up
@@ -85,8 +89,12 @@ void content_add_call(content_builder *c, const json *call, const chat_dialect *
         add_markup(c, n->before_key);
         add_content_part(c, "data", given->key, given->key_size);
         add_markup(c, n->before_value);
-        add_data(c, given);
+        if (n->between)
+            add_json_data(c, given);
+        else
+            add_data(c, given);
         add_markup(c, n->after_value);
+        if (n->between && json_next(given)) add_markup(c, n->between);
     }
     add_markup(c, n->close);
 }

@@ -77,6 +77,12 @@ static void begin_json(reply_parser *p) {
     p->json.place = AT_VALUE;
 }
 
+// What closes the innermost container, or 0. Python's keyword arguments are an object that ends in
+// ).
+static char json_closer(const reply_parser *p) {
+    return (char)(p->json.depth ? p->json.closers[p->json.depth - 1] : 0);
+}
+
 static void write_comma(reply_parser *p) {
     if (p->json.owes_comma) write_json(p, ",");
     p->json.owes_comma = false;
@@ -106,7 +112,7 @@ static void read_colon(reply_parser *p) {
 }
 
 static void expect_item(reply_parser *p) {
-    p->json.place = p->json.closers[p->json.depth - 1] == '}' ? AT_KEY : AT_VALUE;
+    p->json.place = json_closer(p) == ']' ? AT_VALUE : AT_KEY;
 }
 
 // The size of the valid escape at the backslash, or 0.
@@ -121,9 +127,17 @@ static size_t escape_size(reply_parser *p) {
     return size;
 }
 
-// Whether what may follow a string comes at `at`.
+// Whether what may follow a string comes at `at`. Code in a string often has a quote before a ), so
+// that counts only if the call can end there.
 static bool may_end_string(reply_parser *p, const char *at) {
-    return reply_see(p, &at, "~") && (at == p->scan.end || is_one_of(*at, ",:}]" WHITESPACE));
+    const char *sequels = ",:}]";
+    if (!reply_see(p, &at, "~")) return false;
+    if (json_closer(p) == ')' && p->json.place == AT_COLON)
+        sequels = "=";
+    else if (json_closer(p) == ')')
+        sequels = reply_see(p, &at, MARKER_CLOSE_ROUND "~") ? ",]<" MARKER_TOKEN : ",";
+    if (p->is_waiting) return false;
+    return at == p->scan.end || is_one_of(*at, sequels) || is_one_of(*at, WHITESPACE);
 }
 
 // A quote ends a string only if what may follow a string does. Quote markers have no escapes, so
@@ -189,7 +203,8 @@ static void step_string(reply_parser *p) {
 static bool read_word(reply_parser *p) {
     bool is_key = p->json.place == AT_KEY;
     const char *end = p->at, *stops = is_key ? "\n=" PUNCTUATION : WHITESPACE PUNCTUATION;
-    for (; end < p->scan.end && !is_one_of(*end, stops); end++)
+    const char *brackets = p->dialect->arguments == STYLE_PYTHON ? "()" : "";
+    for (; end < p->scan.end && !is_one_of(*end, stops) && !is_one_of(*end, brackets); end++)
         if (end - p->at == MARKER_MAX_RUN) return false;
     p->is_waiting = end == p->scan.end && !p->scan.is_final;
     if (p->is_waiting || end == p->at) return false;
@@ -201,7 +216,9 @@ static bool read_word(reply_parser *p) {
 }
 
 static bool read_item(reply_parser *p) {
-    const char *quotes[] = {"\"", "'", p->dialect->quote};
+    const bool is_python = p->dialect->arguments == STYLE_PYTHON;
+    const char *quotes[] = {is_python ? "\"\"\"" : NULL, is_python ? "'''" : NULL, "\"", "'",
+                            p->dialect->quote};
     for (size_t i = 0; i < LENGTH_OF(quotes); i++) {
         if (!reply_see(p, &p->at, quotes[i])) continue;
         begin_item(p);
@@ -210,19 +227,20 @@ static bool read_item(reply_parser *p) {
         return true;
     }
     if (p->is_waiting) return false;
-    if (p->json.place == AT_KEY || !is_one_of(*p->at, "{[")) return read_word(p);
+    const char *openers = is_python && !p->json.depth ? "(" : "{[";
+    if (p->json.place == AT_KEY || !is_one_of(*p->at, openers)) return read_word(p);
     if (p->json.depth == (int)sizeof p->json.closers) return false;
     begin_item(p);
     p->json.objects[p->json.depth] = ++p->n_objects;
-    p->json.closers[p->json.depth++] = *p->at == '{' ? '}' : ']';
-    write_bytes(p, p->at++, 1);
+    p->json.closers[p->json.depth++] = (char)(*p->at == '(' ? ')' : *p->at == '{' ? '}' : ']');
+    write_json(p, *p->at++ == '[' ? "[" : "{");
     expect_item(p);
     return true;
 }
 
 static void close_container(reply_parser *p) {
     end_member(p);
-    write_bytes(p, p->at++, 1);
+    write_json(p, *p->at++ == ']' ? "]" : "}");
     p->json.owes_comma = false;
     p->json.place = AT_COMMA;
     if (--p->json.depth) return;
@@ -236,12 +254,12 @@ static void close_container(reply_parser *p) {
 static void step_json(reply_parser *p) {
     char c = *p->at;
     json_place place = p->json.place;
-    bool may_close = place == AT_COMMA || place == (c == '}' ? AT_KEY : AT_VALUE);
+    bool may_close = place == AT_COMMA || place == (c == ']' ? AT_VALUE : AT_KEY);
     if (p->json.quote) {
         step_string(p);
     } else if (is_one_of(c, WHITESPACE)) {
         p->at++;
-    } else if (may_close && p->json.depth && c == p->json.closers[p->json.depth - 1]) {
+    } else if (may_close && p->json.depth && c == json_closer(p)) {
         close_container(p);
     } else if (place == AT_COLON && is_one_of(c, ":=")) {
         read_colon(p);
@@ -374,7 +392,7 @@ void arguments_begin(reply_parser *p) {
         p->n_members = 0;
         p->tagged_object = ++p->n_objects;
         p->place = BEFORE_KEY;
-    } else if (*p->at == '{') {
+    } else if (*p->at == '{' || p->dialect->arguments == STYLE_PYTHON) {
         begin_json(p);
     } else {
         write_json(p, "{}");

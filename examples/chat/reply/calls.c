@@ -47,6 +47,14 @@ static void start_call(reply_parser *p, const char *arguments) {
     arguments_begin(p);
 }
 
+bool calls_continue(reply_parser *p) {
+    const char *at = p->at;
+    if (!p->dialect->next_open || !reply_see(p, &at, "~")) return false;
+    if (!reply_see(p, &at, p->dialect->next_open) || !is_callable(p)) return false;
+    start_call(p, at);
+    return true;
+}
+
 // ---- Tentative calls
 
 // Whether any text after a call in this place makes it a quotation.

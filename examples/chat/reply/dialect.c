@@ -19,21 +19,27 @@
 static const call_notation qwen3_notation = {"<tool_call>\n{\"name\": \"",
                                              "\", \"arguments\": ", .close = "}\n</tool_call>"};
 static const call_notation qwen_xml_notation = {
-    "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>", "<parameter=", ">\n",
-    "\n</parameter>\n"};
-static const call_notation glm_notation = {
-    "<tool_call>", "\n", "</tool_call>", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"};
+    "<tool_call>\n<function=",        ">\n", "</function>\n</tool_call>", "<parameter=", ">\n",
+    .after_value = "\n</parameter>\n"};
+static const call_notation glm_notation = {"<tool_call>",
+                                           "\n",
+                                           "</tool_call>",
+                                           "<arg_key>",
+                                           "</arg_key>\n<arg_value>",
+                                           .after_value = "</arg_value>\n"};
 static const call_notation minimax_notation = {"<minimax:tool_call>\n<invoke name=\"",
                                                "\">\n",
                                                "</invoke>\n</minimax:tool_call>",
                                                "<parameter name=\"",
                                                "\">",
-                                               "</parameter>\n"};
+                                               .after_value = "</parameter>\n"};
 static const call_notation kimi_notation = {
     "<|tool_calls_section_begin|><|tool_call_begin|>functions.", ":0<|tool_call_argument_begin|>",
     .close = "<|tool_call_end|><|tool_calls_section_end|>"};
 static const call_notation llama3_notation = {"{\"name\": \"",
                                               "\", \"parameters\": ", .close = "}"};
+static const call_notation lfm2_notation = {
+    "<|tool_call_start|>[", "(", ")]<|tool_call_end|>", "", "=", "", .between = ", "};
 
 static const chat_dialect dialects[] = {
     {
@@ -203,6 +209,19 @@ static const chat_dialect dialects[] = {
         .call_signs = {"<|python_tag|>", "{\"name\":"},
         .needs_known_tool = true,
         .notation = &llama3_notation,
+    },
+    {
+        .name = "lfm2",
+        .sign = "List of tools: ", // most of its templates cannot write a call
+        THINK_TAGS,
+        .call_open = "<|tool_call_start|>~[" MARKER_OPEN_SQUARE "~;]*^" MARKER_OPEN_ROUND,
+        .next_open = ",~*^" MARKER_OPEN_ROUND,
+        .last_close = "<|tool_call_end|>",
+        .call_close = "[" MARKER_CLOSE_SQUARE "~;,~" MARKER_CLOSE_SQUARE "~;][<|tool_call_end|>;]",
+        .arguments = STYLE_PYTHON,
+        .call_signs = {"<|tool_call_start|>"},
+        .reasoning_key = "thinking",
+        .notation = &lfm2_notation,
     },
     {.name = "plain", .sign = "", THINK_TAGS},
 };

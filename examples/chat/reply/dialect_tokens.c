@@ -9,10 +9,10 @@ enum { MAX_PATTERNS = 32 };
 // Lists the fields that hold patterns or signs, and returns their number.
 static size_t list_patterns(chat_dialect *d, const char **fields[MAX_PATTERNS]) {
     const char **single[] = {
-        &d->think_open,    &d->think_close,     &d->content_open, &d->markup,     &d->calls_open,
-        &d->calls_close,   &d->call_open,       &d->loose_open,   &d->last_close, &d->call_close,
-        &d->key_open,      &d->value_close,     &d->quote,        &d->think_end,  &d->value_end,
-        &d->content_close, &d->string_key_open, &d->json_key_open};
+        &d->think_open,    &d->think_close,     &d->content_open,  &d->markup,     &d->calls_open,
+        &d->calls_close,   &d->call_open,       &d->loose_open,    &d->last_close, &d->call_close,
+        &d->key_open,      &d->value_close,     &d->quote,         &d->think_end,  &d->value_end,
+        &d->content_close, &d->string_key_open, &d->json_key_open, &d->next_open};
     size_t n = 0;
     for (size_t i = 0; i < LENGTH_OF(single); i++) fields[n++] = single[i];
     for (size_t i = 0; i < LENGTH_OF(d->call_signs); i++) fields[n++] = &d->call_signs[i];

@@ -9,7 +9,11 @@ const char *marker_choice_end(const char *pattern) {
     }
 }
 
-char marker_byte(char written) { return (char)(written == '@' ? ';' : written); }
+char marker_byte(char written) {
+    if (written >= *MARKER_OPEN_ROUND && written <= *MARKER_CLOSE_SQUARE)
+        return "()[]"[written - *MARKER_OPEN_ROUND];
+    return (char)(written == '@' ? ';' : written);
+}
 
 static bool is_name_byte(char c) { return c && !is_one_of(c, "<>\"\n" MARKER_TOKEN); }
 

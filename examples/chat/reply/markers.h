@@ -13,6 +13,12 @@
 
 #define MARKER_OPERATORS "~$*&#@()[];^!"
 
+// These stand for the brackets, which are operators.
+#define MARKER_OPEN_ROUND "\001"
+#define MARKER_CLOSE_ROUND "\002"
+#define MARKER_OPEN_SQUARE "\003"
+#define MARKER_CLOSE_SQUARE "\004"
+
 // A byte that UTF-8 never has. It replaces the first byte of a marker's token, both in the text of
 // a reply and in the patterns of a dialect_with_tokens.
 #define MARKER_TOKEN "\xff"
@@ -25,9 +31,10 @@ enum { MARKER_MAX_RUN = 128 };   // bytes that each of ~ $ * # takes, which keep
 
 typedef enum value_style {
     STYLE_JSON,
-    STYLE_BARE, // JSON with bare keys, and unescaped strings between quote markers
-    STYLE_TAGS, // an object whose members are each between a key_open and a value_close
-    STYLE_RAW,  // such a member: a string as it is, or else JSON
+    STYLE_BARE,   // JSON with bare keys, and unescaped strings between quote markers
+    STYLE_TAGS,   // an object whose members are each between a key_open and a value_close
+    STYLE_RAW,    // such a member: a string as it is, or else JSON
+    STYLE_PYTHON, // keyword arguments in round brackets, whose values are JSON or Python's literals
 } value_style;
 
 // How a past call is written where the template does not write it. A call is: open, its name,
@@ -36,6 +43,7 @@ typedef enum value_style {
 typedef struct call_notation {
     const char *open, *after_name, *close;
     const char *before_key, *before_value, *after_value;
+    const char *between; // the arguments, whose strings then have their quotes; NULL: nothing
 } call_notation;
 
 // Whitespace may come between patterns. NULL matches nothing.
@@ -47,6 +55,8 @@ struct chat_dialect {
     const char *content_close;            // may end the reply after it
     const char *calls_open, *calls_close; // around all the calls
     const char *call_open, *call_close;
+    const char
+        *next_open; // if calls form a list: opens a later one, and then only the last is closed
     // A call that has lost its first marker is loose: it may be quoted text, unless it is closed by
     // `last_close`. It begins with `loose_open`, or else with a call_open and no calls_open.
     const char *loose_open, *last_close;

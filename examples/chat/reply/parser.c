@@ -124,6 +124,7 @@ static void step_text(reply_parser *p) {
 }
 
 static void step_after_call(reply_parser *p) {
+    if (calls_continue(p)) return;
     const char *at = p->at;
     const char *json_close = p->has_tags ? NULL : p->dialect->json_close;
     const char *closers[] = {

@@ -156,6 +156,9 @@ CHAT_PRIVATE bool calls_begin(reply_parser *p,
                               const char *at); // starts a call, perhaps tentative, if one is there
 CHAT_PRIVATE bool calls_is_in_code(const reply_parser *p, const char *at);
 
+// Right after a call's arguments: starts the next call of the same list, if one is there.
+CHAT_PRIVATE bool calls_continue(reply_parser *p);
+
 CHAT_PRIVATE void tentative_after_call(reply_parser *p); // once its closing markers have been read
 CHAT_PRIVATE void tentative_step(reply_parser *p);       // between calls
 
