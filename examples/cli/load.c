@@ -97,13 +97,15 @@ void warn_without_simd(const cli_options *options) {
 }
 
 // Adds the flag or shell command that fixes an error, which the library's message cannot name.
-static void add_hint(infer_error *error) {
+static void add_hint(const cli_options *options, infer_error *error) {
     const infer_error cause = *error;
     const char *hint = NULL;
     if (cause.code == INFER_ERROR_AUTHENTICATION)
         hint = "every machine takes it from INFER_KEY or --key-file";
     else if (cause.code == INFER_ERROR_MEMORY && strstr(cause.message, "do not fit"))
         hint = "--memory sets a machine's budget, and --gpu-memory a GPU's";
+    else if (options->requantize && strstr(cause.message, "other weights"))
+        hint = "--requantize-dense changes the weights, so start the worker without -m";
     else if (strstr(cause.message, strerror(EMFILE)))
         hint = "raise `ulimit -n`, or a service's LimitNOFILE";
     if (hint) failure_set(error, cause.code, "%s (%s)", cause.message, hint);
@@ -122,7 +124,7 @@ static infer_model *load_with_retries(const cli_options *options, infer_model_op
         progress_end();
         ok = !model && !isnan(options->rpc_wait) && await_worker(options, &since, error);
     }
-    if (!model) add_hint(error);
+    if (!model) add_hint(options, error);
     dense_copy_close(&dense);
     buffer_free(&key);
     return model;

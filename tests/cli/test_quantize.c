@@ -193,8 +193,8 @@ static void test_architecture(const fixture *f) {
 static void test_same_bytes(void) {
     static const char *const names[] = {"q4_k_m", "q5_k_m", "q6_k", "iq4_xs", "q4_0"};
     for (size_t i = 0; i < LENGTH_OF(names); i++)
-        CHECK(converts("models/bundled.gguf", output.text, names[i], 1) &&
-                  converts("models/bundled.gguf", other.text, names[i], 5) &&
+        CHECK(converts(WIDE_MODEL, output.text, names[i], 1) &&
+                  converts(WIDE_MODEL, other.text, names[i], 5) &&
                   are_equal(output.text, other.text),
               "%s on 1 and 5 threads", names[i]);
     CHECK(converts(SPLIT_MODEL, output.text, "q4_0", 1) &&

@@ -59,7 +59,7 @@ workers_keep_both() {
 
 refuses_a_workers_own_copy() {
     start_worker -p 0 -m $MODEL &&
-        fails_with "other weights" story --rpc "$address" -ts 1,1 --requantize-dense q4_0
+        fails_with "other weights.*without -m" story --rpc "$address" -ts 1,1 --requantize-dense q4_0
 }
 
 no_divergence_from_itself() {
