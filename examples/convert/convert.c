@@ -63,7 +63,7 @@ static void describe_tensors(conversion *c, const type_mix *mix) {
         for (int i = 0; i < t->rank; i++) entry.shape[i] = (uint64_t)t->shape[i];
         const encoding *e = mix_choose(mix, &model, entry.name, entry.shape);
         if (!e) e = encoding_named("F32");
-        output_add(&c->output, (output_tensor){entry, e, t, (uint64_t)t->columns});
+        output_add(&c->output, (output_tensor){entry, e, t});
     }
 }
 

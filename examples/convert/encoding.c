@@ -20,7 +20,8 @@ typedef struct q8_block {
     int8_t steps[Q8_BLOCK];
 } q8_block;
 
-static void encode_f32(const float *values, size_t count, void *bytes) {
+static void encode_f32(const float *values, size_t n_rows, size_t columns, void *bytes) {
+    const size_t count = n_rows * columns;
     memcpy(bytes, values, count * sizeof *values);
 }
 
@@ -28,7 +29,8 @@ static void decode_f32(const void *bytes, size_t count, float *values) {
     memcpy(values, bytes, count * sizeof *values);
 }
 
-static void encode_f16(const float *values, size_t count, void *bytes) {
+static void encode_f16(const float *values, size_t n_rows, size_t columns, void *bytes) {
+    const size_t count = n_rows * columns;
     uint16_t *halves = bytes;
     for (size_t i = 0; i < count; i++) halves[i] = half_from_float(values[i]);
 }
@@ -38,7 +40,8 @@ static void decode_f16(const void *bytes, size_t count, float *values) {
     for (size_t i = 0; i < count; i++) values[i] = half_to_float(halves[i]);
 }
 
-static void encode_bf16(const float *values, size_t count, void *bytes) {
+static void encode_bf16(const float *values, size_t n_rows, size_t columns, void *bytes) {
+    const size_t count = n_rows * columns;
     uint16_t *halves = bytes;
     for (size_t i = 0; i < count; i++) halves[i] = (uint16_t)shift_rounded(bits_of(values[i]), 16);
 }
@@ -50,7 +53,8 @@ static void decode_bf16(const void *restrict bytes, size_t count, float *restric
     for (size_t i = 0; i < count; i++) values[i] = float_of((uint32_t)halves[i] << 16);
 }
 
-static void encode_q8_0(const float *values, size_t count, void *bytes) {
+static void encode_q8_0(const float *values, size_t n_rows, size_t columns, void *bytes) {
+    const size_t count = n_rows * columns;
     q8_block *blocks = bytes;
     for (size_t b = 0; b < count / Q8_BLOCK; b++, values += Q8_BLOCK) {
         q8_block *block = &blocks[b];

@@ -5,7 +5,7 @@
 #include "convert/half.h"
 #include "convert/scale_search.h"
 
-enum { GROUP = 32, N_GROUPS = SUPER_BLOCK / GROUP };
+enum { GROUP = 32, N_GROUPS = SUPER_BLOCK / GROUP, MAX_IMPORTANCE = 256 };
 
 typedef uint8_t *packer(const quantized_run *r, size_t block, uint8_t *to);
 
@@ -122,35 +122,62 @@ static uint8_t *pack_iq4_xs(const quantized_run *r, size_t block, uint8_t *to) {
     return to;
 }
 
-// ---- The formats
+// ---- The importance of columns
 
-// The search takes 256 weights at a time, so the last small blocks are padded with zeros.
-static void quantize(const quant_grid *grid, packer *pack, const float *values, size_t count,
-                     uint8_t *to) {
-    const size_t block_size = grid->farthest_multiple ? SUPER_BLOCK : GROUP;
-    float padded[SUPER_BLOCK] = {0};
-    quantized_run run;
-    for (size_t at = 0; at < count; at += SUPER_BLOCK) {
-        const size_t n = count - at < SUPER_BLOCK ? count - at : SUPER_BLOCK;
-        if (n < SUPER_BLOCK) memcpy(padded, values + at, n * sizeof *values);
-        search_scales(grid, n < SUPER_BLOCK ? padded : values + at, &run);
-        for (size_t block = 0; block < n / block_size; block++) to = pack(&run, block, to);
+// Guesses how much an error in each of `n` columns costs, without running the model. A few inputs
+// of a trained matrix are far larger than the rest, and their columns stand out: their weights are
+// much smaller, or much larger, than those of the columns around them. The constants were
+// fitted to the activations of SmolLM2-1.7B.
+static void judge_columns(const float *values, size_t n_rows, size_t columns, size_t n,
+                          float *importance) {
+    for (size_t at = 0; at < n; at += GROUP) {
+        float sizes[GROUP] = {0}, mean = 0;
+        for (size_t row = 0; row < n_rows; row++)
+            for (int i = 0; i < GROUP; i++) sizes[i] += fabsf(values[row * columns + at + i]);
+        for (int i = 0; i < GROUP; i++) mean += sizes[i] / GROUP;
+        for (int i = 0; i < GROUP; i++) {
+            const float ratio = sizes[i] > 0 ? sizes[i] / mean : 1;
+            const float distance = ratio + 1 / ratio - 2; // the same for a ratio and its inverse
+            const float by_chance = 3 / (float)n_rows;
+            importance[at + i] = fminf(1 + 50 * fmaxf(distance - by_chance, 0), MAX_IMPORTANCE);
+        }
     }
 }
 
-#define QUANTIZER(name, pack, ...)                                                                 \
-    void quantize_##name(const float *values, size_t count, void *bytes) {                         \
-        quantize(&(quant_grid){__VA_ARGS__}, pack, values, count, bytes);                          \
+// ---- The formats
+
+// The search takes 256 columns at a time, so the last small blocks of a row are padded with zeros.
+static void quantize(const quant_grid *grid, packer *pack, size_t block_bytes, const float *values,
+                     size_t n_rows, size_t columns, uint8_t *bytes) {
+    const size_t block_size = grid->farthest_multiple ? SUPER_BLOCK : GROUP;
+    for (size_t at = 0; at < columns; at += SUPER_BLOCK) {
+        const size_t n = columns - at < SUPER_BLOCK ? columns - at : SUPER_BLOCK;
+        float weights[SUPER_BLOCK] = {0}, importance[SUPER_BLOCK];
+        for (int i = 0; i < SUPER_BLOCK; i++) importance[i] = 1;
+        judge_columns(values + at, n_rows, columns, n, importance);
+        for (size_t first = at; first < n_rows * columns; first += columns) {
+            quantized_run run;
+            memcpy(weights, values + first, n * sizeof *values);
+            search_scales(grid, weights, importance, &run);
+            uint8_t *to = bytes + first / block_size * block_bytes;
+            for (size_t block = 0; block < n / block_size; block++) to = pack(&run, block, to);
+        }
+    }
+}
+
+#define QUANTIZER(name, pack, block_bytes, ...)                                                    \
+    void quantize_##name(const float *values, size_t n_rows, size_t columns, void *bytes) {        \
+        quantize(&(quant_grid){__VA_ARGS__}, pack, block_bytes, values, n_rows, columns, bytes);   \
     }
 
 // clang-format off
-//        name    packer     group  levels     IQ4  multiple  tries first  step  reach
-QUANTIZER(q4_0,   pack_q4_0,   32,   -8,   7, false,    0,      3,  7.6F,  0.5F, 0)
-QUANTIZER(q5_0,   pack_q5_0,   32,  -16,  15, false,    0,     10, 14.4F, 0.25F, 0)
-QUANTIZER(q5_1,   pack_q5_1,   32,    0,  31, false,    0,     12, 29.5F, 0.25F, 0)
-QUANTIZER(iq4_nl, pack_q4_0,   32, -127, 113, true,     0,      8,   112,     5, 0)
-QUANTIZER(q4_k,   pack_q4_k,   32,    0,  15, false,   63,     12,    14, 0.25F, 1)
-QUANTIZER(q5_k,   pack_q5_k,   32,    0,  31, false,   63,     12, 29.5F, 0.25F, 1)
-QUANTIZER(q6_k,   pack_q6_k,   16,  -32,  31, false, -128,     14,    28, 0.35F, 1)
-QUANTIZER(iq4_xs, pack_iq4_xs, 32, -127, 113, true,   -32,      8,   112,     5, 1)
+//        name    packer    bytes group  levels     IQ4  multiple  tries first  step  reach
+QUANTIZER(q4_0,   pack_q4_0,    18,  32,   -8,   7, false,    0,      3,  7.6F,  0.5F, 0)
+QUANTIZER(q5_0,   pack_q5_0,    22,  32,  -16,  15, false,    0,     10, 14.4F, 0.25F, 0)
+QUANTIZER(q5_1,   pack_q5_1,    24,  32,    0,  31, false,    0,     12, 29.5F, 0.25F, 0)
+QUANTIZER(iq4_nl, pack_q4_0,    18,  32, -127, 113, true,     0,      8,   112,     5, 0)
+QUANTIZER(q4_k,   pack_q4_k,   144,  32,    0,  15, false,   63,     12,    14, 0.25F, 1)
+QUANTIZER(q5_k,   pack_q5_k,   176,  32,    0,  31, false,   63,     12, 29.5F, 0.25F, 1)
+QUANTIZER(q6_k,   pack_q6_k,   210,  16,  -32,  31, false, -128,     14,    28, 0.35F, 1)
+QUANTIZER(iq4_xs, pack_iq4_xs, 136,  32, -127, 113, true,   -32,      8,   112,     5, 1)
 // clang-format on

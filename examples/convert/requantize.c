@@ -2,7 +2,6 @@
 #include "convert/requantize.h"
 
 #include "common/disk.h"
-#include "convert/scale_search.h"
 
 #include <fnmatch.h>
 #include <stdio.h>
@@ -37,9 +36,9 @@ static bool may_change(const tensor_entry *e) {
     return e->type != TYPE_I32 && e->type != TYPE_MXFP4 && e->type != TYPE_NVFP4;
 }
 
-// With no encoding, the tensor is copied. Every type's blocks divide a super-block.
+// With no encoding, the tensor is copied.
 static void add_tensor(gguf_output *out, const input_tensor *t, const encoding *e) {
-    output_add(out, (output_tensor){t->entry, e, t, SUPER_BLOCK});
+    output_add(out, (output_tensor){t->entry, e, t});
 }
 
 // ---- A whole model

@@ -2,8 +2,8 @@
 // the scale and min to each set of levels by least squares, and keeps the best. For a K-quant, a
 // second pass tries the nearby multiples of the units, since those are what the file can hold.
 //
-// The error is weighted: a large weight counts for more than a small one. Four groups are searched
-// at once, one in each lane of a vector, so there are no sums across lanes and no branches.
+// Four groups are searched at once, one in each lane of a vector, so there are no sums across lanes
+// and no branches.
 #include "convert/scale_search.h"
 
 #include "convert/half.h"
@@ -15,7 +15,7 @@ enum { LANES = 4, MAX_GROUP_SIZE = 32, N_IQ4_LEVELS = 16 };
 typedef float lanes __attribute__((vector_size(LANES * sizeof(float))));
 typedef int32_t int_lanes __attribute__((vector_size(sizeof(lanes))));
 
-// In the sums, x is a weight, w is how much its error counts, and q is its level.
+// In the sums, x is a weight, w is its importance, and q is its level.
 typedef struct group_set {
     lanes x[MAX_GROUP_SIZE], w[MAX_GROUP_SIZE];
     lanes least, most; // of x
@@ -128,21 +128,20 @@ static void keep_better(fit *best, fit other) {
 
 // ---- The first pass
 
-static void load_groups(group_set *g, const float *weights, int size) {
-    lanes least = all(INFINITY), most = all(-INFINITY), total = all(0);
+static inline lanes gather(const float *first, size_t stride) {
+    return (lanes){first[0], first[stride], first[2 * stride], first[3 * stride]};
+}
+
+static void load_groups(group_set *g, const float *weights, const float *importance, int size) {
+    lanes least = all(INFINITY), most = all(-INFINITY), sum_w = all(0), sum_wx = all(0);
     for (int i = 0; i < size; i++) {
-        lanes x = {weights[i], weights[size + i], weights[2 * size + i], weights[3 * size + i]};
+        const lanes x = gather(weights + i, (size_t)size), w = gather(importance + i, (size_t)size);
         least = lesser(least, x);
         most = greater(most, x);
-        total += magnitude(x);
+        sum_w += w;
+        sum_wx += w * x;
         g->x[i] = x;
-    }
-    const lanes inverse_mean = reciprocal(total / (float)size);
-    lanes sum_w = all(0), sum_wx = all(0);
-    for (int i = 0; i < size; i++) {
-        g->w[i] = 1 + magnitude(g->x[i]) * inverse_mean;
-        sum_w += g->w[i];
-        sum_wx += g->w[i] * g->x[i];
+        g->w[i] = w;
     }
     g->least = least;
     g->most = most;
@@ -239,12 +238,13 @@ static fit fit_halves(fit f) {
     return f;
 }
 
-void search_scales(const quant_grid *grid, const float *weights, quantized_run *result) {
+void search_scales(const quant_grid *grid, const float *weights, const float *importance,
+                   quantized_run *result) {
     const size_t set_size = (size_t)grid->group_size * LANES, n_sets = SUPER_BLOCK / set_size;
     group_set sets[MAX_GROUPS / LANES];
     fit fits[MAX_GROUPS / LANES];
     for (size_t i = 0; i < n_sets; i++) {
-        load_groups(&sets[i], weights + i * set_size, grid->group_size);
+        load_groups(&sets[i], weights + i * set_size, importance + i * set_size, grid->group_size);
         fits[i] = has_mins(grid) ? fit_scale_and_min(grid, &sets[i]) : fit_scale(grid, &sets[i]);
     }
     const bool has_units = grid->farthest_multiple != 0;

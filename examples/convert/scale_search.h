@@ -34,7 +34,9 @@ typedef struct quantized_run {
 } quantized_run;
 
 // The weights must be finite, and within SEARCH_LIMIT so that F16 holds their scales and mins.
+// Each one's squared error counts `importance` times, which is at least 1.
 #define SEARCH_LIMIT 16384
-void search_scales(const quant_grid *grid, const float *weights, quantized_run *result);
+void search_scales(const quant_grid *grid, const float *weights, const float *importance,
+                   quantized_run *result);
 
 #endif

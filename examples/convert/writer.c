@@ -8,8 +8,10 @@
 #include <string.h>
 #include <unistd.h>
 
-// A chunk's floats stay in the L2 cache.
-enum { GGUF_VERSION = 3, GGUF_ALIGNMENT = 32, CHUNK_VALUES = 1 << 16, MAX_THREADS = 256 };
+enum { GGUF_VERSION = 3, GGUF_ALIGNMENT = 32, MAX_THREADS = 256 };
+
+// A chunk is small so that it stays in the cache, but has the rows that a quantizer needs.
+enum { CHUNK_VALUES = 1 << 16, CHUNK_ROWS = 64, MAX_CHUNK_VALUES = 1 << 21 };
 
 static uint64_t aligned(uint64_t size) {
     return (size + GGUF_ALIGNMENT - 1) / GGUF_ALIGNMENT * GGUF_ALIGNMENT;
@@ -76,7 +78,7 @@ bool output_write_header(gguf_output *out, int fd, const char *name, infer_error
 
 // ---- The tensors
 
-// Some values of an encoded tensor, or some bytes of a copied one.
+// Some rows of an encoded tensor, or some bytes of a copied one.
 typedef struct chunk {
     const output_tensor *tensor;
     uint64_t first;
@@ -103,6 +105,13 @@ static uint64_t place_of(const writing *w, const chunk *c) {
     return w->out->data_start + c->tensor->entry.offset + bytes_of(c->tensor, c->first);
 }
 
+static uint64_t chunk_size(uint64_t columns) {
+    uint64_t n_rows = CHUNK_ROWS;
+    while (n_rows * columns < CHUNK_VALUES) n_rows *= 2;
+    while (n_rows * columns > MAX_CHUNK_VALUES && n_rows > 1) n_rows /= 2;
+    return n_rows * columns;
+}
+
 // Returns false once all are taken, or a thread has failed.
 static bool take_chunk(writing *w, chunk *c) {
     pthread_mutex_lock(&w->lock);
@@ -110,7 +119,7 @@ static bool take_chunk(writing *w, chunk *c) {
     if (has_more) {
         const output_tensor *t = &tensors_begin(w->out)[w->next_tensor];
         const uint64_t total = t->encoding ? count_values(&t->entry) : t->entry.bytes;
-        const uint64_t step = (CHUNK_VALUES + t->unit - 1) / t->unit * t->unit;
+        const uint64_t step = t->encoding ? chunk_size(t->entry.shape[0]) : CHUNK_VALUES;
         const uint64_t left = total - w->next_value;
         *c = (chunk){t, w->next_value, (size_t)(left < step ? left : step)};
         w->next_value = left > step ? w->next_value + step : 0;
@@ -128,7 +137,8 @@ static bool write_chunk(const writing *w, const chunk *c, float *values, void *b
         return FAILURE(error, INFER_ERROR_FORMAT,
                        "a weight of %s is not a number, or is too large for %s", t->entry.name,
                        t->encoding->name);
-    if (t->encoding) t->encoding->encode(values, c->count, bytes);
+    const size_t columns = t->entry.shape[0];
+    if (t->encoding) t->encoding->encode(values, c->count / columns, columns, bytes);
     return write_at(w->fd, bytes, bytes_of(t, c->count), place_of(w, c)) ||
            FAILURE_ERRNO(error, "cannot write %s", w->name);
 }

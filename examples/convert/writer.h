@@ -22,12 +22,11 @@ typedef struct output_tensor {
     tensor_entry entry;
     const encoding *encoding; // NULL: its bytes are copied
     const void *source;       // for the reader
-    uint64_t unit;            // the reader is asked for multiples of this many values
 } output_tensor;
 
-// Reads `count` values of a tensor, from the `first` on, into `values`, and may use `scratch`. If
-// the tensor is copied, it reads bytes instead, into `scratch`. Both have room for `count` floats.
-// It is called from several threads.
+// Reads `count` values of a tensor, which are whole rows, from the `first` on, into `values`, and
+// may use `scratch`. If the tensor is copied, it reads bytes instead, into `scratch`. Both have
+// room for `count` floats. It is called from several threads.
 typedef bool tensor_reader(const void *context, const output_tensor *t, uint64_t first,
                            size_t count, float *values, void *scratch, infer_error *error);
 

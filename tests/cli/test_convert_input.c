@@ -435,7 +435,7 @@ static void test_rounding(void) {
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
         uint16_t bits;
-        encoding_named(cases[i].type)->encode(&cases[i].value, 1, &bits);
+        encoding_named(cases[i].type)->encode(&cases[i].value, 1, 1, &bits);
         CHECK(bits == cases[i].bits, "%s of %a is %04x", cases[i].type, cases[i].value, bits);
     }
     const encoding *f16 = encoding_named("f16");

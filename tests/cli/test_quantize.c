@@ -14,7 +14,7 @@ static disk_path scratch, input, output, other;
 
 // ---- The quantizers
 
-enum { N_VALUES = 64 * SUPER_BLOCK };
+enum { N_ROWS = 64, N_VALUES = N_ROWS * SUPER_BLOCK };
 
 // For each type, the error of llama.cpp's quantizer on the weights of make_weights.
 static const struct {
@@ -36,25 +36,45 @@ static void make_weights(float *values) {
 }
 
 // The output has no room to spare, so that a sanitizer sees any write past it.
-static void round_trip(const encoding *e, const float *values, size_t count, float *result) {
+static void round_trip(const encoding *e, const float *values, size_t n_rows, size_t columns,
+                       float *result) {
+    const size_t count = n_rows * columns;
     void *bytes = check_alloc(encoding_bytes(e, count), 1);
-    e->encode(values, count, bytes);
+    e->encode(values, n_rows, columns, bytes);
     CHECK(infer_dequantize(e->tensor_type, bytes, count, result) == encoding_bytes(e, count), "%s",
           e->name);
     free(bytes);
 }
 
 static void test_errors(void) {
-    static float values[N_VALUES], result[N_VALUES], part[N_VALUES];
+    static float values[N_VALUES], result[N_VALUES];
     make_weights(values);
     for (size_t i = 0; i < LENGTH_OF(types); i++) {
         const encoding *e = encoding_named(types[i].name);
-        round_trip(e, values, N_VALUES, result);
+        round_trip(e, values, N_ROWS, SUPER_BLOCK, result);
         const double error = model_nmse(result, values, N_VALUES);
         CHECK(error < 1.01 * types[i].peer_error, "%s: %g", e->name, error);
-        round_trip(e, values + e->block, 3 * e->block, part);
-        CHECK(model_nmse(part, result + e->block, 3 * e->block) == 0,
-              "%s: a block depends on its neighbours", e->name);
+
+        // These rows do not end with a super-block, unless the type's blocks are super-blocks.
+        const size_t columns = SUPER_BLOCK + e->block, n_rows = N_VALUES / columns;
+        round_trip(e, values, n_rows, columns, result);
+        const double wider = model_nmse(result, values, n_rows * columns);
+        CHECK(wider < 1.1 * error, "%s in rows of %zu: %g", e->name, columns, wider);
+    }
+}
+
+// A column whose weights are far smaller or larger than its neighbours' is rounded with more care.
+static void test_important_columns(void) {
+    static const float factors[] = {0.2F, 4};
+    static float values[N_VALUES], result[N_VALUES];
+    for (size_t i = 0; i < LENGTH_OF(factors); i++) {
+        make_weights(values);
+        for (int j = 5; j < N_VALUES; j += 32) values[j] *= factors[i];
+        round_trip(encoding_named("Q4_K"), values, N_ROWS, SUPER_BLOCK, result);
+        double errors[32] = {0};
+        for (int j = 0; j < N_VALUES; j++) errors[j % 32] += pow(result[j] - values[j], 2);
+        CHECK(errors[5] < errors[6] / 4, "times %g: %g, and %g beside it", factors[i], errors[5],
+              errors[6]);
     }
 }
 
@@ -79,7 +99,7 @@ static void test_odd_blocks(void) {
         values[0] = cases[i].first;
         const float largest = fmaxf(fabsf(values[0]), fmaxf(fabsf(values[1]), fabsf(values[2])));
         for (size_t t = 0; t < LENGTH_OF(types); t++) {
-            round_trip(encoding_named(types[t].name), values, SUPER_BLOCK, result);
+            round_trip(encoding_named(types[t].name), values, 1, SUPER_BLOCK, result);
             int n_wrong = 0;
             for (int j = 0; j < SUPER_BLOCK; j++)
                 n_wrong += !(fabsf(result[j] - values[j]) <= largest / 8 + 1e-9F);
@@ -345,6 +365,7 @@ int main(void) {
     other = disk_join(scratch.text, "other.gguf", "");
     setenv("TMPDIR", scratch.text, 1);
     RUN(test_errors);
+    RUN(test_important_columns);
     RUN(test_odd_blocks);
     RUN(test_mixes);
     fixtures_run("quantized", test_architecture);
