@@ -5,10 +5,10 @@
 #include "infer.h"
 
 typedef struct encoding {
-    const char *name;          // as safetensors and GGUF spell it
-    uint32_t tensor_type;      // GGUF's ggml_type
-    size_t block, block_bytes; // the values in a block, and the block's size
-    float limit;               // the largest magnitude that it holds
+    const char *name;            // as safetensors and GGUF spell it
+    uint32_t tensor_type;        // GGUF's ggml_type
+    uint32_t block, block_bytes; // the values in a block, and the block's size
+    float limit;                 // the largest magnitude that it holds
     void (*encode)(const float *values, size_t n_rows, size_t columns, void *bytes);
     void (*decode)(const void *bytes, size_t count, float *values); // NULL: left to the library
     const char *fallback; // for rows that are not whole blocks

@@ -153,8 +153,7 @@ static bool load_all(infer_model *m, const gguf_source *source, infer_error *err
     if (!gguf_open(&m->gguf, source, &m->arena, err) ||
         !gguf_override(&m->gguf, o->overrides, o->n_overrides, &m->arena, err))
         return false;
-    if (o->replacement_path && !source->metadata_only &&
-        !gguf_replace(&m->gguf, o->replacement_path, &m->arena, err))
+    if (!source->metadata_only && !gguf_replace(&m->gguf, o->replacement_path, &m->arena, err))
         return false;
     if (!load_header(m, err)) {
         error_prefix(err, m->gguf.files[0].name);

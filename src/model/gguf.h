@@ -69,7 +69,7 @@ typedef struct gguf_source {
 INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err);
 
 // Adds one more file, whose tensors take the place of those of the same names. Call it at most
-// once.
+// once. With no path, it does nothing.
 INFER_PRIVATE bool gguf_replace(gguf *g, const char *path, arena *a, infer_error *err);
 
 // The size of the files, without the tensors that were replaced.

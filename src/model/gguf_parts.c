@@ -149,6 +149,7 @@ static bool parts_replace_tensor(gguf *g, const gguf_tensor *t, infer_error *err
 }
 
 bool gguf_replace(gguf *g, const char *path, arena *a, infer_error *err) {
+    if (!path) return true;
     file *f = &g->files[g->n_files++];
     gguf other = {0};
     bool ok = parts_open(f, &(gguf_source){.path = path}, 0, 1, a, err) &&
