@@ -1,6 +1,7 @@
 # make            build/infer and the small examples
 # make run        answer a prompt with a small real model; MODEL=file.gguf runs your own
 # make static     build/infer-static; CC=aarch64-linux-gnu-gcc cross-compiles it
+# make windows    the programs, as build/windows/*.exe, with zig; WINDOWS_TESTS='reuse' adds suites
 # make mpi        build/mpi, which runs either split under Open MPI's mpirun
 # make install    the CLI, its man page, infer.h, libinfer.a and infer.pc, under DESTDIR and PREFIX
 # make uninstall  remove them
@@ -26,17 +27,24 @@ override VULKAN := $(filter 1,$(VULKAN))
 FEATURES = $(if $(VULKAN),-DINFER_VULKAN)
 WARNINGS = -Wall -Wextra -Wshadow $(WERROR)
 COMPILE = $(CC) -std=c11 $(WARNINGS) $(FEATURES) $(CFLAGS) -MMD -MP
-LIBS = -pthread -lm $(if $(VULKAN),-ldl)
+LIBS = $(if $(WINDOWS),-lws2_32,-pthread -lm $(if $(VULKAN),-ldl))
 LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS)
 
-LAYERS = base os model tokenizer plan cpu vulkan node placement cluster state decode engine
+# os comes last, so that in infer.c the macros of Windows' headers reach no other folder.
+LAYERS = base model tokenizer plan cpu vulkan node placement cluster state decode engine os
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(filter-out %/infer_chat.c,$(wildcard examples/*/*.c examples/*/*/*.c))
 # Jinja's types have short names, such as `value` and `list`, so what uses them comes last.
 TEMPLATES = examples/chat/prompt/template.c $(sort $(wildcard examples/chat/jinja/*.c))
-CHAT = $(patsubst %,examples/common/%.c,util text json schema) $(filter-out $(TEMPLATES) %/infer_chat.c, \
+CHAT = $(patsubst %,examples/common/%.c,util scan text json schema) $(filter-out $(TEMPLATES) %/infer_chat.c, \
     $(foreach part,chat/reply chat/grammar chat/prompt chat,$(sort $(wildcard examples/$(part)/*.c)))) $(TEMPLATES)
 SUPPORT = $(wildcard tests/support/*.c)
+ifdef WINDOWS
+CLI = $(CHAT)
+SUPPORT := $(filter-out $(addprefix tests/support/,disk_faults.c http_source.c hub_cases.c mock_hub.c served.c),$(SUPPORT)) \
+    $(wildcard tests/support/windows/*.c)
+$(BUILD)/tests/%.o: COMPILE += -Itests/support/windows -include tests/support/windows/posix.h
+endif
 FUZZERS = $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 
 # ONLY and SKIP name suites: reuse is tests/lib/test_reuse.c, and check_arm is in tests/external.
@@ -99,7 +107,7 @@ $(SHIMMED_TESTS:%=$(BUILD)/tests/%): $(BUILD)/tests/support/vulkan_shim.o
 $(BUILD)/tests/test_hub $(BUILD)/tests/test_download $(BUILD)/tests/test_caches: private LINK += -Xlinker --wrap=nanosleep
 $(BUILD)/tests/bench_stored_experts: private LINK += $(if $(VULKAN),-Xlinker --wrap=gpu_finish_pass)
 $(BUILD)/tests/test_chat: private LINK += $(patsubst %,-Xlinker --wrap=%,malloc calloc realloc)
-$(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=all_reduce_pack
+$(BUILD)/tests/test_faults: private LINK += $(if $(WINDOWS),,-Xlinker --wrap=all_reduce_pack)
 $(BUILD)/tests/bench_shares: private LINK += $(patsubst %,-Xlinker --wrap=%,kernels_find \
     pool_new_with_layout pool_run_steps pool_next pool_next_in_node)
 
@@ -121,6 +129,20 @@ static:
 	    CFLAGS='$(filter-out -g,$(CFLAGS)) $(SMALL)' \
 	    LDFLAGS='$(LDFLAGS) -static -s -Wl,--gc-sections'
 	cp $(STATIC)/infer $(BUILD)/infer-static
+
+# zig takes Vulkan's headers, and no others, from this machine. It optimises its own C library only
+# if the link has -O2, and is told not to trap on undefined behaviour as it does by default.
+ZIG ?= python3 -m ziglang
+VULKAN_HEADERS ?= /usr/include
+WINDOWS_PROGRAMS = hello two_nodes chat $(WINDOWS_TESTS:%=tests/test_%)
+windows:
+	@mkdir -p $(BUILD)/windows/include
+	@ln -sf $(abspath $(VULKAN_HEADERS))/vulkan $(abspath $(VULKAN_HEADERS))/vk_video $(BUILD)/windows/include
+	@$(MAKE) $(WINDOWS_PROGRAMS:%=$(BUILD)/windows/%.exe) BUILD=$(BUILD)/windows WINDOWS=1 VULKAN=$(VULKAN) \
+	    CC='$(ZIG) cc -target x86_64-windows-gnu' AR='$(ZIG) ar' LDFLAGS='-O2 -s $(LDFLAGS)' \
+	    CFLAGS='$(filter-out -g,$(CFLAGS)) -g0 -fno-sanitize=undefined -I$(BUILD)/windows/include'
+$(BUILD)/%.exe: $(BUILD)/%
+	cp $< $@
 
 # The library to install is made from infer.c, which exports only the API.
 $(BUILD)/infer.o: INCLUDES = -fPIC
@@ -234,7 +256,7 @@ TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -Iexamples/chat -Itests/s
 lint: lint-c lint-python
 # llama_logits.c needs llama.cpp's headers, so it is only checked for its format.
 lint-c: $(filter-out %/llama_logits.c,$(C_FILES:%=tidy/%))
-	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h examples/*/*/*.h tests/*/*.h)
+	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h examples/*/*/*.h tests/*/*.h tests/support/windows/*)
 	$(if $(shell command -v aarch64-linux-gnu-gcc),$(TIDY) src/cpu/arm.c -- $(TIDY_FLAGS) --target=aarch64-linux-gnu,@echo "skipped the Arm kernels: there is no cross compiler")
 lint-python:
 	ruff check tools tests
@@ -248,5 +270,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all mpi static library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c infer_chat.c print-infer_chat.c spirv shader-table rdna check-rdna clean
--include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(BUILD)/examples/*/*/*.d)
+.PHONY: all mpi static windows library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c infer_chat.c print-infer_chat.c spirv shader-table rdna check-rdna clean
+-include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(BUILD)/*/*/*/*.d)

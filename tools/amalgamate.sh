@@ -17,9 +17,6 @@ else
 // Generated from examples/chat/ and examples/common/ by `make infer_chat.c`. Do not edit. The API
 // and its reference are in infer_chat.h.
 // SPDX-License-Identifier: MIT
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE
-#endif
 // A few of the shared functions serve only the command line, and are unused here.
 #define CHAT_PRIVATE __attribute__((unused)) static
 TEXT

@@ -57,18 +57,16 @@ infer_chat *infer_chat_new(infer_model *model, const infer_chat_options *options
     if (!check_chat_options(model, &o, error)) return NULL;
     heap_hooks hooks = {o.user, o.allocate, o.release};
     infer_chat *chat = heap_zeroed(o.allocate ? &hooks : NULL, 1, sizeof *chat);
-    if (chat) {
-        chat->model = model;
-        chat->session_options = (infer_session_options){o.n_ctx, o.user, o.progress, o.cancel};
-        chat->hooks = hooks;
-        chat->heap = chat->exported.heap = o.allocate ? &chat->hooks : NULL;
-        chat->messages = messages_begin(chat->heap);
-        chat->c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-        if (chat->c_locale) return chat;
+    if (!chat) {
+        failure_set(error, INFER_ERROR_MEMORY, "out of memory");
+        return NULL;
     }
-    infer_chat_free(chat);
-    failure_set(error, INFER_ERROR_MEMORY, "out of memory");
-    return NULL;
+    chat->model = model;
+    chat->session_options = (infer_session_options){o.n_ctx, o.user, o.progress, o.cancel};
+    chat->hooks = hooks;
+    chat->heap = chat->exported.heap = o.allocate ? &chat->hooks : NULL;
+    chat->messages = messages_begin(chat->heap);
+    return chat;
 }
 
 void infer_chat_free(infer_chat *chat) {
@@ -80,7 +78,6 @@ void infer_chat_free(infer_chat *chat) {
     buffer_free(&chat->exported);
     messages_free(&chat->messages);
     json_free(chat->settings);
-    if (chat->c_locale) freelocale(chat->c_locale);
     heap_free(chat->heap, chat);
 }
 

@@ -10,8 +10,6 @@
 #include "chat/infer_chat.h"
 #include "chat/turn.h"
 
-#include <locale.h>
-
 // A reply from its first event to its last.
 typedef struct open_reply {
     chat_request request;
@@ -29,7 +27,6 @@ struct infer_chat {
     infer_session_options session_options;
     heap_hooks hooks;
     const heap_hooks *heap; // points to `hooks`, or is NULL
-    locale_t c_locale;      // in which numbers are read and written, whatever the program's is
     infer_error error;      // the last
 
     json *settings; // an object, or NULL

@@ -112,11 +112,8 @@ static bool make_turn(infer_chat *chat) {
         .user = &r->events,
     };
     prompt_options making = {.format = &chat->format, .model = chat->model};
-    locale_t callers = uselocale(chat->c_locale);
-    bool ok = prompt_make(&r->prompt, &r->request, &making, &chat->error) &&
-              turn_open(&r->turn, &options, &chat->error);
-    uselocale(callers);
-    return ok;
+    return prompt_make(&r->prompt, &r->request, &making, &chat->error) &&
+           turn_open(&r->turn, &options, &chat->error);
 }
 
 static bool begin_reply(infer_chat *chat) {

@@ -39,12 +39,9 @@ bool settings_read(infer_chat *chat, const json *settings, chat_request *r) {
     request_defaults defaults = {.sampling = sampling_of_model(chat->model, NULL)};
     *r = chat_request_begin(&defaults, chat->heap);
     r->messages = &chat->messages;
-    locale_t callers = uselocale(chat->c_locale);
-    bool ok = request_read_output(r, settings, &defaults, chat->model, &chat->error) &&
-              request_read_tools(r, settings, &chat->error) &&
-              request_read_thinking(r, settings, &chat->error);
-    uselocale(callers);
-    return ok;
+    return request_read_output(r, settings, &defaults, chat->model, &chat->error) &&
+           request_read_tools(r, settings, &chat->error) &&
+           request_read_thinking(r, settings, &chat->error);
 }
 
 bool settings_open_format(infer_chat *chat, const json *settings, chat_format *f) {
@@ -54,10 +51,8 @@ bool settings_open_format(infer_chat *chat, const json *settings, chat_format *f
     if (json_equals(given, "chatml")) source = NULL;
     if (given && source && !strchr(source, '{'))
         return BAD_REQUEST(&chat->error, "chat_template must be Jinja, or \"chatml\"");
-    locale_t callers = uselocale(chat->c_locale);
     bool ok = chat_format_open(f, source ? source : CHATML_TEMPLATE, NULL, chat->model, chat->heap,
                                &chat->error);
-    uselocale(callers);
     if (ok) return true;
     chat_format_close(f);
     failure_prefix(&chat->error,
@@ -105,11 +100,9 @@ static bool replace_format(infer_chat *chat, const json *settings) {
 static bool check_enforceable(infer_chat *chat, const json *schema, bool is_of_arguments) {
     if (!schema) return true;
     shape_store store = {.heap = chat->heap};
-    locale_t callers = uselocale(chat->c_locale);
     const shape *compiled = schema_check(schema, true, chat->heap, &chat->error)
                                 ? shape_compile(&store, schema, NULL, true, &chat->error)
                                 : NULL;
-    uselocale(callers);
     unsigned types = shape_types(compiled, SHAPE_MAX_DEPTH);
     bool ok = compiled && ((is_of_arguments ? types & TYPE_OBJECT : types) ||
                            BAD_REQUEST(&chat->error, "no %s fits the schema",

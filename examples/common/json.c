@@ -1,6 +1,7 @@
 // json.c: parses JSON into one array of values, in the order of the text, and one block of strings.
 #include "common/json.h"
 
+#include "common/scan.h"
 #include "common/text.h"
 
 #include <stdlib.h>
@@ -298,7 +299,7 @@ const char *json_string(const json *value, const char *fallback) {
 }
 
 double json_number(const json *value, double fallback) {
-    return json_is(value, JSON_NUMBER) ? strtod(value->text, NULL) : fallback;
+    return json_is(value, JSON_NUMBER) ? real_read(value->text, NULL) : fallback;
 }
 
 bool json_bool(const json *value, bool fallback) {

@@ -6,8 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
-#include <time.h>
 
 void failure_set(infer_error *error, infer_status code, const char *pattern, ...) {
     if (!error) return;
@@ -130,17 +128,4 @@ void buffer_free(buffer *b) {
 
 size_t bom_size(const char *text, size_t size) {
     return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-}
-
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
-uint64_t random_bits(void) {
-    uint64_t bits;
-    if (getrandom(&bits, sizeof bits, GRND_NONBLOCK) == sizeof bits) return bits;
-    // Early in a boot, the kernel has no random bytes to give yet.
-    return (uint64_t)(seconds_now() * 1e9) * 0x9e3779b97f4a7c15;
 }

@@ -72,9 +72,9 @@ CHAT_PRIVATE void buffer_add_string(buffer *b, const char *string);
 CHAT_PRIVATE void buffer_format(buffer *b, const char *pattern, ...) UTIL_PRINTF(2);
 CHAT_PRIVATE void buffer_free(buffer *b); // leaves it empty and usable
 
-// ---- Time and random numbers
+// ---- Time and random numbers, for the programs only
 
-CHAT_PRIVATE double seconds_now(void);   // on the monotonic clock
-CHAT_PRIVATE uint64_t random_bits(void); // for seeds and ids, not for keys
+double seconds_now(void);   // on the monotonic clock
+uint64_t random_bits(void); // for seeds and ids, not for keys
 
 #endif

@@ -65,9 +65,6 @@ INFER_INLINE bool argument_is_given(const void *argument, const char *name, infe
 // Puts "`context`: " before the message.
 INFER_PRIVATE void error_prefix(infer_error *err, const char *context);
 
-// Sets INFER_ERROR_SYSTEM with "cannot `action`: " and the description of an errno value.
-INFER_PRIVATE void error_set_system(infer_error *err, const char *action, int number);
-
 // Adds an item to a comma-separated list for a message, as far as it fits.
 INFER_PRIVATE void list_append(char *list, size_t capacity, const char *item);
 

@@ -36,24 +36,6 @@ void error_prefix(infer_error *err, const char *context) {
     error_set(err, cause.code, "%s%s: %s", cut ? "..." : "", context + cut, cause.message);
 }
 
-// strerror_r returns the description in glibc, and a status elsewhere.
-static const char *error_from_gnu(const char *result, const char *buffer) {
-    return result ? result : buffer;
-}
-
-static const char *error_from_posix(int result, const char *buffer) {
-    return result == 0 ? buffer : "unknown error";
-}
-
-void error_set_system(infer_error *err, const char *action, int number) {
-    char buffer[128] = "";
-    const char *description =
-        _Generic(strerror_r(number, buffer, sizeof buffer), int
-                 : error_from_posix, default
-                 : error_from_gnu)(strerror_r(number, buffer, sizeof buffer), buffer);
-    error_set(err, INFER_ERROR_SYSTEM, "cannot %s: %s", action, description);
-}
-
 void list_append(char *list, size_t capacity, const char *item) {
     size_t used = strlen(list);
     snprintf(list + used, capacity - used, "%s%s", used ? ", " : "", item);

@@ -2,8 +2,6 @@
 // in this process is never taken for a silent peer.
 #include "cluster/channel.h"
 
-#include <sched.h>
-
 static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
 
 void channel_open(channel *c, transport *t, double timeout) {

@@ -15,10 +15,9 @@ bool listener_init(listener *l, const char *address, transport *given, const cha
                     .mutex = PTHREAD_MUTEX_INITIALIZER,
                     .changed = PTHREAD_COND_INITIALIZER};
     if (!address) {
-        l->socket.descriptor = -1;
         l->clients[0] = (client){
             .state = CLIENT_GREETING,
-            .socket = {.descriptor = -1, .name = "the first machine"},
+            .socket = {.name = "the first machine"},
             .deadline = INFINITY,
         };
         channel_open(&l->clients[0].channel, given, LISTENER_HANDSHAKE_SECONDS);
@@ -181,22 +180,23 @@ double listener_poll_client(listener *l, client *c) {
 
 static void *listener_main(void *argument) {
     listener *l = argument;
-    struct pollfd watched[2 + LISTENER_MAX_CLIENTS] = {{l->wakeup.ends[0], POLLIN, 0},
-                                                       {l->socket.descriptor, POLLIN, 0}};
+    _Static_assert(1 + LISTENER_MAX_CLIENTS <= TCP_MAX_WATCHED, "one wait takes all the sockets");
+    const tcp_socket *watched[1 + LISTENER_MAX_CLIENTS] = {&l->socket};
+    bool has_caller = false;
     while (!l->is_closing) {
-        nfds_t n_watched = 2;
+        int n_watched = 1;
         double sleep_seconds = INFINITY;
         pthread_mutex_lock(&l->mutex);
-        bool is_stuck = watched[1].revents && !listener_accept(l); // as when descriptors run out
+        bool is_stuck = has_caller && !listener_accept(l); // as when descriptors run out
         for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++) {
             sleep_seconds = fmin(sleep_seconds, listener_poll_client(l, c));
             if (c->state == CLIENT_GREETING || c->state == CLIENT_PROVING)
-                watched[n_watched++] = (struct pollfd){c->socket.descriptor, POLLIN, 0};
+                watched[n_watched++] = &c->socket;
         }
         if (!l->socket.is_open && l->clients->state == CLIENT_ABSENT) listener_close(l);
         pthread_mutex_unlock(&l->mutex);
-        if (is_stuck) poll(watched, 1, thread_milliseconds(LISTENER_PROBE_SECONDS));
-        poll(watched, n_watched, thread_milliseconds(sleep_seconds));
+        if (is_stuck) tcp_wait_for_any(&l->wakeup, watched, 0, LISTENER_PROBE_SECONDS);
+        has_caller = tcp_wait_for_any(&l->wakeup, watched, n_watched, sleep_seconds);
     }
     pthread_mutex_lock(&l->mutex);
     for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++)

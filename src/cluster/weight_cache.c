@@ -4,11 +4,7 @@
 
 #include "base/hash.h"
 
-#include <fcntl.h>
 #include <stddef.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { WEIGHT_CACHE_VERSION = 2, WEIGHT_CACHE_MAGIC = 0x57464e49 }; // "INFW"
 #define WEIGHT_CACHE_NAME "%016" PRIx64 "-%05d.weights"
@@ -41,11 +37,10 @@ typedef struct weight_cache_entry {
 } weight_cache_entry;
 
 // Skips every file that is not named as ours are.
-static bool weight_cache_next_entry(DIR *folder, weight_cache_entry *e) {
-    for (const struct dirent *found; (found = readdir(folder));) {
-        const char *name = found->d_name;
-        char *rest = NULL;
-        struct stat status;
+static bool weight_cache_next_entry(locked_folder *folder, weight_cache_entry *e) {
+    for (const char *name; (name = folder_next(folder));) {
+        char path[STORE_PATH_BYTES], *rest = NULL;
+        system_status status;
         e->cache_key = strtoull(name, &rest, 16);
         e->index = *rest == '-' ? (int)(strtoul(rest + 1, NULL, 10) % 100000) : 0;
         size_t size =
@@ -54,10 +49,11 @@ static bool weight_cache_next_entry(DIR *folder, weight_cache_entry *e) {
         if (name[size] &&
             (!store_is_partial(name + size) || store_remove_if_abandoned(folder, name)))
             continue;
-        if (fstatat(dirfd(folder), name, &status, 0) != 0) continue;
+        store_join(path, folder, name);
+        if (system_describe_path(path, &status)) continue;
         if (name[size]) e->index = -1;
-        e->size = (uint64_t)status.st_size;
-        e->used = (double)status.st_mtim.tv_sec + 1e-9 * (double)status.st_mtim.tv_nsec;
+        e->size = status.size;
+        e->used = 1e-9 * (double)status.modified;
         return true;
     }
     return false;
@@ -65,11 +61,11 @@ static bool weight_cache_next_entry(DIR *folder, weight_cache_entry *e) {
 
 // Evicts the least recently used entries until `size` more bytes fit. Wanted entries are evicted
 // only if the folder is already over its limit.
-static bool weight_cache_make_room(const weight_cache *c, DIR *folder, uint64_t size) {
+static bool weight_cache_make_room(const weight_cache *c, locked_folder *folder, uint64_t size) {
     for (;;) {
         weight_cache_entry e, oldest_spare = {.used = INFINITY}, oldest_wanted = {.used = INFINITY};
         uint64_t used = 0, spare = 0; // bytes of all entries, and of those that are not wanted
-        rewinddir(folder);
+        folder_rewind(folder);
         while (weight_cache_next_entry(folder, &e)) {
             used += e.size;
             if (e.index < 0) continue;
@@ -83,23 +79,22 @@ static bool weight_cache_make_room(const weight_cache *c, DIR *folder, uint64_t 
         if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
             return size == 0;
         if (room >= (double)size) return true;
-        const char *victim = spare > 0 ? oldest_spare.name : oldest_wanted.name;
-        if (unlinkat(dirfd(folder), victim, 0) != 0) return false;
+        char victim[STORE_PATH_BYTES];
+        store_join(victim, folder, spare > 0 ? oldest_spare.name : oldest_wanted.name);
+        if (system_remove(victim)) return false;
     }
 }
 
-// Opens and locks the folder until closedir, so that two workers cannot claim the same free space.
-static DIR *weight_cache_lock(const weight_cache *c) {
-    DIR *folder = weight_cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
-    if (folder) flock(dirfd(folder), LOCK_EX);
-    return folder;
+// Locks the folder, so that two workers cannot claim the same free space.
+static bool weight_cache_lock(const weight_cache *c, locked_folder *folder) {
+    return weight_cache_prepare(c->folder, NULL) && folder_lock(folder, c->folder);
 }
 
 void weight_cache_trim(const weight_cache *c) {
-    DIR *folder = weight_cache_lock(c);
-    if (!folder) return;
-    weight_cache_make_room(c, folder, 0);
-    closedir(folder);
+    locked_folder folder;
+    if (!weight_cache_lock(c, &folder)) return;
+    weight_cache_make_room(c, &folder, 0);
+    folder_unlock(&folder);
 }
 
 // ---- Entries
@@ -137,7 +132,7 @@ bool weight_cache_open(const weight_cache *c, int index, uint64_t size, uint8_t 
     };
     f->name = c->folder;
     if (is_sound)
-        futimens(f->descriptor, NULL);
+        system_set_time(path, 0);
     else
         file_close(f);
     return is_sound;
@@ -148,26 +143,25 @@ void weight_cache_confirm(const weight_cache *c, int index, uint64_t size, uint6
     weight_cache_path(c, index, path);
     const weight_cache_trailer trailer = {checksum, WEIGHT_CACHE_VERSION, WEIGHT_CACHE_MAGIC,
                                           c->revision};
-    file f = {.descriptor = open(path, O_WRONLY | O_CLOEXEC)};
-    f.is_open = f.descriptor >= 0;
-    if (f.is_open) file_write(&f, &trailer, size, sizeof trailer, NULL);
-    file_close(&f);
+    system_handle h;
+    if (system_open(&h, path, true)) return;
+    file_write_all(h, &trailer, size, sizeof trailer);
+    system_close(h);
 }
 
 bool weight_cache_begin(const weight_cache *c, int index, uint64_t size, weight_cache_writer *w) {
-    DIR *folder = weight_cache_lock(c);
-    if (!folder) return false;
+    locked_folder folder;
+    if (!weight_cache_lock(c, &folder)) return false;
     char path[STORE_PATH_BYTES];
     weight_cache_path(c, index, path);
-    unlink(path);
-    bool has_room = weight_cache_make_room(c, folder, weight_cache_entry_bytes(size));
+    system_remove(path);
+    bool has_room = weight_cache_make_room(c, &folder, weight_cache_entry_bytes(size));
     w->checksum = weight_cache_seed(c, index);
     w->revision = c->revision;
     if (has_room) store_begin(&w->store, path);
-    if (has_room && !w->store.failure &&
-        ftruncate(w->store.descriptor, (off_t)weight_cache_entry_bytes(size)) != 0)
-        w->store.failure = errno;
-    closedir(folder);
+    if (has_room && !w->store.failure)
+        w->store.failure = system_resize(w->store.descriptor, weight_cache_entry_bytes(size));
+    folder_unlock(&folder);
     return has_room;
 }
 

@@ -1,6 +1,8 @@
 // kernels.c: chooses the kernel tier.
 #include "cpu/kernels.h"
 
+#include "os/os.h"
+
 enum { KERNELS_MAX_TIERS = 5 };
 
 #ifdef __x86_64__
@@ -39,24 +41,13 @@ static int kernels_list_simd(const kernels **tiers) {
     return n;
 }
 #elif defined(__aarch64__)
-#ifdef __linux__
-#include <sys/auxv.h>
-#endif
-
-// On Linux, the kernel reports the CPU's features. Elsewhere the compiler's flags decide.
 static int kernels_list_simd(const kernels **tiers) {
-#ifdef __linux__
-    bool dotprod = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
-#elif defined(__ARM_FEATURE_DOTPROD)
-    bool dotprod = true, i8mm = false;
-#else
-    bool dotprod = false, i8mm = false;
-#endif
+    const arm_features cpu = machine_arm_features();
     tiers[0] = neon_kernels();
     tiers[1] = dotprod_kernels();
     tiers[2] = i8mm_kernels();
-    if (!dotprod) return 1;
-    return i8mm ? 3 : 2;
+    if (!cpu.has_dotprod) return 1;
+    return cpu.has_i8mm ? 3 : 2;
 }
 #else
 static int kernels_list_simd(const kernels **tiers) {

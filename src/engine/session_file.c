@@ -2,8 +2,6 @@
 // and the snapshot that it goes on from. The model's lock is taken for one record at a time.
 #include "engine/engine.h"
 
-#include <unistd.h>
-
 // Attaches the session, and tells what would compute its state now.
 static bool session_file_attach(infer_session *s, uint64_t *rounding, infer_error *err) {
     fair_lock_acquire(&s->model->lock);
@@ -101,12 +99,12 @@ bool infer_session_save(infer_session *session, const char *path, infer_error *e
     store_writer w;
     store_begin(&w, path);
     bool ok = !w.failure && session_file_write(session, &w, rounding, error);
-    if (ok && !w.failure && fsync(w.descriptor) != 0) w.failure = errno;
+    if (ok && !w.failure) w.failure = system_sync(w.descriptor);
     if (!store_finish(&w, ok, "save the session", error)) {
         error_prefix(error, path);
         return false;
     }
-    close(w.descriptor);
+    system_close(w.descriptor);
     return true;
 }
 

@@ -53,10 +53,9 @@ static bool parts_open_rest(gguf *g, const gguf_source *source, arena *a, infer_
             if (f->name) error_prefix(&cause, f->name);
             return FAIL(err, cause.code, "%s", cause.message);
         }
-        const char *slash = strrchr(f->name, '/');
         char number[16];
         snprintf(number, sizeof number, "%05d", i + 1);
-        list_append(names, sizeof names, slash ? slash + 1 : f->name);
+        list_append(names, sizeof names, file_base_name(f->name));
         list_append(numbers, sizeof numbers, number);
         n_missing++;
     }

@@ -5,8 +5,6 @@
 #include "model/architecture.h"
 #include "node/gpu_check.h"
 
-#include <unistd.h>
-
 // An agent's turn reads about this many tokens for each that it writes.
 enum { TRIAL_PROMPT_TOKENS = 10 };
 
@@ -178,7 +176,7 @@ bool gpu_remember(const gpu_adapter *adapter, const char *folder, const char *su
     store_begin(&w, path);
     store_append(&w, bytes, size);
     if (!store_finish(&w, true, "keep what is known of a GPU", err)) return false;
-    close(w.descriptor);
+    system_close(w.descriptor);
     return true;
 }
 

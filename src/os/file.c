@@ -1,76 +1,62 @@
-// file.c: reads with pread unless asked to map, so a file that shrinks is an error, not a SIGBUS.
+// file.c: reads a file unless asked to map it, so one that shrinks is an error, not a SIGBUS.
 #include "os/file.h"
 
 #include "base/hash.h"
-
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <time.h>
-#include <unistd.h>
-
-static uint64_t file_time(struct timespec t) {
-    return (uint64_t)t.tv_sec * 1000000000 + (uint64_t)t.tv_nsec;
-}
+#include "os/thread.h"
 
 // Hashes the inode, size and times of a file. A file system's clock moves in steps: milliseconds,
 // or two seconds on FAT. A file that was changed within the current step can change again with the
 // same times, so its revision also includes the present time and never repeats.
-static uint64_t file_revision(const struct stat *status) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    uint64_t touched = file_time(status->st_ctim);
-    uint64_t clock_step = status->st_ctim.tv_nsec ? 20000000 : 2000000000;
-    bool is_recent = file_time(now) - touched < clock_step;
-    const uint64_t facts[] = {status->st_ino, (uint64_t)status->st_size, file_time(status->st_mtim),
-                              touched, is_recent ? file_time(now) : 0};
+static uint64_t file_revision(const system_status *status) {
+    const uint64_t now = thread_calendar_nanoseconds();
+    uint64_t clock_step = status->touched % 1000000000 ? 20000000 : 2000000000;
+    bool is_recent = now - status->touched < clock_step;
+    const uint64_t facts[] = {status->id, status->size, status->modified, status->touched,
+                              is_recent ? now : 0};
     return hash_checksum(0, facts, sizeof facts);
 }
 
+static bool file_check(int number, const char *action, infer_error *err) {
+    if (number) error_set_system(err, action, number);
+    return !number;
+}
+
 bool file_open(file *f, const char *path, infer_error *err) {
-    // Without O_NONBLOCK, opening a pipe would wait for a writer.
-    *f = (file){.name = path, .descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-    f->is_open = f->descriptor >= 0;
-    f->is_missing = !f->is_open && errno == ENOENT;
-    struct stat status;
-    if (!f->is_open || fstat(f->descriptor, &status) != 0) {
-        error_set_system(err, "open it", errno);
+    *f = (file){.name = path};
+    const int number = system_open(&f->descriptor, path, false);
+    f->is_open = !number;
+    f->is_missing = number == ENOENT;
+    system_status status;
+    if (!file_check(number, "open it", err) ||
+        !file_check(system_describe(f->descriptor, &status), "open it", err))
         return false;
-    }
-    if (!S_ISREG(status.st_mode))
+    if (!status.is_regular)
         return FAIL(err, INFER_ERROR_FORMAT, "it is %s, not a GGUF file",
-                    S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
-    f->size = (uint64_t)status.st_size;
-    f->modified = file_time(status.st_mtim);
-    f->touched = file_time(status.st_ctim);
+                    status.is_folder ? "a folder" : "a pipe or a device");
+    f->size = status.size;
+    f->modified = status.modified;
+    f->touched = status.touched;
     f->revision = file_revision(&status);
     return true;
 }
 
 bool file_has_changed(const file *f) {
-    struct stat now;
-    return f->is_open && (fstat(f->descriptor, &now) != 0 || file_time(now.st_mtim) != f->modified);
+    system_status now;
+    return f->is_open && (system_describe(f->descriptor, &now) || now.modified != f->modified);
 }
 
-// Deleting a file, or renaming another over it, changes its ctime but not its bytes. Such a file
-// has no links left.
+// Deleting a file, or renaming another over it, changes its ctime but not its bytes.
 bool file_may_have_changed(const file *f) {
-    struct stat now;
+    system_status now;
     if (file_has_changed(f)) return true;
-    if (!f->is_open || fstat(f->descriptor, &now) != 0) return false;
-    return now.st_nlink > 0 && file_time(now.st_ctim) != f->touched;
+    if (!f->is_open || system_describe(f->descriptor, &now)) return false;
+    return now.has_name && now.touched != f->touched;
 }
 
 bool file_map(file *f, infer_error *err) {
     if (f->memory) return true;
-    void *mapping = mmap(NULL, (size_t)f->size, PROT_READ, MAP_SHARED, f->descriptor, 0);
-    if (mapping == MAP_FAILED) {
-        error_set_system(err, "map it", errno);
-        return false;
-    }
-    f->memory = mapping;
-    f->is_mapped = true;
-    return true;
+    f->is_mapped = file_check(system_map(f->descriptor, f->size, &f->memory), "map it", err);
+    return f->is_mapped;
 }
 
 bool file_read(const file *f, void *to, uint64_t offset, size_t size, infer_error *err) {
@@ -79,64 +65,53 @@ bool file_read(const file *f, void *to, uint64_t offset, size_t size, infer_erro
         return true;
     }
     for (size_t done = 0; done < size;) {
-        ssize_t got = pread(f->descriptor, (char *)to + done, size - done, (off_t)(offset + done));
-        if (got == 0) return FAIL(err, INFER_ERROR_SYSTEM, "it shrank while it was being read");
-        if (got < 0 && errno != EINTR) {
-            error_set_system(err, "read it", errno);
-            return false;
-        }
-        if (got > 0) done += (size_t)got;
+        size_t n = (size_t)min_u64(size - done, SYSTEM_MAX_TRANSFER);
+        const int number = system_read(f->descriptor, (char *)to + done, offset + done, &n);
+        if (!file_check(number, "read it", err)) return false;
+        if (n == 0) return FAIL(err, INFER_ERROR_SYSTEM, "it shrank while it was being read");
+        done += n;
     }
     return true;
 }
 
 bool file_open_temporary(file *f, const char *folder, infer_error *err) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/infer-XXXXXX", folder);
-    *f = (file){.name = folder, .descriptor = mkostemp(path, O_CLOEXEC)};
-    f->is_open = f->descriptor >= 0;
-    if (f->is_open)
-        unlink(path);
-    else
-        error_set_system(err, "make it", errno);
+    char path[SYSTEM_PATH_BYTES];
+    bool fits = (size_t)snprintf(path, sizeof path, "%s/infer-XXXXXX", folder) < sizeof path;
+    *f = (file){.name = folder};
+    const int number = fits ? system_create(&f->descriptor, path, true) : ENAMETOOLONG;
+    f->is_open = file_check(number, "make it", err);
     return f->is_open;
 }
 
-bool file_write(const file *f, const void *from, uint64_t offset, size_t size, infer_error *err) {
+int file_write_all(system_handle h, const void *from, uint64_t offset, size_t size) {
     for (size_t done = 0; done < size;) {
-        ssize_t put =
-            pwrite(f->descriptor, (const char *)from + done, size - done, (off_t)(offset + done));
-        if (put < 0 && errno != EINTR) {
-            error_set_system(err, "write to it", errno);
-            return false;
-        }
-        if (put > 0) done += (size_t)put;
+        size_t n = (size_t)min_u64(size - done, SYSTEM_MAX_TRANSFER);
+        const int number = system_write(h, (const char *)from + done, offset + done, &n);
+        if (number) return number;
+        done += n;
     }
-    return true;
+    return 0;
 }
 
-// Linux cuts each request down to the disk's read-ahead window, which may be as small as this.
+bool file_write(const file *f, const void *from, uint64_t offset, size_t size, infer_error *err) {
+    return file_check(file_write_all(f->descriptor, from, offset, size), "write to it", err);
+}
+
 void file_read_ahead(const file *f, uint64_t offset, uint64_t size) {
-#ifdef POSIX_FADV_WILLNEED
-    enum { WINDOW = 128 << 10 };
-    for (uint64_t at = 0; f->is_open && at < size; at += WINDOW)
-        posix_fadvise(f->descriptor, (off_t)(offset + at), (off_t)min_u64(WINDOW, size - at),
-                      POSIX_FADV_WILLNEED);
-#else
-    (void)f, (void)offset, (void)size;
-#endif
+    if (f->is_open) system_advise(f->descriptor, offset, size, true);
 }
 
 void file_forget(const file *f, uint64_t offset, uint64_t size) {
-#ifdef POSIX_FADV_DONTNEED
-    if (f->is_open) posix_fadvise(f->descriptor, (off_t)offset, (off_t)size, POSIX_FADV_DONTNEED);
-#else
-    (void)f, (void)offset, (void)size;
-#endif
+    if (f->is_open) system_advise(f->descriptor, offset, size, false);
 }
 
 void file_close(file *f) {
-    if (f->is_mapped) munmap((void *)f->memory, (size_t)f->size);
-    if (f->is_open) close(f->descriptor);
+    if (f->is_mapped) system_unmap(f->memory, f->size);
+    if (f->is_open) system_close(f->descriptor);
     *f = (file){.name = f->name, .size = f->size};
+}
+
+const char *file_base_name(const char *path) {
+    for (const char *slash; (slash = strpbrk(path, SYSTEM_SEPARATORS));) path = slash + 1;
+    return path;
 }

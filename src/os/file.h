@@ -2,7 +2,7 @@
 #ifndef INFER_FILE_H
 #define INFER_FILE_H
 
-#include "base/base.h"
+#include "os/system.h"
 
 typedef struct file {
     const char *name; // for messages
@@ -11,7 +11,7 @@ typedef struct file {
     uint64_t touched;      // ctime, which unlike mtime no program can set
     uint64_t revision;     // differs after any write to the file, and between copies; 0 for memory
     const uint8_t *memory; // the caller's bytes, or the mapping; else NULL
-    int descriptor;
+    system_handle descriptor;
     bool is_open, is_mapped;
     bool is_missing; // file_open failed because there is no such file
 } file;
@@ -38,11 +38,17 @@ INFER_PRIVATE bool file_open_temporary(file *f, const char *folder, infer_error 
 INFER_PRIVATE bool file_write(const file *f, const void *from, uint64_t offset, size_t size,
                               infer_error *err);
 
+// Like file_write, but returns 0 or an error number.
+INFER_PRIVATE int file_write_all(system_handle h, const void *from, uint64_t offset, size_t size);
+
 // Has the system start to read a range of the file into the page cache.
 INFER_PRIVATE void file_read_ahead(const file *f, uint64_t offset, uint64_t size);
 
 // Lets the system drop a range of the file from the page cache.
 INFER_PRIVATE void file_forget(const file *f, uint64_t offset, uint64_t size);
 INFER_PRIVATE void file_close(file *f);
+
+// Returns the part of a path after its folders.
+INFER_PRIVATE const char *file_base_name(const char *path);
 
 #endif

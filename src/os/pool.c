@@ -9,8 +9,6 @@
 #include "os/soft_affinity.h"
 #include "os/thread.h"
 
-#include <sched.h>
-#include <semaphore.h>
 #include <stdatomic.h>
 
 enum { POOL_SPINS = 512, POOL_YIELDS = 2048 };
@@ -41,7 +39,8 @@ typedef struct pool_cursor {
 // One thread of the pool. Ranks order the threads of a job by NUMA node and then by L3 cache.
 typedef struct pool_member {
     pool_cursor cursor;
-    sem_t wake; // not a condition variable, whose mutex a thread without a CPU could be holding
+    // Not a condition variable, whose mutex a thread without a CPU could be holding.
+    thread_semaphore wake;
     atomic_bool is_asleep;
     pool *pool;
     pool_tree_node *leaf; // where its calls are counted
@@ -87,7 +86,7 @@ static void pool_pause(void) {
 static void pool_sleep(pool *p, pool_member *self, unsigned ticket) {
     atomic_store(&self->is_asleep, true);
     atomic_store(&p->open.has_sleepers, true);
-    if (atomic_load(&p->open.ticket) == ticket) sem_wait(&self->wake);
+    if (atomic_load(&p->open.ticket) == ticket) thread_semaphore_wait(&self->wake);
     atomic_store(&self->is_asleep, false);
 }
 
@@ -115,7 +114,8 @@ static void pool_raise_ticket(pool *p, unsigned amount) {
     if (!atomic_load(&p->open.has_sleepers)) return;
     atomic_store(&p->open.has_sleepers, false);
     for (pool_member *m = p->members; m < p->members + p->n_members; m++)
-        if (pool_is_in_job(m) && atomic_exchange(&m->is_asleep, false)) sem_post(&m->wake);
+        if (pool_is_in_job(m) && atomic_exchange(&m->is_asleep, false))
+            thread_semaphore_post(&m->wake);
 }
 
 // ---- Tasks
@@ -364,7 +364,7 @@ static bool pool_start(pool *p, int n_threads, const thread_layout *s, infer_err
         if (s->is_pinned)
             m->soft_affinity = (soft_affinity){.zone = thread_layout_cpus(s, m->slot.zone),
                                                .everywhere = thread_layout_cpus(s, 0)};
-        sem_init(&m->wake, 0, 0);
+        thread_semaphore_init(&m->wake);
         if (i > 0 && !thread_start(&m->handle, pool_main, m, err)) return false;
         p->n_members++;
     }
@@ -396,8 +396,8 @@ uint64_t pool_bytes(int n_threads) {
 void pool_stop(pool *p) {
     if (!p) return;
     atomic_store(&p->is_stopping, true);
-    for (int i = 1; i < p->n_members; i++) sem_post(&p->members[i].wake);
+    for (int i = 1; i < p->n_members; i++) thread_semaphore_post(&p->members[i].wake);
     pool_raise_ticket(p, POOL_NEXT_STAGE); // for those that spin
     for (int i = 1; i < p->n_members; i++) pthread_join(p->members[i].handle, NULL);
-    for (int i = 0; i < p->n_members; i++) sem_destroy(&p->members[i].wake);
+    for (int i = 0; i < p->n_members; i++) thread_semaphore_destroy(&p->members[i].wake);
 }

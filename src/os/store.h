@@ -2,11 +2,9 @@
 #ifndef INFER_STORE_H
 #define INFER_STORE_H
 
-#include "base/base.h"
+#include "os/system.h"
 
-#include <dirent.h>
-
-enum { STORE_PATH_BYTES = 4096, STORE_NAME_BYTES = 64 };
+enum { STORE_PATH_BYTES = SYSTEM_PATH_BYTES, STORE_NAME_BYTES = 64 };
 
 // Makes the folder and its parents, and fails if the folder cannot be written to. The message is
 // then "cannot `action`".
@@ -19,15 +17,20 @@ INFER_PRIVATE double store_free_bytes(const char *folder);
 // Returns whether `suffix`, the end of a file's name, marks a file that is still being written.
 INFER_PRIVATE bool store_is_partial(const char *suffix);
 
+// Gives the path of a file in the folder, or "" if that is too long.
+INFER_PRIVATE void store_join(char path[STORE_PATH_BYTES], const locked_folder *folder,
+                              const char *name);
+
 // Removes a partial file that is not locked, which means that its writer died. Returns whether it
 // did.
-INFER_PRIVATE bool store_remove_if_abandoned(DIR *folder, const char *name);
+INFER_PRIVATE bool store_remove_if_abandoned(const locked_folder *folder, const char *name);
 
 // Writes one file. After a failure, later calls do nothing and store_finish reports the error.
 typedef struct store_writer {
     char path[STORE_PATH_BYTES], partial[STORE_PATH_BYTES + 32];
-    int descriptor;
-    int failure; // an errno value, or 0
+    system_handle descriptor;
+    uint64_t size; // of what has been appended
+    int failure;   // an error number, or 0
 } store_writer;
 
 INFER_PRIVATE void store_begin(store_writer *w, const char *path);

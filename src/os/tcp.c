@@ -1,6 +1,7 @@
 // tcp.c: the transport over sockets, none of which ever blocks or raises SIGPIPE.
 #include "os/tcp.h"
-#include "os/thread.h"
+
+#include "os/socket.h"
 
 #ifdef INFER_NO_NET
 
@@ -23,8 +24,8 @@ bool tcp_listen(const tcp_socket *s, infer_error *err) {
     return tcp_refuse(err);
 }
 
-bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
-    (void)listener, (void)s;
+bool tcp_accept(const tcp_socket *bound, tcp_socket *s) {
+    (void)bound, (void)s;
     return false;
 }
 
@@ -32,13 +33,7 @@ void tcp_close(tcp_socket *s) { (void)s; }
 
 #else
 
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
-enum { TCP_FLAGS = SOCK_NONBLOCK | SOCK_CLOEXEC, TCP_BACKLOG = 64 };
+enum { TCP_BACKLOG = 64 };
 
 static bool tcp_fail(const char *action, int number, infer_error *err) {
     error_set_system(err, action, number);
@@ -49,52 +44,39 @@ static bool tcp_fail(const char *action, int number, infer_error *err) {
 // Turns the result of a socket call into a transport's: the bytes moved, 0 to try again, or -1.
 static ptrdiff_t tcp_outcome(ptrdiff_t n_moved, const char *action, infer_error *err) {
     if (n_moved >= 0) return n_moved;
-    if (errno == EAGAIN || errno == EINTR) return 0;
-    tcp_fail(action, errno, err);
+    const int number = socket_error();
+    if (number == EAGAIN) return 0;
+    tcp_fail(action, number, err);
     return -1;
 }
 
 static ptrdiff_t tcp_send(transport *t, const infer_bytes *pieces, int n_pieces, infer_error *err) {
-    struct iovec vectors[TRANSPORT_MAX_PIECES];
-    for (int i = 0; i < n_pieces; i++)
-        vectors[i] = (struct iovec){(void *)pieces[i].data, pieces[i].size};
-    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = (size_t)n_pieces};
-    return tcp_outcome(sendmsg(((tcp_socket *)t)->descriptor, &message, MSG_NOSIGNAL), "send", err);
+    return tcp_outcome(socket_send(((tcp_socket *)t)->descriptor, pieces, n_pieces), "send", err);
 }
 
 static ptrdiff_t tcp_receive(transport *t, void *to, size_t size, infer_error *err) {
-    ptrdiff_t n_moved = recv(((tcp_socket *)t)->descriptor, to, size, 0);
+    ptrdiff_t n_moved = socket_receive(((tcp_socket *)t)->descriptor, to, size);
     if (n_moved != 0) return tcp_outcome(n_moved, "receive", err);
     error_set(err, INFER_ERROR_NETWORK, "it closed the connection");
     return -1;
 }
 
 static int tcp_wait(transport *t, int events, double seconds) {
-    int wanted =
-        (events & INFER_CAN_RECEIVE ? POLLIN : 0) | (events & INFER_CAN_SEND ? POLLOUT : 0);
-    struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)wanted, 0};
-    if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
-    if (watched.revents & ~wanted) return events; // the next send or receive reports the error
-    return (watched.revents & POLLIN ? INFER_CAN_RECEIVE : 0) |
-           (watched.revents & POLLOUT ? INFER_CAN_SEND : 0);
+    return socket_wait(((tcp_socket *)t)->descriptor, events, seconds);
 }
 
-static void tcp_shutdown(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
+static void tcp_shutdown(transport *t) { socket_shut_down(((tcp_socket *)t)->descriptor); }
 
-static void tcp_set_option(const tcp_socket *s, int level, int option, int value) {
-    setsockopt(s->descriptor, level, option, &value, sizeof value);
-}
-
-static bool tcp_adopt(tcp_socket *s, int descriptor) {
+static bool tcp_adopt(tcp_socket *s, system_handle descriptor) {
     *s = (tcp_socket){
         .transport = {.send = tcp_send,
                       .receive = tcp_receive,
                       .wait = tcp_wait,
                       .cut = tcp_shutdown},
         .descriptor = descriptor,
-        .is_open = descriptor >= 0,
+        .is_open = descriptor != SYSTEM_NO_HANDLE,
     };
-    if (s->is_open) tcp_set_option(s, IPPROTO_TCP, TCP_NODELAY, 1);
+    if (s->is_open) socket_set_option(s->descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
     return s->is_open;
 }
 
@@ -109,7 +91,7 @@ static void tcp_set_name(tcp_socket *s, const struct sockaddr *address, socklen_
 }
 
 void tcp_close(tcp_socket *s) {
-    if (s->is_open) close(s->descriptor);
+    if (s->is_open) socket_close(s->descriptor);
     s->is_open = false;
 }
 
@@ -148,24 +130,18 @@ static struct addrinfo *tcp_resolve(const char *address, infer_error *err) {
     char host[TCP_NAME_BYTES], port[8];
     snprintf(host, sizeof host, "%.*s", (int)name.size, name.data);
     snprintf(port, sizeof port, "%u", number);
-    struct addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM}, *found = NULL;
-    int status = getaddrinfo(host, port, &hints, &found);
-    if (status == 0) return found;
-    error_set(err, INFER_ERROR_NETWORK, "cannot find that host: %s", gai_strerror(status));
-    return NULL;
+    return socket_resolve(host, port, err);
 }
 
-// Connects to one resolved address. Returns 0 or an errno value.
+// Connects to one resolved address. Returns 0 or an error number.
 static int tcp_connect_to(tcp_socket *s, const struct addrinfo *to, double deadline) {
-    if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
-    tcp_set_name(s, to->ai_addr, to->ai_addrlen);
-    if (connect(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
-        return errno;
+    if (!tcp_adopt(s, socket_open(to->ai_family))) return socket_error();
+    tcp_set_name(s, to->ai_addr, (socklen_t)to->ai_addrlen);
+    int number = socket_start_connecting(s->descriptor, to);
+    if (number) return number;
     while (!tcp_wait(&s->transport, INFER_CAN_SEND, deadline - thread_seconds()))
         if (thread_seconds() >= deadline) return ETIMEDOUT;
-    int number = 0;
-    socklen_t size = sizeof number;
-    return getsockopt(s->descriptor, SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
+    return socket_finish_connecting(s->descriptor);
 }
 
 // A host name may have several addresses. Each but the last gets half of the time that is left.
@@ -182,16 +158,16 @@ bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error
     return number == 0 || tcp_fail("connect", number, err);
 }
 
-// Binds to one resolved address. Returns 0 or an errno value.
+// Binds to one resolved address. Returns 0 or an error number.
 static int tcp_bind_to(tcp_socket *s, const struct addrinfo *to) {
-    if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
-    tcp_set_option(s, SOL_SOCKET, SO_REUSEADDR, 1); // so that a worker can restart at once
-    if (to->ai_family == AF_INET6) tcp_set_option(s, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    if (!tcp_adopt(s, socket_open(to->ai_family))) return socket_error();
+    socket_allow_restart(s->descriptor);
+    if (to->ai_family == AF_INET6) socket_set_option(s->descriptor, IPPROTO_IPV6, IPV6_V6ONLY, 0);
     struct sockaddr_storage own;
     socklen_t size = sizeof own;
-    if (bind(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 ||
+    if (bind(s->descriptor, to->ai_addr, (socklen_t)to->ai_addrlen) != 0 ||
         getsockname(s->descriptor, (struct sockaddr *)&own, &size) != 0)
-        return errno;
+        return socket_error();
     tcp_set_name(s, (struct sockaddr *)&own, size);
     return 0;
 }
@@ -210,14 +186,14 @@ bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
 }
 
 bool tcp_listen(const tcp_socket *s, infer_error *err) {
-    return listen(s->descriptor, TCP_BACKLOG) == 0 || tcp_fail("listen", errno, err);
+    return listen(s->descriptor, TCP_BACKLOG) == 0 || tcp_fail("listen", socket_error(), err);
 }
 
-bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
+bool tcp_accept(const tcp_socket *bound, tcp_socket *s) {
     struct sockaddr_storage peer;
     socklen_t size = sizeof peer;
-    int descriptor = accept4(listener->descriptor, (struct sockaddr *)&peer, &size, TCP_FLAGS);
-    if (!tcp_adopt(s, descriptor)) return false;
+    if (!tcp_adopt(s, socket_accept(bound->descriptor, (struct sockaddr *)&peer, &size)))
+        return false;
     tcp_set_name(s, (struct sockaddr *)&peer, size);
     return true;
 }

@@ -101,7 +101,7 @@ void thread_layout_choose(thread_layout *s, topology *t, int n_threads, int n_th
     // they use, so threads are then not pinned.
     int most = max_int(s->n_threads, s->n_threads_batch);
     bool pinning_helps = has_zones && most > 1 && most <= s->n_cpus && 2 * t->quota >= t->n_cores;
-    if (pinning_helps && mode != NUMA_NUMACTL) thread_layout_fill(s, t);
+    if (MACHINE_CAN_PIN && pinning_helps && mode != NUMA_NUMACTL) thread_layout_fill(s, t);
     s->is_pinned = s->slots[0].zone || is_confined;
 }
 

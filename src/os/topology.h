@@ -19,9 +19,12 @@ typedef struct topology {
     int n_cpus, n_cores, n_small_cores, n_caches, n_nodes, n_sockets;
 } topology;
 
-// Reads the topology from sysfs under `root`. Where files are missing, the machine is taken to be
-// one socket of equal cores.
+// Reads the topology, on Linux from sysfs under `root`. Where the system does not tell, the machine
+// is taken to be one socket of equal cores.
 INFER_PRIVATE void topology_read(topology *t, affinity allowed, const char *root);
+
+// Each system's part of topology_read: fills in `cpus` and `quota`.
+INFER_PRIVATE void topology_describe_cpus(topology *t, const char *root);
 
 // Removes all CPUs but those of the current NUMA node.
 INFER_PRIVATE void topology_isolate(topology *t);

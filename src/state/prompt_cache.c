@@ -1,8 +1,6 @@
 // prompt_cache.c: the prompt cache's list of entries, and which of them stay in memory.
 #include "state/prompt_disk.h"
 
-#include <time.h>
-
 // ---- Sizes
 
 static uint64_t prompt_cache_memory_cost(const record_header *h) {
@@ -61,9 +59,7 @@ uint64_t prompt_cache_wanted_bytes(const prompt_cache_options *o) {
 // ---- Entries
 
 void prompt_cache_tick(prompt_cache *c) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    uint64_t microseconds = (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+    uint64_t microseconds = thread_calendar_nanoseconds() / 1000;
     c->now = max_u64(c->now + 2, microseconds); // a use may rank entries 1 before or after its time
 }
 
@@ -152,10 +148,11 @@ static bool prompt_cache_allocate(prompt_cache *c, prompt_entry *wanted) {
     const uint64_t cost = prompt_cache_memory_cost(&wanted->record.header);
     if (cost > c->memory_limit) return false;
     if (c->memory_bytes + cost > c->memory_limit) {
-        DIR *folder = prompt_disk_lock(c, wanted);
+        locked_folder folder;
+        prompt_disk_lock(c, wanted, &folder);
         bool ok = true;
         while (ok && c->memory_bytes + cost > c->memory_limit) ok = prompt_cache_evict(c, wanted);
-        prompt_disk_unlock(folder);
+        folder_unlock(&folder);
         if (!ok) return false;
     }
     wanted->record.bytes =
@@ -200,9 +197,10 @@ bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e) {
 
 static bool prompt_cache_open_folder(prompt_cache *c, infer_error *err) {
     if (!store_prepare(c->folder, "keep prompts there", err)) return false;
-    DIR *folder = prompt_disk_lock(c, NULL);
+    locked_folder folder;
+    prompt_disk_lock(c, NULL, &folder);
     prompt_disk_trim(c);
-    prompt_disk_unlock(folder);
+    folder_unlock(&folder);
     int n_foreign = 0;
     for (const prompt_entry *e = c->entries; e; e = e->next) {
         if (e->origin == ORIGIN_FOREIGN) n_foreign++;

@@ -2,8 +2,6 @@
 // may share the folder, and its limit is for all of them together.
 #include "state/prompt_disk.h"
 
-#include <sys/file.h>
-
 // A file counts as large enough to bound their number.
 static uint64_t prompt_disk_cost(const prompt_cache *c, const prompt_entry *e) {
     return max_u64(e->file_bytes, c->disk_limit / (uint64_t)c->max_files);
@@ -22,7 +20,7 @@ void prompt_disk_forget(prompt_cache *c, prompt_entry *e, bool with_file) {
 // ---- What other processes did to the folder
 
 // Whether the folder has a file that no entry stands for, or lacks one. Sums of the names tell.
-static bool prompt_disk_has_changed(const prompt_cache *c, DIR *folder) {
+static bool prompt_disk_has_changed(const prompt_cache *c, locked_folder *folder) {
     uint64_t difference = 0;
     for (prompt_name name; prompt_folder_next(folder, &name);) difference += name.model + name.id;
     for (const prompt_entry *e = c->entries; e; e = e->next)
@@ -46,7 +44,7 @@ static bool prompt_disk_is_listed(const prompt_entry *first, prompt_name name) {
 }
 
 // New entries go after the pending ones, which must stay first.
-static void prompt_disk_list_new(prompt_cache *c, DIR *folder) {
+static void prompt_disk_list_new(prompt_cache *c, locked_folder *folder) {
     prompt_entry **link = &c->entries;
     while (*link && (*link)->is_pending) link = &(*link)->next;
     const prompt_entry *known = *link;
@@ -63,20 +61,13 @@ static void prompt_disk_list_new(prompt_cache *c, DIR *folder) {
     }
 }
 
-DIR *prompt_disk_lock(prompt_cache *c, const prompt_entry *spared) {
-    DIR *folder = c->folder ? opendir(c->folder) : NULL;
-    if (!folder) return NULL;
-    flock(dirfd(folder), LOCK_EX);
-    if (prompt_disk_has_changed(c, folder)) {
-        prompt_disk_forget_missing(c, spared);
-        rewinddir(folder);
-        prompt_disk_list_new(c, folder);
-    }
-    return folder;
-}
-
-void prompt_disk_unlock(DIR *folder) {
-    if (folder) closedir(folder);
+void prompt_disk_lock(prompt_cache *c, const prompt_entry *spared, locked_folder *folder) {
+    *folder = (locked_folder){0};
+    if (!c->folder || !folder_lock(folder, c->folder) || !prompt_disk_has_changed(c, folder))
+        return;
+    prompt_disk_forget_missing(c, spared);
+    folder_rewind(folder);
+    prompt_disk_list_new(c, folder);
 }
 
 // ---- Making room
@@ -170,9 +161,10 @@ static bool prompt_disk_put_all(prompt_cache *c, infer_error *err) {
 bool prompt_cache_save(prompt_cache *c, infer_error *err) {
     if (!c->folder) return true;
     prompt_cache_tick(c);
-    DIR *folder = prompt_disk_lock(c, NULL);
+    locked_folder folder;
+    prompt_disk_lock(c, NULL, &folder);
     bool ok = prompt_disk_put_all(c, err);
-    prompt_disk_unlock(folder);
+    folder_unlock(&folder);
     if (ok) c->saved_at = c->now;
     return ok;
 }

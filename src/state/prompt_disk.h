@@ -23,9 +23,10 @@ INFER_PRIVATE prompt_entry *prompt_cache_least(const prompt_cache *c, bool on_di
 // ---- prompt_disk.c
 
 // Keeps other processes from writing to the folder, and brings the entries into line with its
-// files. `spared` stays in the list even if its file is gone. Returns NULL without a folder.
-INFER_PRIVATE DIR *prompt_disk_lock(prompt_cache *c, const prompt_entry *spared);
-INFER_PRIVATE void prompt_disk_unlock(DIR *folder);
+// files. `spared` stays in the list even if its file is gone. The caller then calls folder_unlock,
+// whether or not the cache has a folder.
+INFER_PRIVATE void prompt_disk_lock(prompt_cache *c, const prompt_entry *spared,
+                                    locked_folder *folder);
 
 // Whether an entry would not be worth its place in the temporary file. One that ends within the
 // first page is of a conversation too short to matter, many of which could push out a long one.
@@ -50,7 +51,7 @@ typedef struct prompt_name {
 } prompt_name;
 
 // Steps to the next file of any prompt cache, and removes those that a dead writer left unfinished.
-INFER_PRIVATE bool prompt_folder_next(DIR *folder, prompt_name *name);
+INFER_PRIVATE bool prompt_folder_next(locked_folder *folder, prompt_name *name);
 
 // Fills in a new entry from its file. False if there is none, or it was damaged and is now removed.
 INFER_PRIVATE bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e);

@@ -2,10 +2,6 @@
 // the record's id. Nothing is synced, since what a power cut damages fails its checksum.
 #include "state/prompt_disk.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #define PROMPT_FOLDER_NAME "%016" PRIx64 "-%016" PRIx64 ".prompt"
 
 static void prompt_folder_path(const prompt_cache *c, const prompt_entry *e,
@@ -14,17 +10,16 @@ static void prompt_folder_path(const prompt_cache *c, const prompt_entry *e,
              e->file_id);
 }
 
-bool prompt_folder_next(DIR *folder, prompt_name *name) {
-    for (const struct dirent *found; (found = readdir(folder));) {
+bool prompt_folder_next(locked_folder *folder, prompt_name *name) {
+    for (const char *found; (found = folder_next(folder));) {
         char expected[STORE_NAME_BYTES], *rest = NULL;
-        name->model = strtoull(found->d_name, &rest, 16);
+        name->model = strtoull(found, &rest, 16);
         name->id = *rest == '-' ? strtoull(rest + 1, NULL, 16) : 0;
         size_t size =
             (size_t)snprintf(expected, sizeof expected, PROMPT_FOLDER_NAME, name->model, name->id);
-        if (strncmp(found->d_name, expected, size) != 0) continue;
-        if (!found->d_name[size]) return true;
-        if (store_is_partial(found->d_name + size))
-            store_remove_if_abandoned(folder, found->d_name);
+        if (strncmp(found, expected, size) != 0) continue;
+        if (!found[size]) return true;
+        if (store_is_partial(found + size)) store_remove_if_abandoned(folder, found);
     }
     return false;
 }
@@ -64,14 +59,15 @@ bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entr
         log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
     file_close(&f);
     bool is_damaged = cause.code == INFER_ERROR_FORMAT || cause.code == INFER_ERROR_ARGUMENT;
-    if (is_damaged) unlink(path);
+    if (is_damaged) system_remove(path);
     return is_open && !is_damaged;
 }
 
 bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e) {
     char path[STORE_PATH_BYTES];
     prompt_folder_path(c, e, path);
-    return access(path, F_OK) == 0;
+    system_status status;
+    return system_describe_path(path, &status) == 0;
 }
 
 bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err) {
@@ -87,7 +83,7 @@ bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *er
     store_begin(&w, path);
     record_write(&e->record, &w);
     if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
-    close(w.descriptor);
+    system_close(w.descriptor);
     return true;
 }
 
@@ -110,14 +106,13 @@ bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_erro
 void prompt_folder_touch(const prompt_cache *c, const prompt_entry *e) {
     char path[STORE_PATH_BYTES];
     prompt_folder_path(c, e, path);
-    const struct timespec used = {(time_t)(e->used / 1000000), (long)(e->used % 1000000 * 1000)};
-    utimensat(AT_FDCWD, path, (struct timespec[]){used, used}, 0);
+    system_set_time(path, e->used * 1000);
 }
 
 void prompt_folder_remove(const prompt_cache *c, const prompt_entry *e) {
     char path[STORE_PATH_BYTES];
     prompt_folder_path(c, e, path);
-    unlink(path);
+    system_remove(path);
 }
 
 #undef PROMPT_FOLDER_NAME

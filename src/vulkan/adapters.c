@@ -3,8 +3,6 @@
 #include "os/os.h"
 #include "vulkan/driver.h"
 
-#include <unistd.h>
-
 typedef struct adapter_request {
     bool is_named; // "vulkan" in some form, so that finding none is a failure
     int index;     // -1: the best
@@ -211,8 +209,9 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
     if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size)
         adapter_suit_intel(g, third.minSubgroupSize);
     adapter_choose_queue(v, g, 1e-9 * limits->timestampPeriod);
-    adapter_measure(v, g, extensions & HAS_BUDGET,
-                    drm.hasRender ? machine_gpu_memory((int)drm.renderMinor, "") : 0);
+    const machine_gpu in_system = {drm.hasRender ? (int)drm.renderMinor : -1,
+                                   first.deviceLUIDValid ? first.deviceLUID : NULL};
+    adapter_measure(v, g, extensions & HAS_BUDGET, machine_gpu_memory(&in_system));
 }
 
 bool driver_inspect(const driver *v, int index, driver_gpu *found) {
@@ -295,7 +294,7 @@ bool gpu_find_for(gpu_adapter *adapter, const char *wanted, uint64_t model_bytes
     if (adapter->free_bytes > 0) return true;
     if (request.is_named)
         return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
-    bool has_gpu = access("/dev/dri", F_OK) == 0 || access("/dev/nvidiactl", F_OK) == 0;
-    log_line(log, has_gpu ? INFER_LOG_NOTICE : INFER_LOG_INFO, "no GPU is used: %s", why.message);
+    log_line(log, machine_has_gpu() ? INFER_LOG_NOTICE : INFER_LOG_INFO, "no GPU is used: %s",
+             why.message);
     return true;
 }

@@ -2,10 +2,10 @@
 #ifndef INFER_VULKAN_CONTEXT_H
 #define INFER_VULKAN_CONTEXT_H
 
+#include "os/os.h"
 #include "vulkan/driver.h"
 
 #ifdef INFER_VULKAN
-#include <pthread.h>
 #include <stdatomic.h>
 
 typedef struct gpu_session {

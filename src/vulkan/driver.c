@@ -1,8 +1,9 @@
 // driver.c: the loader, the instance, the logical device and its queue.
 #include "vulkan/driver.h"
 
+#include "os/os.h"
+
 #ifdef INFER_VULKAN
-#include <dlfcn.h>
 
 bool driver_check(driver *v, VkResult result, const char *action, infer_error *err) {
     const char *name = v->handle ? v->gpu.adapter.name : "Vulkan";
@@ -19,11 +20,11 @@ bool driver_check(driver *v, VkResult result, const char *action, infer_error *e
 }
 
 bool driver_open(driver *v, infer_error *err) {
-    v->library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    void *entry = v->library ? dlsym(v->library, "vkGetInstanceProcAddr") : NULL;
-    if (!entry)
-        return FAIL(err, INFER_ERROR_UNSUPPORTED, "the Vulkan loader, libvulkan.so.1, is missing");
-    memcpy(&v->find, &entry, sizeof entry);
+    v->find = (PFN_vkGetInstanceProcAddr)system_load_function(SYSTEM_VULKAN_LOADER,
+                                                              "vkGetInstanceProcAddr");
+    if (!v->find)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED, "the Vulkan loader, %s, is missing",
+                    SYSTEM_VULKAN_LOADER);
     PFN_vkCreateInstance create = (PFN_vkCreateInstance)v->find(NULL, "vkCreateInstance");
     const VkApplicationInfo application = {VK_STRUCTURE_TYPE_APPLICATION_INFO,
                                            .pEngineName = "infer",
@@ -45,13 +46,7 @@ bool driver_open(driver *v, infer_error *err) {
 // The loader unloads a driver with the last instance, and NVIDIA's is reported to fail once it has
 // been loaded about ten times. So the library of a driver that has been used is kept for good.
 static void driver_keep_library(const driver *v) {
-    const PFN_vkVoidFunction function = v->GetDeviceProcAddr(v->handle, "vkQueueSubmit");
-    void *address = NULL;
-    Dl_info found;
-    memcpy(&address, &function, sizeof address);
-    if (!dladdr(address, &found)) return;
-    void *library = dlopen(found.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
-    if (library) dlclose(library);
+    system_keep_library(v->GetDeviceProcAddr(v->handle, "vkQueueSubmit"));
 }
 
 static bool driver_create_device(driver *v, infer_error *err) {
@@ -135,7 +130,6 @@ void driver_close(driver *v) {
         v->DestroyDevice(v->handle, NULL);
     }
     if (v->DestroyInstance) v->DestroyInstance(v->instance, NULL);
-    if (v->library) dlclose(v->library);
     *v = (driver){0};
 }
 

@@ -63,7 +63,6 @@ typedef struct driver_pipeline {
 } driver_pipeline;
 
 typedef struct driver {
-    void *library;
     PFN_vkGetInstanceProcAddr find;
 #define DRIVER_FIELD(name) PFN_vk##name name;
     DRIVER_FUNCTIONS(DRIVER_FIELD)

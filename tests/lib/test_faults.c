@@ -341,6 +341,7 @@ static void test_slow_is_not_dead_and_gone_is(void) {
     worker_stop(w);
 }
 
+#ifdef __linux__
 static _Atomic(const test_worker *) slow_rank; // over its next block
 
 void true_pack(sum_group *to, const float *after, const float *before,
@@ -373,6 +374,7 @@ static void test_workers_wait_for_a_slow_rank(void) {
     infer_model_free(model);
     worker_set_stop(peers);
 }
+#endif
 
 static void test_each_allocation_fails(void) {
     test_worker *w = worker_start((infer_worker_options){0});
@@ -436,7 +438,7 @@ int main(void) {
         RUN_ON_SPLIT(test_faults_while_loading);
         RUN_ON_SPLIT(test_slow_is_not_dead_and_gone_is);
     }
-    RUN(test_workers_wait_for_a_slow_rank);
+    RUN_ON_LINUX(test_workers_wait_for_a_slow_rank, "the linker's --wrap");
     RUN(test_workers_prove_the_key_to_each_other);
     return check_summary();
 }

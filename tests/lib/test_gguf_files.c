@@ -173,6 +173,7 @@ static void test_trailing_bytes(void) {
     expect_same_logits("trailing bytes", path.text, DENSE_MODEL);
 }
 
+#ifdef __linux__
 // Hugging Face's cache links each part's name to a file that is named by its hash.
 static void test_parts_behind_links(void) {
     disk_path links[3], blobs[3];
@@ -195,6 +196,7 @@ static void test_parts_behind_links(void) {
     REQUIRE(truncate(blobs[1].text, disk_file_size(blobs[1].text) / 2) == 0, "a shorter part");
     expect_refusal(links[0].text, "cut short");
 }
+#endif
 
 int main(void) {
     folder = scratch_make();
@@ -208,7 +210,7 @@ int main(void) {
     RUN(test_version_2);
     RUN(test_harmless_keys);
     RUN(test_trailing_bytes);
-    RUN(test_parts_behind_links);
+    RUN_ON_LINUX(test_parts_behind_links, "symbolic links");
     scratch_remove(folder.text);
     return check_summary();
 }

@@ -107,6 +107,26 @@ only_cursor_c_writes_counters() {
 }
 check "only cursor.c writes a session's counters" only_cursor_c_writes_counters
 
+# includes_standard_c OTHERS FILE...: the files include only standard C and the headers that match
+# OTHERS, and never ask which system they are built for.
+includes_standard_c() {
+    standard='assert|ctype|errno|float|inttypes|limits|math|std(align|arg|atomic|bool|def|int|io|lib)|string|time'
+    allowed="<($standard$1)\.h>"
+    shift
+    grep -n '^ *# *include <' "$@" >"$TMP/includes" && ! grep -Ev "$allowed" "$TMP/includes" &&
+        ! grep -nwE '_WIN(32|64)|__(APPLE|MACH|linux|unix|GLIBC|MINGW32|MINGW64)__' "$@"
+}
+check 'only src/os knows the operating system' includes_standard_c \
+    '|arm_neon|cpuid|immintrin|vulkan/vulkan_core' infer.h $(ls src/*/* | grep -v '^src/os/')
+
+# With no feature macro, the C library declares nothing of POSIX in the standard headers.
+chat_needs_only_standard_c() {
+    make -s print-infer_chat.c >"$TMP/infer_chat.c" && includes_standard_c '' "$TMP/infer_chat.c" &&
+        ! grep -E '_(GNU|POSIX_C|XOPEN|DEFAULT)_SOURCE' "$TMP/infer_chat.c" &&
+        ${CC:-cc} -std=c11 -Werror=implicit-function-declaration -fsyntax-only -I. -Iexamples/chat "$TMP/infer_chat.c"
+}
+check 'infer_chat.c needs only standard C' chat_needs_only_standard_c
+
 # Each row of the table starts with its name.
 names_no_architecture() {
     sed -n 's/^    {\.name = \("[^"]*"\).*/\1/p' src/model/architecture.c >"$TMP/names" &&

@@ -67,15 +67,16 @@ static bool use_everything(const char *path, const infer_model_options *o, infer
     return ok;
 }
 
-static int lowest_free_descriptor(void) {
-    int descriptor = dup(STDOUT_FILENO);
-    close(descriptor);
+static system_handle lowest_free_descriptor(void) {
+    system_handle descriptor;
+    if (system_open(&descriptor, DENSE_MODEL, false)) abort();
+    system_close(descriptor);
     return descriptor;
 }
 
 static void test_each_allocation_fails(const fixture *f) {
     for (int mapped = 0; mapped < 2; mapped++) {
-        int descriptor = lowest_free_descriptor();
+        system_handle descriptor = lowest_free_descriptor();
         for (int nth = 0;; nth++) {
             failing_allocator b = {.left = nth};
             infer_model_options o = {.n_ctx = 32,

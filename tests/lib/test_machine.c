@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 
+#ifdef __linux__
 typedef struct fake_file {
     const char *path, *content;
 } fake_file;
@@ -150,6 +151,7 @@ static void test_sockets(void) {
         CHECK(t.n_sockets == cases[i].machine.n_sockets, "%s: %d", cases[i].name, t.n_sockets);
     }
 }
+#endif
 
 enum { N_STEPS = 40 };
 
@@ -199,6 +201,7 @@ static void test_pool(void) {
     arena_free(&a);
 }
 
+#ifdef __linux__
 // Two nodes of three caches, each with more threads than one node of the tree counts.
 static void test_pool_of_nodes(void) {
     arena a = {0};
@@ -283,14 +286,15 @@ static void test_stealing_stays_near(void) {
     pool_stop(p);
     arena_free(&a);
 }
+#endif
 
 int main(void) {
-    RUN(test_limits);
-    RUN(test_affinity_and_siblings);
-    RUN(test_sockets);
+    RUN_ON_LINUX(test_limits, "Linux's /proc and /sys");
+    RUN_ON_LINUX(test_affinity_and_siblings, "Linux's /proc and /sys");
+    RUN_ON_LINUX(test_sockets, "Linux's /proc and /sys");
     RUN(test_pool);
-    RUN(test_pool_of_nodes);
-    RUN(test_jobs_do_not_wait_for_an_absent_thread);
-    RUN(test_stealing_stays_near);
+    RUN_ON_LINUX(test_pool_of_nodes, "Linux's /proc and /sys");
+    RUN_ON_LINUX(test_jobs_do_not_wait_for_an_absent_thread, "signals");
+    RUN_ON_LINUX(test_stealing_stays_near, "Linux's /proc and /sys");
     return check_summary();
 }

@@ -4,6 +4,7 @@
 
 #include "fake_sysfs.h"
 
+#ifdef __linux__
 #define HYBRID "context_length=4096 full_attention_interval=4 ssm.state_size=128 "
 #define SHARED_EXPERT " ffn_down_shexp.weight ffn_gate_inp_shexp.weight "
 
@@ -166,10 +167,11 @@ static void test_stages_are_counted_rightly(void) {
     c->device.free(&c->device);
     arena_free(&a);
 }
+#endif
 
 int main(void) {
-    RUN(test_same_bits);
-    RUN(test_stages_of_qwen36);
-    RUN(test_stages_are_counted_rightly);
+    RUN_ON_LINUX(test_same_bits, "Linux's /proc and /sys");
+    RUN_ON_LINUX(test_stages_of_qwen36, "Linux's /proc and /sys");
+    RUN_ON_LINUX(test_stages_are_counted_rightly, "Linux's /proc and /sys");
     return check_summary();
 }

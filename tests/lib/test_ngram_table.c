@@ -3,8 +3,6 @@
 #include "variants.h"
 #include "workers.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #define TABLE_MODEL FIXTURES "models/qwen4exp.gguf"
@@ -119,9 +117,7 @@ static void test_a_file_that_changes(void) {
         infer_session *s = model_session(model);
         infer_error error = {0};
         CHECK(infer_session_append(s, prompt, 4, NULL), "before");
-        CHECK((is_cut
-                   ? truncate(path.text, 100)
-                   : utimensat(AT_FDCWD, path.text, (struct timespec[]){{1, 0}, {1, 0}}, 0)) == 0,
+        CHECK((is_cut ? truncate(path.text, 100) : system_set_time(path.text, 1000000000)) == 0,
               "the change");
         for (int call = 0; call < 2; call++)
             CHECK(!infer_session_append(s, prompt + 4, 4, &error) &&

@@ -6,9 +6,6 @@
 #include "edited_model.h"
 #include "scratch.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #define BUNDLED_MODEL "models/bundled.gguf"
 #define MODEL(name) FIXTURES "models/" name ".gguf"
 
@@ -66,7 +63,7 @@ static void make_workers_prefer_tensors(infer_model_options o) {
 static void test_auto_keeps_its_choice(void) {
     const disk_path copy = disk_join(folder.text, "copy.gguf", "");
     edit_model(BUNDLED_MODEL, copy.text, NULL, 0);
-    utimensat(AT_FDCWD, copy.text, NULL, 0);
+    system_set_time(copy.text, 0);
     relay *link = relay_start(peers->workers[0]->address, 0);
     make_workers_prefer_tensors(tensor_halves(link->listener.name));
     const struct {

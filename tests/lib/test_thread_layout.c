@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 
+#ifdef __linux__
 enum {
     EPYC,
     THREADRIPPER,
@@ -193,12 +194,13 @@ static void test_the_caller_is_put_back(void) {
     pool_stop(p);
     arena_free(&a);
 }
+#endif
 
 int main(void) {
-    RUN(test_choices);
-    RUN(test_decode_takes_big_cores);
-    RUN(test_processes_start_apart);
-    RUN(test_a_busy_zone_is_left);
-    RUN(test_the_caller_is_put_back);
+    RUN_ON_LINUX(test_choices, "Linux's /proc and /sys");
+    RUN_ON_LINUX(test_decode_takes_big_cores, "Linux's /proc and /sys");
+    RUN_ON_LINUX(test_processes_start_apart, "Linux's /proc and /sys");
+    RUN_ON_LINUX(test_a_busy_zone_is_left, "Linux's /proc and /sys");
+    RUN_ON_LINUX(test_the_caller_is_put_back, "Linux's /proc and /sys");
     return check_summary();
 }

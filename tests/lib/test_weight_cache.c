@@ -6,9 +6,7 @@
 #include "engine/engine.h"
 #include "scratch.h"
 
-#include <fcntl.h>
 #include <glob.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #define MODEL "models/bundled.gguf"
@@ -37,14 +35,13 @@ static uint64_t weights_sent(const char *path, infer_worker_options wo, const do
 static disk_path copy_changed(const char *source, size_t from_end, size_t n_changed,
                               bool keeps_time) {
     size_t size = 0;
-    struct stat status;
+    system_status status;
     uint8_t *bytes = check_read_file(source, &size);
     disk_path path = disk_join(folder.text, "copy.gguf", "");
-    if (!bytes || stat(source, &status) != 0) abort();
+    if (!bytes || system_describe_path(source, &status)) abort();
     for (size_t i = 0; i < n_changed; i++) bytes[size - from_end + i] ^= 1;
     scratch_write(path.text, bytes, size);
-    if (keeps_time)
-        utimensat(AT_FDCWD, path.text, (struct timespec[]){status.st_atim, status.st_mtim}, 0);
+    if (keeps_time) system_set_time(path.text, status.modified);
     free(bytes);
     return path;
 }
@@ -246,7 +243,7 @@ static void test_an_edit_replaces_only_its_entry(void) {
 // The fixture was written for a copy of the model with this time.
 static void test_version_1_opens(void) {
     const disk_path model = copy_changed(FIXTURES "version-1/models/llama.gguf", 0, 0, false);
-    utimensat(AT_FDCWD, model.text, (struct timespec[]){{1000000000, 0}, {1000000000, 0}}, 0);
+    system_set_time(model.text, UINT64_C(1000000000) * 1000000000);
     scratch_copy_files(FIXTURES "version-1/weights", folder.text);
     const uint64_t uncached = weights_sent(model.text, (infer_worker_options){0}, NULL);
     glob_t before = scratch_list(folder.text, "*.weights");

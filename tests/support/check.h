@@ -40,6 +40,13 @@ void check_finish(const char *name);
 
 #define RUN(test) (test(), check_finish(#test))
 
+// Tests between `#ifdef __linux__` and `#endif` are run with this. `needs` completes "it needs".
+#ifdef __linux__
+#define RUN_ON_LINUX(test, needs) RUN(test)
+#else
+#define RUN_ON_LINUX(test, needs) (check_skip("it needs " needs), check_finish(#test))
+#endif
+
 int check_summary(void);
 
 // `make check-full` takes all of each matrix; `make test` takes a spread.

@@ -43,7 +43,7 @@ static void put_tokens(buffer *file) {
         bool is_control = rest < names + strlen(CONTROL_MARKERS);
         types[i] = i < MARKER_STOP ? BYTE : is_control ? CONTROL : USER_DEFINED;
         snprintf(byte, sizeof byte, "<0x%02X>", i & 0xff);
-        put_string(file, i < MARKER_STOP ? byte : strsep(&rest, " "));
+        put_string(file, i < MARKER_STOP ? byte : strtok_r(rest, " ", &rest));
     }
     put_array_key(file, "tokenizer.ggml.token_type", PUT_I32);
     buffer_add(file, types, sizeof types);

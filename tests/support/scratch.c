@@ -1,22 +1,28 @@
 #include "scratch.h"
 
-#include <ftw.h>
+#include "os/os.h"
+
+#include <unistd.h>
 
 disk_path scratch_make(void) {
+#ifdef _WIN32
+    const char *parent = getenv("TEMP");
+#else
     const char *parent = getenv("TMPDIR");
+#endif
     disk_path path = disk_join(parent && *parent ? parent : "/tmp", "infer-test-XXXXXX", "");
     if (!mkdtemp(path.text)) abort();
     return path;
 }
 
-static int scratch_remove_entry(const char *path, const struct stat *status, int kind,
-                                struct FTW *walk) {
-    (void)status, (void)kind, (void)walk;
-    return remove(path);
-}
-
 void scratch_remove(const char *path) {
-    nftw(path, scratch_remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+    locked_folder listed;
+    if (system_remove(path) == 0 || !folder_lock(&listed, path)) return;
+    for (const char *name; (name = folder_next(&listed));)
+        if (strcmp(name, ".") != 0 && strcmp(name, "..") != 0)
+            scratch_remove(disk_join(path, name, "").text);
+    folder_unlock(&listed);
+    rmdir(path);
 }
 
 void scratch_write(const char *path, const void *bytes, size_t size) {

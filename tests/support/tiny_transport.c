@@ -1,10 +1,9 @@
 #include "tiny_transport.h"
 
-#include <sys/socket.h>
-#include <unistd.h>
+#include "os/socket.h"
 
 static ptrdiff_t tiny_outcome(ptrdiff_t n, infer_error *error) {
-    if (n > 0 || (n < 0 && errno == EAGAIN)) return n > 0 ? n : 0;
+    if (n > 0 || (n < 0 && socket_error() == EAGAIN)) return n > 0 ? n : 0;
     error_set(error, INFER_ERROR_NETWORK, "the transport is shut down");
     return -1;
 }
@@ -21,34 +20,45 @@ static ptrdiff_t tiny_send(infer_transport *t, const infer_bytes *pieces, int n,
     }
     if (s->corrupts_routing && n == 3 && bytes[4] == FRAME_SUM)
         bytes[sizeof(frame) + offsetof(wire_sum, routing)] ^= 1;
-    return tiny_outcome(send(s->descriptor, bytes, size, MSG_NOSIGNAL), error);
+    return tiny_outcome(socket_send(s->descriptor, &(infer_bytes){bytes, size}, 1), error);
 }
 
 static ptrdiff_t tiny_receive(infer_transport *t, void *to, size_t size, infer_error *error) {
-    return tiny_outcome(recv(((tiny_transport *)t)->descriptor, to, size, 0), error);
+    return tiny_outcome(socket_receive(((tiny_transport *)t)->descriptor, to, size), error);
 }
 
 static int tiny_wait(infer_transport *t, int events, double seconds) {
-    short wanted = (short)((events & INFER_CAN_RECEIVE ? POLLIN : 0) |
-                           (events & INFER_CAN_SEND ? POLLOUT : 0));
-    return poll(&(struct pollfd){((tiny_transport *)t)->descriptor, wanted, 0}, 1,
-                thread_milliseconds(seconds)) > 0
-               ? events
-               : 0;
+    return socket_wait(((tiny_transport *)t)->descriptor, events, seconds) ? events : 0;
 }
 
 static void tiny_shutdown(infer_transport *t) {
-    shutdown(((tiny_transport *)t)->descriptor, SHUT_RDWR);
+    socket_shut_down(((tiny_transport *)t)->descriptor);
+}
+
+static bool tiny_make_pair(system_handle ends[2]) {
+#ifdef __linux__
+    return socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0;
+#else
+    tcp_socket bound = {0}, caller = {0}, called = {0};
+    bool ok = tcp_bind(&bound, "127.0.0.1:0", NULL) && tcp_listen(&bound, NULL) &&
+              tcp_connect(&caller, bound.name, 20, NULL);
+    while (ok && !tcp_accept(&bound, &called)) pause_briefly();
+    tcp_close(&bound);
+    ends[0] = caller.descriptor;
+    ends[1] = called.descriptor;
+    return ok;
+#endif
 }
 
 infer_model_options tiny_cluster_start(tiny_cluster *b, int n, int n_links) {
     *b = (tiny_cluster){.n = n};
     for (int i = 0; i < n * n; i++) {
-        int from = i / n, to = i % n, ends[2];
+        int from = i / n, to = i % n;
+        system_handle ends[2];
         if (from >= to) continue;
-        if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) != 0) abort();
+        if (!tiny_make_pair(ends)) abort();
         for (int side = 0; side < 2; side++, from = i % n, to = i / n) {
-            setsockopt(ends[side], SOL_SOCKET, SO_SNDBUF, &(int){1}, sizeof(int));
+            socket_set_option(ends[side], SOL_SOCKET, SO_SNDBUF, 1);
             b->links[from][to] = (tiny_transport){
                 {tiny_send, tiny_receive, tiny_wait, tiny_shutdown}, ends[side], false};
             b->transports[from][to] = &b->links[from][to].transport;
@@ -65,5 +75,5 @@ infer_model_options tiny_cluster_start(tiny_cluster *b, int n, int n_links) {
 void tiny_cluster_stop(tiny_cluster *b) {
     for (int i = 1; i < b->n; i++) worker_stop(b->workers[i]);
     for (int i = 0; i < b->n * b->n; i++)
-        if (i / b->n != i % b->n) close(b->links[i / b->n][i % b->n].descriptor);
+        if (i / b->n != i % b->n) socket_close(b->links[i / b->n][i % b->n].descriptor);
 }

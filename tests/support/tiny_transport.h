@@ -7,7 +7,7 @@
 // A stream that holds only a few bytes, and can corrupt the routing checksum of what it sends.
 typedef struct tiny_transport {
     infer_transport transport;
-    int descriptor;
+    system_handle descriptor;
     atomic_bool corrupts_routing;
 } tiny_transport;
 

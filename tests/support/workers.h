@@ -8,6 +8,8 @@
 #include "engine/engine.h"
 #include "models.h"
 
+#include <poll.h>
+
 typedef struct test_worker {
     infer_worker *worker;
     pthread_t thread;

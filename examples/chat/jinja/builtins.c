@@ -1,12 +1,12 @@
 // builtins.c: finds and calls builtins, and has the tests, the functions, and the filters
 // that take any value.
 #include "chat/jinja/builtins.h"
+#include "common/scan.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 bool is_given(value argument) { return argument.type > VALUE_NONE; }
 
@@ -54,11 +54,12 @@ static bool to_double(jinja *j, value v, double *real) {
     if (value_is_number(v)) *real = value_as_real(v);
     if (v.type != VALUE_STRING) return value_is_number(v);
     str s = str_strip(j, v.text, NULL, STRIP_BOTH);
-    char text[128], *end;
+    char text[128];
+    const char *end;
     if (s.size >= sizeof text || !jinja_spend(j, 10)) return false;
     snprintf(text, sizeof text, "%.*s", (int)s.size, s.data);
-    *real = strtod(text, &end);
-    return s.size && (size_t)(end - text) == s.size && !strpbrk(text, "xX(");
+    *real = real_read(text, &end);
+    return s.size && (size_t)(end - text) == s.size && !strchr(text, '(');
 }
 
 static value to_real(const call *c) {
@@ -144,23 +145,6 @@ static value raise_exception(const call *c) {
     return JINJA_WRONG(c->j, "%.*s", (int)message.size, message.data);
 }
 
-static value format_now(const call *c) {
-    str given = value_as_str(c->j, c->at[0]);
-    char pattern[256], text[1024];
-    if (given.size >= sizeof pattern) return JINJA_WRONG(c->j, "the time's format is too long");
-    snprintf(pattern, sizeof pattern, "%.*s", (int)given.size, given.data);
-    time_t now = time(NULL);
-    struct tm fields;
-    const struct tm *shown = c->j->now ? c->j->now : localtime_r(&now, &fields);
-    size_t size = shown ? strftime(text, sizeof text, pattern, shown) : 0;
-    if (given.size && !size)
-        return JINJA_WRONG(c->j, "cannot write the time as '%.*s'", STR_ARGS(given));
-    builder b = {0};
-    jinja_spend(c->j, 100);
-    builder_add(c->j, &b, (str){.data = text, .size = size});
-    return builder_value(&b);
-}
-
 static const builtin general_builtins[] = {
     {"defined", has_type, "", AS_TEST, ~TYPE(UNDEFINED)},
     {"undefined", has_type, "", AS_TEST, TYPE(UNDEFINED)},
@@ -209,7 +193,7 @@ static const builtin general_builtins[] = {
     {"namespace", make_dict, NULL, AS_FUNCTION, VALUE_NAMESPACE},
     {"range", make_range, "start stop step", AS_FUNCTION, 0},
     {"raise_exception", raise_exception, "message", AS_FUNCTION, 0},
-    {"strftime_now", format_now, "format", AS_FUNCTION, 0},
+    {"strftime_now", date_format_now, "format", AS_FUNCTION, 0},
     {0},
 };
 

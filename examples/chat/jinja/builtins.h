@@ -75,7 +75,7 @@ CHAT_PRIVATE value builtin_call(jinja *j, const builtin *b, value self,
 CHAT_PRIVATE bool is_omitted(value argument);
 CHAT_PRIVATE bool is_given(value argument); // and is neither none nor undefined
 
-// ---- What the three files of builtins share
+// ---- What the files of builtins share
 
 typedef enum letter_case {
     CASE_LOWER,
@@ -87,5 +87,6 @@ typedef enum letter_case {
 
 CHAT_PRIVATE value str_change_case(jinja *j, str s, letter_case wanted);
 CHAT_PRIVATE value str_percent(jinja *j, str pattern, value operand); // pattern % operand
+CHAT_PRIVATE value date_format_now(const call *c);
 
 #endif

@@ -1,6 +1,7 @@
 // lexer.c: cuts a template into tokens, and drops the white space that jinja2 does with
 // trim_blocks and lstrip_blocks. Every scan stops at the NUL after the source.
 #include "chat/jinja/syntax.h"
+#include "common/scan.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -11,7 +12,6 @@
 
 static const char *here(const lexer *l) { return l->source.data + l->at; }
 static bool is_sign(char c) { return c == '-' || c == '+'; }
-static bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 static void pass_bytes(lexer *l, size_t size) {
     for (; size; size--) l->line += l->source.data[l->at++] == '\n';
@@ -144,7 +144,7 @@ static void read_string(lexer *l) {
 }
 
 static const char *after_digits(const char *at) {
-    while (is_digit(*at) || (*at == '_' && is_digit(at[1]))) at++;
+    while (ascii_is_digit(*at) || (*at == '_' && ascii_is_digit(at[1]))) at++;
     return at;
 }
 
@@ -152,16 +152,16 @@ static const char *after_digits(const char *at) {
 static void read_number(lexer *l) {
     const char *start = here(l), *whole = after_digits(start), *end = whole;
     if (start[-1] != '.') {
-        if (*end == '.' && is_digit(end[1])) end = after_digits(end + 1);
-        if ((*end | 0x20) == 'e' && is_digit(end[1 + is_sign(end[1])]))
+        if (*end == '.' && ascii_is_digit(end[1])) end = after_digits(end + 1);
+        if ((*end | 0x20) == 'e' && ascii_is_digit(end[1 + is_sign(end[1])]))
             end = after_digits(end + 1 + is_sign(end[1]));
     }
     char digits[64] = "";
     for (size_t i = 0, size = 0; start + i < end && i < sizeof digits - 1; i++)
         if (start[i] != '_') digits[size++] = start[i];
     errno = 0;
-    l->literal =
-        end > whole ? value_real(strtod(digits, NULL)) : value_integer(strtoll(digits, NULL, 10));
+    l->literal = end > whole ? value_real(real_read(digits, NULL))
+                             : value_integer(strtoll(digits, NULL, 10));
     if ((errno && end == whole) || (size_t)(end - start) >= sizeof digits)
         jinja_fail(l->j, INFER_ERROR_UNSUPPORTED, "numbers beyond 64 bits are not supported");
     emit(l, TOKEN_LITERAL, (size_t)(end - start));
@@ -186,13 +186,13 @@ static void read_inside(lexer *l) {
     const char *at = here(l);
     bool is_block = *l->closer == '%', has_sign = *at == '-' || (*at == '+' && is_block);
     size_t name = 0;
-    while (isalnum((unsigned char)at[name]) || at[name] == '_') name++;
+    while (ascii_is_alphanumeric(at[name]) || at[name] == '_') name++;
     if (!l->n_brackets && string_starts(at + has_sign, l->closer)) {
         pass_bytes(l, has_sign);
         emit(l, TOKEN_SYMBOL, 2);
         trim_after(l, *at, is_block);
         l->closer = NULL;
-    } else if (is_digit(*at)) {
+    } else if (ascii_is_digit(*at)) {
         read_number(l);
     } else if (name) {
         emit(l, TOKEN_NAME, name);

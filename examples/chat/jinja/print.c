@@ -1,5 +1,6 @@
 // print.c: writes values as Python's str and json.dumps do.
 #include "chat/jinja/value.h"
+#include "common/scan.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -26,12 +27,15 @@ static void print_real(printer *p, double real) {
     }
     char text[48];
     int precision = -1;
-    do snprintf(text, sizeof text, "%.*e", ++precision, real);
-    while (precision < 16 && strtod(text, NULL) != real);
+    do {
+        snprintf(text, sizeof text, "%.*e", ++precision, real);
+        real_mend_point(text);
+    } while (precision < 16 && real_read(text, NULL) != real);
     jinja_spend(p->j, 20 * (size_t)(precision + 1));
     int exponent = (int)strtol(text + strcspn(text, "e") + 1, NULL, 10);
     if (exponent >= -4 && exponent < 16)
         snprintf(text, sizeof text, "%.*f", precision > exponent ? precision - exponent : 1, real);
+    real_mend_point(text);
     put(p, text);
 }
 

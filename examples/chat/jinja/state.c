@@ -36,7 +36,6 @@ void jinja_end(jinja *j) {
     for (size_t i = 0; i < j->documents.size / sizeof(void *); i++)
         json_free(((void **)j->documents.data)[i]);
     buffer_free(&j->documents);
-    if (j->unicode) freelocale(j->unicode);
 }
 
 value jinja_fail(jinja *j, infer_status code, const char *pattern, ...) {

@@ -1,6 +1,7 @@
 // str.c: strings that keep the origin of each byte. All text is copied by builder_add, so
 // nothing from outside can come to pass for the template's own.
 #include "chat/jinja/value.h"
+#include "common/scan.h"
 #include "common/text.h"
 
 #include <string.h>
@@ -94,7 +95,7 @@ bool str_only_quotes(const jinja *j, str s, size_t at, str part) {
 
 static size_t find_spelling(jinja *j, str s, str part, size_t start) {
     if (j->failed || start > s.size) return SIZE_MAX;
-    const char *found = memmem(s.data + start, s.size - start, part.data, part.size);
+    const char *found = bytes_find(s.data + start, s.size - start, part.data, part.size);
     size_t at = found ? (size_t)(found - s.data) : s.size;
     return jinja_spend(j, 1 + (at - start + part.size) / 8) && found ? at : SIZE_MAX;
 }

@@ -1,8 +1,10 @@
 // strings.c: the filters and methods of strings. A filter takes any value as its text.
 #include "chat/jinja/builtins.h"
+#include "chat/jinja/case_table.h"
+#include "common/scan.h"
 
+#include <stdlib.h>
 #include <string.h>
-#include <wctype.h>
 
 static str text_of(const call *c) { return value_text(c->j, c->self); }
 
@@ -13,16 +15,19 @@ static size_t limit_of(const call *c, value count) {
 
 // ---- Case
 
-// The C library knows the letters beyond ASCII, if it has this locale.
-static uint32_t with_case(jinja *j, uint32_t code, bool upper) {
-    if (code < 0x80) {
-        bool is_letter = (code | 0x20) >= 'a' && (code | 0x20) <= 'z';
-        return !is_letter ? code : upper ? code & ~0x20U : code | 0x20;
-    }
-    if (!j->unicode) j->unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
-    if (!j->unicode) j->unicode = newlocale(LC_CTYPE_MASK, "C", (locale_t)0);
-    if (!j->unicode) return code;
-    return upper ? towupper_l(code, j->unicode) : towlower_l(code, j->unicode);
+static int compare_with_run(const void *code, const void *run) {
+    const uint32_t sought = *(const uint32_t *)code;
+    const case_run *r = run;
+    return (sought > r->last) - (sought < r->first);
+}
+
+static uint32_t with_case(uint32_t code, bool upper) {
+    if (code < 0x80)
+        return !ascii_is_letter((int)code) ? code : upper ? code & ~0x20U : code | 0x20;
+    const case_run *runs = upper ? runs_to_upper : runs_to_lower;
+    const size_t n_runs = upper ? LENGTH_OF(runs_to_upper) : LENGTH_OF(runs_to_lower);
+    const case_run *r = bsearch(&code, runs, n_runs, sizeof *runs, compare_with_run);
+    return r && (code - r->first) % r->stride == 0 ? code + (uint32_t)r->shift : code;
 }
 
 value str_change_case(jinja *j, str s, letter_case wanted) {
@@ -30,7 +35,7 @@ value str_change_case(jinja *j, str s, letter_case wanted) {
     bool in_word = false;
     for (size_t at = 0, start = 0; at < s.size && !j->failed; start = at) {
         uint32_t code = str_next(s, &at);
-        uint32_t upper = with_case(j, code, true), lower = with_case(j, code, false);
+        uint32_t upper = with_case(code, true), lower = with_case(code, false);
         bool is_upper = wanted == CASE_UPPER || (wanted != CASE_LOWER && !in_word);
         bool is_whole = s.origins && s.origins[start] == s.origins[at - 1];
         builder_add_code(j, &b, is_upper ? upper : lower,

@@ -1,6 +1,8 @@
 // value.c: lists and dicts, and how values are made, converted and compared.
 #include "chat/jinja/value.h"
 
+#include "common/scan.h"
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -104,11 +106,11 @@ value value_container(jinja *j, value_type type, list items) {
 }
 
 static value number_from_json(const char *text) {
-    if (strpbrk(text, ".eE")) return value_real(strtod(text, NULL));
+    if (strpbrk(text, ".eE")) return value_real(real_read(text, NULL));
     errno = 0;
     int64_t integer = strtoll(text, NULL, 10);
     if (!errno) return value_integer(integer);
-    return (value){.type = VALUE_REAL, .real = strtod(text, NULL), .digits = text};
+    return (value){.type = VALUE_REAL, .real = real_read(text, NULL), .digits = text};
 }
 
 // The JSON parser's depth limit bounds the recursion.

@@ -8,7 +8,6 @@
 #include "common/json.h"
 #include "common/util.h"
 
-#include <locale.h>
 #include <time.h>
 
 typedef struct jinja_limits {
@@ -93,9 +92,8 @@ typedef struct jinja {
     jinja_limits limits, used;
     searched_items searched; // by the last such loop; forgotten when a list or a dict may change
     struct chunk *chunks;
-    buffer documents; // of the json roots that values point into
-    list spare;       // stands in for one that there was no memory for
-    locale_t unicode;
+    buffer documents;           // of the json roots that values point into
+    list spare;                 // stands in for one that there was no memory for
     int line;                   // for messages; 0: none
     bool failed, is_over_limit; // the second: it failed for want of steps, text or memory
     infer_error *error;

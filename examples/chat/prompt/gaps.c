@@ -1,6 +1,8 @@
 // gaps.c: renders small conversations whose every part is a marker, and looks for the markers.
 #include "chat/prompt/gaps.h"
 
+#include "common/scan.h"
+
 #include <stdio.h>
 #include <string.h>
 
@@ -111,7 +113,7 @@ size_t gaps_find_call(const template_gaps *g, const chat_prompt *rendered, size_
     const char *text = rendered->text.data, *origins = rendered->origins.data;
     size_t size = strlen(g->call_opening);
     for (; size && at < rendered->text.size; at++) {
-        const char *found = memmem(text + at, rendered->text.size - at, g->call_opening, size);
+        const char *found = bytes_find(text + at, rendered->text.size - at, g->call_opening, size);
         if (!found) break;
         at = (size_t)(found - text);
         // The template's instructions may have an example, which goes on in its own words.

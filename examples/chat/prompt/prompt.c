@@ -3,8 +3,8 @@
 
 #include "chat/prompt/amend.h"
 #include "chat/prompt/history.h"
+#include "common/scan.h"
 
-#include <ctype.h>
 #include <string.h>
 
 enum {
@@ -22,8 +22,8 @@ typedef struct text_piece {
 } text_piece;
 
 static text_piece trimmed(const char *text, size_t size) {
-    for (; size && isspace((unsigned char)*text); size--) text++;
-    while (size && isspace((unsigned char)text[size - 1])) size--;
+    for (; size && ascii_is_space(*text); size--) text++;
+    while (size && ascii_is_space(text[size - 1])) size--;
     return (text_piece){text, size};
 }
 
@@ -70,7 +70,7 @@ static void seek_byte(token_cursor *at, size_t byte, const token_list *tokens, c
         const char *spelling = infer_token_text(model, tokens->ids[at->token], &size);
         if (infer_token_flags(model, tokens->ids[at->token]) & INFER_TOKEN_CONTROL) {
             size_t from = start - (start > 0), room = from < text->size ? text->size - from : 0;
-            const char *found = room ? memmem(text->data + from, room, spelling, size) : NULL;
+            const char *found = room ? bytes_find(text->data + from, room, spelling, size) : NULL;
             if (!found || (at->token == 0 && found != text->data)) continue; // an added BOS
             start = (size_t)(found - text->data);
         }

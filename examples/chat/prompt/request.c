@@ -8,6 +8,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 chat_request chat_request_begin(const request_defaults *defaults, const heap_hooks *heap) {
     return (chat_request){
@@ -80,6 +81,15 @@ static bool read_biases(chat_request *r, const json *body, const request_default
     return !r->biases.failed || FAILURE_MEMORY(error);
 }
 
+// Standard C has no random source, so a seed is made of the time and of an address, which differs
+// between requests and between processes.
+static uint64_t fresh_seed(const chat_request *r) {
+    struct timespec now = {0};
+    timespec_get(&now, TIME_UTC);
+    const uint64_t nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    return (nanoseconds * 0x9e3779b97f4a7c15 ^ (uintptr_t)r) * 0xbf58476d1ce4e5b9;
+}
+
 static bool read_seed(chat_request *r, const json *body, const request_defaults *defaults,
                       infer_error *error) {
     const json *given = json_field(body, "seed");
@@ -88,7 +98,7 @@ static bool read_seed(chat_request *r, const json *body, const request_defaults 
     if (given && strcmp(given->text, "-1") != 0)
         r->sampling.seed = strtoull(given->text, NULL, 10);
     else if (given || !defaults->has_seed)
-        r->sampling.seed = random_bits();
+        r->sampling.seed = fresh_seed(r);
     return true;
 }
 

@@ -2,6 +2,7 @@
 #include "chat/prompt/template.h"
 
 #include "chat/jinja/render.h"
+#include "common/scan.h"
 
 #include <string.h>
 
@@ -32,7 +33,7 @@ static str reply_text(jinja *j, str text, bool is_rewritten) {
     if (start.size < strlen(open) || memcmp(start.data, open, strlen(open)) != 0) return text;
 
     size_t thought = text.size - start.size + strlen(open);
-    const char *found = memmem(start.data, start.size, close, strlen(close));
+    const char *found = bytes_find(start.data, start.size, close, strlen(close));
     size_t thought_end = found ? (size_t)(found - text.data) : text.size;
     size_t answer = found ? thought_end + strlen(close) : text.size;
     builder whole = {0};

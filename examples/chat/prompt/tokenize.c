@@ -3,8 +3,8 @@
 // does the same, but chooses the cuts by each byte's origin. So the ids are the usual ones unless a
 // message spells a tag: a control token, or a user-defined token that the template writes.
 #include "chat/prompt/template.h"
+#include "common/scan.h"
 
-#include <ctype.h>
 #include <string.h>
 
 enum { MAX_TAG_SIZE = 64 };
@@ -37,8 +37,8 @@ typedef struct token_writer {
 // A tag has a name, and begins with a bracket or some other sign.
 static bool looks_like_tag(const char *spelling, size_t size) {
     bool has_letter = false;
-    for (size_t i = 0; i < size; i++) has_letter |= isalpha((unsigned char)spelling[i]) != 0;
-    return has_letter && !isalnum((unsigned char)*spelling) && *spelling != ' ';
+    for (size_t i = 0; i < size; i++) has_letter |= ascii_is_letter(spelling[i]);
+    return has_letter && !ascii_is_alphanumeric(*spelling) && *spelling != ' ';
 }
 
 // Finds the use of a token, if that is not known yet. A user-defined token is one that its spelling
@@ -57,7 +57,7 @@ static bool examine_token(const token_writer *w, infer_token token) {
         return false;
     if (plain == token) return true;
     const buffer *source = &w->prompt->source;
-    bool is_written = memmem(source->data, source->size, spelling, size) != NULL;
+    bool is_written = bytes_find(source->data, source->size, spelling, size) != NULL;
     *use = is_written && looks_like_tag(spelling, size) ? USE_TAG : USE_WORD;
     return true;
 }
@@ -75,7 +75,7 @@ static bool find_cuts(token_writer *w, buffer *cuts, size_t at, size_t end, unsi
         if (w->uses[c.token] == USE_ORDINARY || c.token == unspelled) continue;
         if (w->uses[c.token] == USE_CONTROL && !(flags & INFER_TOKENIZE_SPECIAL)) continue;
         const char *spelling = infer_token_text(w->model, c.token, &c.size);
-        const char *place = c.size ? memmem(text + at, end - at, spelling, c.size) : NULL;
+        const char *place = c.size ? bytes_find(text + at, end - at, spelling, c.size) : NULL;
         if (!place) {
             unspelled = c.token;
             continue;
@@ -109,9 +109,9 @@ static bool find_own_cuts(token_writer *w, buffer *cuts) {
 // The size of the "</name>" that the template writes at `at`, or 0.
 static size_t closing_tag_size(const chat_prompt *p, size_t at) {
     const char *text = p->text.data + at;
-    if (!string_starts(text, "</") || !isalpha((unsigned char)text[2])) return 0;
+    if (!string_starts(text, "</") || !ascii_is_letter(text[2])) return 0;
     for (size_t i = 0; i < MAX_TAG_SIZE && p->origins.data[at + i] == ORIGIN_TEMPLATE; i++)
-        if (text[i] == '>') return isalpha((unsigned char)text[3]) ? i + 1 : 0;
+        if (text[i] == '>') return ascii_is_letter(text[3]) ? i + 1 : 0;
     return 0;
 }
 
@@ -127,7 +127,8 @@ static size_t find_split(const chat_prompt *p, size_t *at, size_t end, size_t *r
         }
         size_t closer = *run_end + (text[*run_end] == '\n');
         size_t size = closer < end ? closing_tag_size(p, closer) : 0;
-        const char *found = size ? memmem(text + *at, *run_end - *at, text + closer, size) : NULL;
+        const char *found =
+            size ? bytes_find(text + *at, *run_end - *at, text + closer, size) : NULL;
         *at = found ? (size_t)(found - text) + size : *run_end;
         if (found) return (size_t)(found - text) + strlen("</x");
     }

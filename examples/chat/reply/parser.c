@@ -1,5 +1,6 @@
 // parser.c: takes in a reply, and reads its reasoning, its content and the markers between.
 #include "chat/reply/state.h"
+#include "common/scan.h"
 #include "common/text.h"
 
 #include <string.h>
@@ -132,7 +133,7 @@ static void step_after_call(reply_parser *p) {
     for (size_t i = 0; i < LENGTH_OF(closers); i++) reply_see(p, &at, closers[i]);
     if (p->is_waiting) return;
     const char *close = p->dialect->last_close;
-    p->is_closed = close && memmem(p->at, (size_t)(at - p->at), close, strlen(close));
+    p->is_closed = close && bytes_find(p->at, (size_t)(at - p->at), close, strlen(close));
     p->at = at;
     if (p->tentative.is_open) {
         tentative_after_call(p);

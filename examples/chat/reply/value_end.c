@@ -5,6 +5,7 @@
 // reading is taken that has every required key, no key twice, and balanced tags, in that order of
 // importance. If no reading is best the call is abandoned, since a wrong guess would be run.
 #include "chat/reply/state.h"
+#include "common/scan.h"
 #include "common/schema.h"
 
 #include <string.h>
@@ -275,7 +276,7 @@ static bool repeats_member(reply_parser *p, const value_tag *t) {
     if (!string_starts(end, close)) return false;
     size_t n_earlier = (size_t)(t->end - call);
     p->n_searched += n_earlier;
-    return memmem(call, n_earlier, start, (size_t)(end - start) + strlen(close)) != NULL;
+    return bytes_find(call, n_earlier, start, (size_t)(end - start) + strlen(close)) != NULL;
 }
 
 // A closing tag before a key that the call has had. A member that is merely said twice is dropped.
