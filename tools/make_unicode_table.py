@@ -64,9 +64,13 @@ static const uint8_t unicode_ascii[128] = {{
 {rows([str(bit) for bit in classes[:128]], 32)}
 }};
 
-// The rest as runs of one class. The last hex digit is the bit number; the others, the run's start.
-static const uint32_t unicode_runs[] = {{
-{rows([f"0x{code:05x}{classes[code]:x}" for code in starts], 10)}
+// The rest as runs of one class.
+typedef struct __attribute__((packed)) unicode_run {{
+    uint32_t start : 20, bit : 4;
+}} unicode_run;
+
+static const unicode_run unicode_runs[] = {{
+{rows([f"{{0x{code:05x},{classes[code]}}}" for code in starts], 7)}
 }};
 // clang-format on
 

@@ -62,7 +62,7 @@ def mapping_runs(step: normalizers.BertNormalizer, codes: list[int]) -> list[str
                 continue
         runs += [(code, target, 1, 1) for target in targets]
         may_extend = len(targets) == 1
-    return [f"0x{first:x}{target:05x}{n:02x}{stride:x}" for first, target, n, stride in runs]
+    return [f"{{0x{first:x},0x{target:x},{n},{stride}}}" for first, target, n, stride in runs]
 
 
 def rows(items: list[str]) -> str:
@@ -93,21 +93,27 @@ static const uint8_t wordpiece_ascii[128] = {{
 {rows([str(kind) for kind in classes[:128]])}
 }};
 
-// The rest as runs of one class. The last hex digit is the class; the others, the run's start.
-static const uint32_t wordpiece_classes[] = {{
-{rows([f"0x{code:x}{classes[code]:x}" for code in starts])}
+// The rest as runs of one class.
+typedef struct __attribute__((packed)) wordpiece_run {{
+    uint32_t start : 21, kind : 3;
+}} wordpiece_run;
+
+static const wordpiece_run wordpiece_classes[] = {{
+{rows([f"{{0x{code:x},{classes[code]}}}" for code in starts])}
 }};
 
-// The next two tables are runs of characters. From the right, the hex digits are the stride between
-// them (1), their count (2), what the first becomes (5), and the first. A character that becomes
+// Maps `count` characters, `stride` apart, to as many from `target` on. A character that becomes
 // several has an entry for each.
+typedef struct __attribute__((packed)) wordpiece_mapping {{
+    uint32_t first : 18, target : 18, count : 8, stride : 4;
+}} wordpiece_mapping;
 
 // What is left of a character's canonical decomposition (NFD) without the accents.
-static const uint64_t wordpiece_bases[] = {{
+static const wordpiece_mapping wordpiece_bases[] = {{
 {rows(mapping_runs(STRIP, [c for c in mapped if c not in HANGUL_SYLLABLES]))}
 }};
 
-static const uint64_t wordpiece_lower_cases[] = {{
+static const wordpiece_mapping wordpiece_lower_cases[] = {{
 {rows(mapping_runs(LOWER, mapped))}
 }};
 // clang-format on

@@ -3,12 +3,12 @@
 
 #include "tokenizer/unicode_table.h"
 
-// A binary search. Each entry of unicode_runs is a run's first code point << 4 | its class's bit.
+// A binary search.
 static unsigned unicode_class_of(uint32_t code) {
-    const uint32_t *run = unicode_runs;
+    const unicode_run *run = unicode_runs;
     for (int count = COUNT_OF(unicode_runs); count > 1; count -= count / 2)
-        if (run[count / 2] >> 4 <= code) run += count / 2;
-    return 1U << (*run & 15);
+        if ((uint32_t)run[count / 2].start <= code) run += count / 2;
+    return 1U << run->bit;
 }
 
 unicode_char unicode_at(text t, size_t at) {

@@ -67,25 +67,25 @@ typedef enum wordpiece_class {
 
 static wordpiece_class wordpiece_class_of(uint32_t code) {
     if (code < COUNT_OF(wordpiece_ascii)) return (wordpiece_class)wordpiece_ascii[code];
-    const uint32_t *run = wordpiece_classes;
+    const wordpiece_run *run = wordpiece_classes;
     for (int count = COUNT_OF(wordpiece_classes); count > 1; count -= count / 2)
-        if (run[count / 2] >> 4 <= code) run += count / 2;
-    return (wordpiece_class)(*run & 15);
+        if ((uint32_t)run[count / 2].start <= code) run += count / 2;
+    return (wordpiece_class)run->kind;
 }
 
 // Looks a character up in a table of `n` runs. Returns how many characters it becomes.
-static int wordpiece_map(const uint64_t *runs, int n, uint32_t code, uint32_t *out) {
-    const uint64_t *run = runs, *end = runs + n;
+static int wordpiece_map(const wordpiece_mapping *runs, int n, uint32_t code, uint32_t *out) {
+    const wordpiece_mapping *run = runs, *end = runs + n;
     for (int count = n; count > 1; count -= count / 2)
-        if (run[count / 2] >> 32 <= code) run += count / 2;
-    const uint32_t first = (uint32_t)(*run >> 32), offset = code - first;
-    const uint32_t stride = *run & 15, count = *run >> 4 & 0xff;
+        if ((uint32_t)run[count / 2].first <= code) run += count / 2;
+    const uint32_t first = run->first, offset = code - first;
+    const uint32_t stride = run->stride, count = run->count;
     out[0] = code;
     if (code < first || offset % stride || offset / stride >= count) return 1;
-    while (run > runs && run[-1] >> 32 == first) run--;
+    while (run > runs && run[-1].first == run->first) run--;
     int n_mapped = 0;
-    for (; run < end && *run >> 32 == first; run++)
-        out[n_mapped++] = (uint32_t)(*run >> 12 & 0xfffff) + offset;
+    for (; run < end && (uint32_t)run->first == first; run++)
+        out[n_mapped++] = run->target + offset;
     return n_mapped;
 }
 
