@@ -3,7 +3,8 @@
 # make static     build/infer-static; CC=aarch64-linux-gnu-gcc cross-compiles it
 # make windows    the programs, as build/windows/*.exe, with zig; WINDOWS_TESTS='reuse' adds suites
 # make mpi        build/mpi, which runs either split under Open MPI's mpirun
-# make install    the CLI, its man page, infer.h, libinfer.a and infer.pc, under DESTDIR and PREFIX
+# make install    the CLI, its man page, the headers, the libraries and infer.pc, under DESTDIR and PREFIX
+# make library    only those libraries, in build/lib
 # make uninstall  remove them
 # make dist       build/infer-VERSION.tar.gz, from the last commit
 # make test       the offline tests, JOBS suites at a time; ONLY='reuse cli' picks suites by name
@@ -144,23 +145,37 @@ windows:
 $(BUILD)/%.exe: $(BUILD)/%
 	cp $< $@
 
-# The library to install is made from infer.c, which exports only the API.
-$(BUILD)/infer.o: INCLUDES = -fPIC
-$(BUILD)/lib/libinfer.a: $(BUILD)/infer.o
-library: $(BUILD)/lib/libinfer.a
+# The libraries to install are made from infer.c and infer_chat.c, which export only the APIs.
+# Structs may grow in a minor release, so the soname has the minor version too.
+SHARED_LIBRARY = libinfer.so.$(VERSION)
+SONAME = $(basename $(SHARED_LIBRARY))
+API_OBJECTS = $(BUILD)/infer.o $(BUILD)/examples/chat/infer_chat.o
+link_shared_library = ln -sf $(SHARED_LIBRARY) '$1/$(SONAME)' && ln -sf $(SONAME) '$1/libinfer.so'
+$(API_OBJECTS): INCLUDES = -I. -fPIC
+$(BUILD)/lib/libinfer.a: $(API_OBJECTS)
+$(BUILD)/lib/$(SHARED_LIBRARY): $(API_OBJECTS)
+	@mkdir -p $(@D)
+	$(LINK) -shared -Xlinker -soname=$(SONAME)
+	$(call link_shared_library,$(@D))
+library: $(BUILD)/lib/libinfer.a $(BUILD)/lib/$(SHARED_LIBRARY)
 
 ROOT = $(DESTDIR)$(PREFIX)
-INSTALLED = bin/infer share/man/man1/infer.1 include/infer.h lib/libinfer.a lib/pkgconfig/infer.pc
+INSTALLED = bin/infer share/man/man1/infer.1 include/infer.h include/infer_chat.h \
+    $(addprefix lib/,libinfer.a libinfer.so $(SONAME) $(SHARED_LIBRARY) pkgconfig/infer.pc)
+# Outside /usr, a program is told where the shared library is.
+RUN_PATH = $(if $(filter-out /usr /usr/,$(PREFIX)), "-Wl$(COMMA)-rpath$(COMMA)$${prefix}/lib")
+COMMA = ,
 install: $(BUILD)/infer library
 	@case '$(PREFIX)' in /*) ;; *) echo 'PREFIX must begin with /, and is $(PREFIX)' >&2; exit 1 ;; esac
 	umask 022 && mkdir -p $(foreach file,$(INSTALLED),'$(ROOT)/$(dir $(file))')
 	install -m 755 $(BUILD)/infer '$(ROOT)/bin'
 	install -m 644 docs/infer.1 '$(ROOT)/share/man/man1'
-	install -m 644 infer.h '$(ROOT)/include'
-	install -m 644 $(BUILD)/lib/libinfer.a '$(ROOT)/lib'
+	install -m 644 infer.h examples/chat/infer_chat.h '$(ROOT)/include'
+	install -m 644 $(BUILD)/lib/libinfer.a $(BUILD)/lib/$(SHARED_LIBRARY) '$(ROOT)/lib'
+	$(call link_shared_library,$(ROOT)/lib)
 	printf '%s\n' 'prefix=$(PREFIX)' '' 'Name: infer' 'Description: Runs GGUF language models' \
 	    'Version: $(VERSION)' 'Cflags: "-I$${prefix}/include"' \
-	    'Libs: "-L$${prefix}/lib" -linfer $(strip $(LIBS))' >'$(ROOT)/lib/pkgconfig/infer.pc'
+	    'Libs: "-L$${prefix}/lib"$(RUN_PATH) -linfer $(strip $(LIBS))' >'$(ROOT)/lib/pkgconfig/infer.pc'
 	chmod 644 '$(ROOT)/lib/pkgconfig/infer.pc'
 uninstall:
 	rm -f $(foreach file,$(INSTALLED),'$(ROOT)/$(file)')
@@ -220,6 +235,7 @@ PUBLISHED_PROGRAMS = test_prompts test_reply_parser test_grammar test_tokenizer
 test: $(call for_check,vulkan,$(if $(VULKAN),$(GPU_PROGRAMS:%=$(BUILD)/tests/%)))
 test: $(call for_check,rdna,$(if $(CAN_EMULATE),rdna $(BUILD)/tests/run_shader))
 test: $(call for_check,published,$(PUBLISHED_PROGRAMS:%=$(BUILD)/tests/%))
+test: $(call for_check,minimal,$(BUILD)/tests/external/minimal_probe.o)
 test: $(call for_check,server,tsan) $(call for_check,threads,tsan)
 
 check-full:
@@ -259,8 +275,8 @@ lint-c: $(filter-out %/llama_logits.c,$(C_FILES:%=tidy/%))
 	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h examples/*/*/*.h tests/*/*.h tests/support/windows/*)
 	$(if $(shell command -v aarch64-linux-gnu-gcc),$(TIDY) src/cpu/arm.c -- $(TIDY_FLAGS) --target=aarch64-linux-gnu,@echo "skipped the Arm kernels: there is no cross compiler")
 lint-python:
-	ruff check tools tests
-	ruff format --check tools tests
+	ruff check tools tests examples
+	ruff format --check tools tests examples
 	mypy --config-file tools/pyproject.toml tools
 $(MPI_SOURCES:%=tidy/%): tidy/%:
 	@$(if $(MPI_INCLUDES),$(TIDY) $* -- $(TIDY_FLAGS) $(MPI_INCLUDES),echo "skipped $*: there is no Open MPI")

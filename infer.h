@@ -4,6 +4,9 @@
 //
 // For a GPU, add -DINFER_VULKAN and copy infer_spirv.inc too. That needs Vulkan's headers to build,
 // and nothing more to run. -DINFER_NO_NET leaves the sockets out; workers then need a transport.
+// -DINFER_MINIMAL builds for small models on one CPU. It leaves out workers, the GPU, drafters with
+// weights, state in files, rare weight formats, and what only large models have, such as MoE.
+// Asking for one of those gives INFER_ERROR_UNSUPPORTED.
 //
 // Errors. A function that can fail takes an infer_error, which may be NULL, and returns false,
 // NULL or -1. Its handles can still be used or freed afterwards. A NULL that is not allowed gives
@@ -30,6 +33,9 @@ extern "C" {
 #endif
 
 #define INFER_VERSION "0.1.0"
+
+// The INFER_VERSION that the library was built with.
+const char *infer_version(void);
 
 typedef struct infer_model infer_model;     // weights, vocabulary and the threads that run them
 typedef struct infer_session infer_session; // one token history and the model's state for it

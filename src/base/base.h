@@ -35,6 +35,32 @@
 #define INFER_ASSERT(condition) ((void)sizeof(condition))
 #endif
 
+// The parts that -DINFER_MINIMAL leaves out. Code tests these with a plain `if`, so every build
+// checks all of it. In infer.c the compiler then drops the functions that nothing calls.
+#ifndef INFER_MINIMAL
+#define IS_FULL_BUILD 1
+#elif defined(INFER_VULKAN)
+#error "INFER_MINIMAL leaves the GPU out, so it cannot go with INFER_VULKAN"
+#else
+#define IS_FULL_BUILD 0
+#endif
+#define WITH_CLUSTER IS_FULL_BUILD
+#define WITH_GPU IS_FULL_BUILD
+#define WITH_DRAFT_NETWORKS IS_FULL_BUILD
+#define WITH_STATE_FILES IS_FULL_BUILD // saved sessions, and the prompt cache on disk
+#define WITH_RARE_FORMATS IS_FULL_BUILD
+#define WITH_ALL_KERNELS IS_FULL_BUILD  // every tier, and variants that gain a few percent
+#define WITH_LARGE_MODELS IS_FULL_BUILD // MoE, MLA, sparse attention, several streams
+
+// With INFER_MINIMAL, GCC compiles for size, except the functions that are marked INFER_HOT: the
+// kernels, and other loops that depend on being vectorized or unrolled.
+#if !IS_FULL_BUILD && defined(__OPTIMIZE__) && !defined(__clang__)
+#pragma GCC optimize("Os")
+#define INFER_HOT __attribute__((optimize("O2")))
+#else
+#define INFER_HOT
+#endif
+
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 
 enum { CACHE_LINE = 64 };
@@ -56,6 +82,10 @@ INFER_PRIVATE void error_set(infer_error *err, infer_status code, const char *pa
 // Sets an error and yields false, for `return FAIL(...)`. It is a macro so that static analysers
 // see the false.
 #define FAIL(err, code, ...) (error_set(err, code, __VA_ARGS__), false)
+
+// The message for a part that the build lacks, and a failure with it. `part` is a string literal.
+#define LEFT_OUT(part) "this build has no " part " (INFER_MINIMAL)"
+#define FAIL_LEFT_OUT(err, part) FAIL(err, INFER_ERROR_UNSUPPORTED, LEFT_OUT(part))
 
 // Fails if a pointer that was passed to a public function is NULL.
 INFER_INLINE bool argument_is_given(const void *argument, const char *name, infer_error *err) {

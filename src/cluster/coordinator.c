@@ -20,7 +20,7 @@ static bool cluster_add_address(cluster *c, const char *address, infer_error *er
 
 static bool cluster_read_addresses(cluster *c, const char *given, infer_error *err) {
     static const char separators[] = ", \t\r\n";
-    if (!given || !*given) return true;
+    if (!WITH_CLUSTER || !given || !*given) return true;
     char *list = arena_copy_string(c->arena, given, err), *rest = NULL;
     if (!list) return false;
     for (const char *address = strtok_r(list, separators, &rest); address;
@@ -76,7 +76,7 @@ bool cluster_has_gpu(const cluster *c) {
 }
 
 bool cluster_check(cluster *c, infer_error *err) {
-    for (int i = 1; i < c->n_nodes; i++)
+    for (int i = 1; WITH_CLUSTER && i < c->n_nodes; i++)
         if (c->workers[i] && !remote_check(c->workers[i], err)) return false;
     return true;
 }
@@ -122,7 +122,7 @@ static node_description cluster_describe(const remote *r) {
 
 // Making the manifest of a large model takes seconds, so a wrong address is found first.
 bool cluster_connect(cluster *c, node_description *nodes, infer_error *err) {
-    if (c->n_nodes == 1) return true;
+    if (!WITH_CLUSTER || c->n_nodes == 1) return true;
     remote_config *config = &c->config;
     const gguf *g = config->plan->net->gguf;
     const char *key = c->options->worker_key;
@@ -247,7 +247,7 @@ static wire_load cluster_describe_load(const cluster *c, const cluster_layout *l
 
 bool cluster_begin_load(cluster *c, const cluster_layout *layout, infer_error *err) {
     c->shards = layout->shards;
-    for (int i = 1; i < c->n_nodes; i++) {
+    for (int i = 1; WITH_CLUSTER && i < c->n_nodes; i++) {
         remote *r = c->workers[i];
         if (layout->nodes[i].n_layers == 0) {
             log_line(c->config.log, INFER_LOG_WARNING, "worker %s gets no layers", r->address);
@@ -262,7 +262,7 @@ bool cluster_begin_load(cluster *c, const cluster_layout *layout, infer_error *e
 }
 
 bool cluster_finish_load(cluster *c, const monitor *m, infer_error *err) {
-    for (int i = 1; i < c->n_nodes; i++)
+    for (int i = 1; WITH_CLUSTER && i < c->n_nodes; i++)
         if (c->workers[i] && !remote_finish_load(c->workers[i], m, err)) return false;
     return true;
 }

@@ -83,6 +83,10 @@ static bool worker_open(infer_worker *w, infer_error *err) {
 }
 
 infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
+    if (!WITH_CLUSTER) {
+        error_set(error, INFER_ERROR_UNSUPPORTED, LEFT_OUT("workers"));
+        return NULL;
+    }
     const infer_worker_options o = options ? *options : (infer_worker_options){0};
     arena a = {.allocator = {o.user, o.allocate, o.release}};
     if (!allocator_check(a.allocator, error)) return NULL;
@@ -100,7 +104,7 @@ infer_worker *infer_worker_new(const infer_worker_options *options, infer_error 
 }
 
 void infer_worker_free(infer_worker *worker) {
-    if (!worker) return;
+    if (!WITH_CLUSTER || !worker) return;
     if (worker->has_listener) listener_free(&worker->listener);
     pthread_mutex_destroy(&worker->logging);
     arena_free(&worker->arena);
@@ -153,6 +157,7 @@ static void worker_serve_all(void *worker) {
 }
 
 bool infer_worker_run(infer_worker *worker, infer_error *error) {
+    if (!WITH_CLUSTER) return FAIL_LEFT_OUT(error, "workers");
     if (!argument_is_given(worker, "worker", error) || !listener_start(&worker->listener, error))
         return false;
     if (worker->has_gpu)
@@ -163,5 +168,5 @@ bool infer_worker_run(infer_worker *worker, infer_error *error) {
 }
 
 void infer_worker_stop(infer_worker *worker) {
-    if (worker) listener_close(&worker->listener);
+    if (WITH_CLUSTER && worker) listener_close(&worker->listener);
 }

@@ -191,8 +191,9 @@ SIMD_INLINE void arm_fill_run_of(arm_run *restrict run, format f, const uint8_t 
 
 #define FORMAT_CASE(name, ...)                                                                     \
     case FORMAT_##name:                                                                            \
-        arm_fill_run_of(run, FORMAT_CONSTANTS(name, __VA_ARGS__), panel, order, NULL, n_groups,    \
-                        paired);                                                                   \
+        if (FORMAT_IS_BUILT(FORMAT_##name))                                                        \
+            arm_fill_run_of(run, FORMAT_CONSTANTS(name, __VA_ARGS__), panel, order, NULL,          \
+                            n_groups, paired);                                                     \
         break;
 
 SIMD_NOINLINE void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel, read_order order,
@@ -201,6 +202,7 @@ SIMD_NOINLINE void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel
     switch (id) {
         DIRECT_FORMATS(FORMAT_CASE)
     default:
+        if (!WITH_RARE_FORMATS) break;
         neon_unpack_block(block, id, panel, order);
         if (format_find(id)->fine)
             arm_fill_run_of(run, ARM_UNPACKED(true), panel, order, block, RUN_GROUPS, paired);

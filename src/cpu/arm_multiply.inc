@@ -81,7 +81,9 @@ SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_fir
             ARM(multiply_large_blocks)(*p, f, false);                                              \
     }
 #define DIRECT_CASE(name, ...)                                                                     \
-    case FORMAT_##name: ARM(one_##name)(p); break;
+    case FORMAT_##name:                                                                            \
+        if (FORMAT_IS_BUILT(FORMAT_##name)) ARM(one_##name)(p);                                    \
+        break;
 
 DIRECT_FORMATS(DIRECT_KERNEL)
 
@@ -89,6 +91,7 @@ SIMD void ARM(multiply_one)(const product *p) {
     switch (p->format->id) {
         DIRECT_FORMATS(DIRECT_CASE)
     default:
+        if (!WITH_RARE_FORMATS) break;
         if (p->format->fine)
             ARM(multiply_large_blocks)(*p, ARM_UNPACKED(true), true);
         else

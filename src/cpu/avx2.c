@@ -8,10 +8,11 @@
 #define TIER(name) avx2_##name
 #define TIER_TARGET __attribute__((target("avx2,fma,f16c")))
 #if __GNUC__ >= 11 || __clang_major__ >= 12 // older assemblers lack AVX-VNNI
-#define TIER_DOT 1
+#define TIER_DOT WITH_ALL_KERNELS
 #else
 #define TIER_DOT 0
 #endif
+#define TIER_ONLY_DOT 0
 #define LANES 8
 #define FLOAT_TOKENS 6
 #define INT16_TOKENS 4
@@ -178,6 +179,7 @@ const kernels *avx_vnni_kernels(void) {
 #undef TIER
 #undef TIER_TARGET
 #undef TIER_DOT
+#undef TIER_ONLY_DOT
 #undef LANES
 #undef FLOAT_TOKENS
 #undef INT16_TOKENS

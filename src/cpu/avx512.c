@@ -8,6 +8,7 @@
 #define TIER(name) avx512_##name
 #define TIER_TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")))
 #define TIER_DOT 1
+#define TIER_ONLY_DOT (!WITH_ALL_KERNELS)
 #define LANES 16
 #define FLOAT_TOKENS 8
 #define INT16_TOKENS 8
@@ -198,6 +199,7 @@ const kernels *avx512_bf16_kernels(void) {
 #undef TIER
 #undef TIER_TARGET
 #undef TIER_DOT
+#undef TIER_ONLY_DOT
 #undef LANES
 #undef FLOAT_TOKENS
 #undef INT16_TOKENS

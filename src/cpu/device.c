@@ -5,6 +5,11 @@
 
 enum { CPU_BATCH_ROWS = 16 }; // a step of this many rows is bound by arithmetic, not by memory
 
+// cpu_each_row, for an op that only the largest models have.
+static inline void cpu_large_op(const cpu_job *j, void (*run)(const cpu_job *j, int row)) {
+    if (WITH_LARGE_MODELS) cpu_each_row(j, run);
+}
+
 static void cpu_run_op(const cpu_job *j) {
     switch (j->op->kind) {
     case OP_EMBED: cpu_embed(j); break;
@@ -14,26 +19,30 @@ static void cpu_run_op(const cpu_job *j) {
     case OP_CONVOLVE: cpu_convolve(j); break;
     case OP_DELTA_RULE: cpu_delta_rule(j); break;
     case OP_FFN_UP: cpu_ffn_up(j); break;
-    case OP_FFN_DOWN: cpu_ffn_down(j); break;
+    case OP_FFN_DOWN:
+        if (WITH_LARGE_MODELS) cpu_ffn_down(j);
+        break;
     case OP_KEEP_OUTPUTS: cpu_keep_outputs(j); break;
     case OP_HIDDEN:
     case OP_NORM: cpu_norm(j); break;
     case OP_SQUARES: cpu_squares(j); break;
-    case OP_INDEX: cpu_index(j); break;
+    case OP_INDEX:
+        if (WITH_LARGE_MODELS) cpu_index(j);
+        break;
     case OP_NGRAMS: cpu_ngrams(j); break;
     case OP_ATTEND_TEXT: cpu_attend_text(j); break;
     case OP_LAYER_NORM: cpu_norm_layer(j); break;
     case OP_POOL_TEXT: cpu_pool_text(j); break;
     case OP_SHORT_CONV: cpu_each_row(j, cpu_short_conv); break;
-    case OP_POOL: cpu_each_row(j, cpu_pool); break;
+    case OP_POOL: cpu_large_op(j, cpu_pool); break;
     case OP_REMEMBER: cpu_remember(j); break;
-    case OP_RELATIVE_BIAS: cpu_each_row(j, cpu_relative_bias); break;
-    case OP_UPDATE_STREAMS: cpu_each_row(j, cpu_update_streams); break;
-    case OP_GATE_STREAMS: cpu_each_row(j, cpu_gate_streams); break;
-    case OP_WEIGH_STREAMS: cpu_each_row(j, cpu_weigh_streams); break;
-    case OP_GATE_NGRAMS: cpu_each_row(j, cpu_gate_ngrams); break;
-    case OP_DEPTH_MIX: cpu_each_row(j, cpu_depth_mix); break;
-    case OP_GATE_MESSAGE: cpu_each_row(j, cpu_gate_message); break;
+    case OP_RELATIVE_BIAS: cpu_large_op(j, cpu_relative_bias); break;
+    case OP_UPDATE_STREAMS: cpu_large_op(j, cpu_update_streams); break;
+    case OP_GATE_STREAMS: cpu_large_op(j, cpu_gate_streams); break;
+    case OP_WEIGH_STREAMS: cpu_large_op(j, cpu_weigh_streams); break;
+    case OP_GATE_NGRAMS: cpu_large_op(j, cpu_gate_ngrams); break;
+    case OP_DEPTH_MIX: cpu_large_op(j, cpu_depth_mix); break;
+    case OP_GATE_MESSAGE: cpu_large_op(j, cpu_gate_message); break;
     case OP_GATE: cpu_each_row(j, cpu_gate); break;
     }
 }
@@ -157,7 +166,8 @@ static bool cpu_submit(device *d, const step *s, block_range blocks, infer_error
     op_range ops = step_ops(s, c->config.plan, blocks);
     cpu_copy_residual(c, s, blocks.first, true);
     if (!cpu_run_range(c, s, ops.first, ops.end, err)) return false;
-    if (s->routing && c->end_op[-1].kind == OP_FFN_DOWN) *s->routing += cpu_routing(c);
+    if (WITH_CLUSTER && s->routing && c->end_op[-1].kind == OP_FFN_DOWN)
+        *s->routing += cpu_routing(c);
     cpu_copy_residual(c, s, blocks.end, false);
     return true;
 }
@@ -260,7 +270,7 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
                           .close_session = cpu_close_session,
                           .submit = cpu_submit,
                           .transfer_state = cpu_transfer_state,
-                          .trace = cpu_trace,
+                          .trace = WITH_GPU ? cpu_trace : NULL,
                           .free = cpu_free},
                .config = *config,
                .net = config->plan->net,

@@ -21,21 +21,21 @@ typedef struct ffn_up_task {
 
 // Rewrites a panel's products so that the activation is values * sigmoid(gates), which the gate
 // kernel computes. SwiGLU needs nothing here, since that kernel has it built in.
-static void ffn_activate(const feed_forward *f, float *restrict gates, float *restrict values,
-                         int n_tokens) {
+INFER_HOT static void ffn_activate(const feed_forward *f, float *restrict gates,
+                                   float *restrict values, int n_tokens) {
     const activation kind = f->activation;
     if (kind == ACTIVATION_GELU) {
         for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
             values[i] *= gates[i];
             gates[i] = cpu_gelu_argument(gates[i]);
         }
-    } else if (kind == ACTIVATION_CLAMPED) {
+    } else if (WITH_LARGE_MODELS && kind == ACTIVATION_CLAMPED) {
         for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
             float g = gates[i] > 7 ? 7 : gates[i], u = values[i] > 7 ? 7 : values[i];
             values[i] = g * ((u < -7 ? -7 : u) + 1);
             gates[i] = 1.702F * g;
         }
-    } else if (kind == ACTIVATION_LIMITED) {
+    } else if (WITH_LARGE_MODELS && kind == ACTIVATION_LIMITED) {
         const float most_gate = f->gate_limit, most = f->up_limit;
         for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
             float g = gates[i] > most_gate ? most_gate : gates[i];
@@ -63,9 +63,11 @@ static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
     const int n = tile->tokens.n;
     float *gates = j->ws->sums[0], *values = j->ws->sums[1];
     ffn_activate(j->op->feed_forward, gates, values, n);
-    if (kind == ACTIVATION_CAPPED) ffn_apply_caps(j, gates, values, n * PANEL_ROWS);
+    if (WITH_LARGE_MODELS && kind == ACTIVATION_CAPPED)
+        ffn_apply_caps(j, gates, values, n * PANEL_ROWS);
     j->kernels->gate(values, values, gates, kind == ACTIVATION_SILU, n * PANEL_ROWS);
-    const bool is_moe = j->op->feed_forward->n_used > 0; // if not, an OP_MATMUL follows
+    // Without experts, an OP_MATMUL follows.
+    const bool is_moe = WITH_LARGE_MODELS && j->op->feed_forward->n_used > 0;
     if (is_moe && down->format->code_bits) {
         j->kernels->quantize(j->cpu->activations + tile->first_group + (size_t)panel * (size_t)n,
                              values, n, rounding.headroom);

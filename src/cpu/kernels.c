@@ -35,8 +35,9 @@ static int kernels_list_simd(const kernels **tiers) {
     tiers[n++] = avx2_kernels();
     if (more & KERNELS_AVX_VNNI && avx_vnni_kernels()) tiers[n++] = avx_vnni_kernels();
     if (!has_avx512) return n;
-    tiers[n++] = has_vnni ? avx512_vnni_kernels() : avx512_kernels();
-    if (has_vnni && more & KERNELS_AVX512_BF16 && kernels_is_amd())
+    if (has_vnni) tiers[n++] = avx512_vnni_kernels();
+    if (WITH_ALL_KERNELS && !has_vnni) tiers[n++] = avx512_kernels();
+    if (WITH_ALL_KERNELS && has_vnni && more & KERNELS_AVX512_BF16 && kernels_is_amd())
         tiers[n++] = avx512_bf16_kernels();
     return n;
 }
@@ -66,7 +67,8 @@ const kernels *kernels_find(const char *isa, infer_error *err) {
         return tiers[n_tiers - 1]; // the best of the AVX-512 tiers
     char known[128] = "";
     for (int i = 0; i < n_tiers; i++) list_append(known, sizeof known, tiers[i]->name);
-    error_set(err, INFER_ERROR_UNSUPPORTED, "kernel tier '%.40s' is not one that this CPU runs: %s",
-              isa, known);
+    error_set(err, INFER_ERROR_UNSUPPORTED,
+              "kernel tier '%.40s' is not one that this CPU runs%s: %s", isa,
+              WITH_ALL_KERNELS ? "" : " in this build (INFER_MINIMAL)", known);
     return NULL;
 }

@@ -156,7 +156,7 @@ INFER_PRIVATE const kernels *kernels_find(const char *isa, infer_error *err);
 INFER_PRIVATE const kernels *scalar_kernels(void);
 #ifdef __x86_64__
 INFER_PRIVATE const kernels *avx2_kernels(void);
-INFER_PRIVATE const kernels *avx_vnni_kernels(void); // NULL if the compiler is too old for them
+INFER_PRIVATE const kernels *avx_vnni_kernels(void); // NULL if the build lacks them
 INFER_PRIVATE const kernels *avx512_kernels(void);
 INFER_PRIVATE const kernels *avx512_vnni_kernels(void);
 INFER_PRIVATE const kernels *avx512_bf16_kernels(void);

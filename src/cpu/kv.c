@@ -132,7 +132,7 @@ static void kv_prepare_query(const cpu_job *j, int row, int index) {
     if (a->q_norm && !a->norms_all_heads) job_rms_norm(j, head, head, a->q_norm);
     if (a->norms_queries) kv_norm_without_weight(j, head, a->head_dim);
     float factor = a->score_scale;
-    if (a->clip > 0) {
+    if (WITH_LARGE_MODELS && a->clip > 0) {
         const float *scales = job_vector(j, a->q_scales) + (size_t)index * (size_t)a->head_dim;
         j->kernels->scale(head, head, 1, scales, a->head_dim);
         factor *= kv_query_gain(j, row) * kv_clip_factor(j, head, a->head_dim, a->clip);

@@ -13,7 +13,9 @@
 
 #include "cpu/context.h"
 
-INFER_INLINE bool kv_has_rows(const attention *a) { return a->is_latent || a->n_selected; }
+INFER_INLINE bool kv_has_rows(const attention *a) {
+    return WITH_LARGE_MODELS && (a->is_latent || a->n_selected);
+}
 
 // The dimensions of a value, padded to whole panels.
 INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_head_dim, PANEL_ROWS); }

@@ -19,7 +19,7 @@ static int kv_int16_length(const attention *a, kv_side side) {
 }
 
 // The step between F16 numbers of the size of the largest, or a NaN if one is not finite.
-static float kv_int16_coarsest_step(const uint16_t *halves, int n) {
+INFER_HOT static float kv_int16_coarsest_step(const uint16_t *halves, int n) {
     int16_t lanes[SUM_LANES] = {0}, largest = 0;
     for (int first = 0; first < n; first += SUM_LANES)
         for (int i = 0; i < SUM_LANES; i++)
@@ -69,7 +69,7 @@ INFER_INLINE void kv_int16_copy(const cpu_job *j, uint8_t *chunk, size_t at, kv_
                     is_inward);
 }
 
-void kv_int16_store(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side) {
+INFER_HOT void kv_int16_store(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side) {
     const float scale = kv_int16_round(j, side);
     kv_scales(j->op->attention, chunk, side)[at] = (uint16_t)(float_to_bits(scale) >> 16);
     kv_int16_copy(j, chunk, at, side, true);

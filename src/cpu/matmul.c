@@ -118,7 +118,7 @@ void cpu_matmul(const cpu_job *j) {
     if (!cpu_prepare(j, o->matrices, o->n_matrices, &in)) return;
     const matmul_tasks tasks = matmul_cut(j);
     if (tasks.n == 0) return;
-    if (o->matrices[0]->n_experts > 1) {
+    if (WITH_LARGE_MODELS && o->matrices[0]->n_experts > 1) {
         matmul_heads(j, &in);
         return;
     }

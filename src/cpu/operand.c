@@ -66,7 +66,7 @@ int cpu_tile_size(int n, int n_tiles) {
     return round_up(divide_up(n, max_int(divide_up(n, TILE_TOKENS), n_tiles)), 4);
 }
 
-void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in) {
+INFER_HOT void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in) {
     workspace *ws = j->ws;
     ws->tile_rounding = in->rounding;
     ws->tile_groups = ws->gathered;

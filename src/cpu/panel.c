@@ -83,8 +83,8 @@ PANEL_INLINE void panel_copy_rows(panel_copy c, const format *f, size_t row_byte
     }
 }
 
-void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const format *f,
-                size_t row_bytes) {
+INFER_HOT void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const format *f,
+                          size_t row_bytes) {
     panel_copy_rows((panel_copy){panel, (uint8_t *const *)rows, true}, f, row_bytes);
 }
 

@@ -65,7 +65,7 @@ const uint8_t *cpu_next_op_start(const cpu_job *j) {
     for (next.op++; next.op < j->cpu->end_op; next.op++) {
         next.n_rows = next.op->outputs_only ? j->cpu->step->n_outputs : j->cpu->step->n_rows;
         if (next.op->kind == OP_MATMUL) return cpu_matmul_start(&next);
-        if (next.op->kind == OP_FFN_DOWN) return cpu_ffn_down_start(&next);
+        if (WITH_LARGE_MODELS && next.op->kind == OP_FFN_DOWN) return cpu_ffn_down_start(&next);
         if (next.op->kind == OP_FFN_UP) break; // its experts have not been chosen
     }
     return NULL;
@@ -81,7 +81,8 @@ static void piece_scale(const cpu_job *j, float *sums, int n_tokens, float scale
         j->kernels->blend(sums + (size_t)t * PANEL_ROWS, 1, bias, 1, PANEL_ROWS);
 }
 
-void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, float *sums) {
+INFER_HOT void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens,
+                            float *sums) {
     const workspace *ws = j->ws;
     const weight *w = p.matrix;
     const piece_cut cut = piece_cut_of(j, w);

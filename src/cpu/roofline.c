@@ -79,9 +79,9 @@ ROOFLINE_LOOP(roofline_avx_vnni, 32,
               ".byte 0xc4, 0xc2 - (\\r >> 3 << 7), 0x0d, 0x50, 0xc7 + ((\\r & 7) << 3)")
 
 static roofline_loop *roofline_find_loop(const kernels *k) {
-    if (k == avx512_vnni_kernels() || k == avx512_bf16_kernels()) return roofline_vnni;
+    if (strncmp(k->name, "avx512-", strlen("avx512-")) == 0) return roofline_vnni;
+    if (strcmp(k->name, "avx512") == 0) return roofline_avx512;
     if (k == avx_vnni_kernels()) return roofline_avx_vnni;
-    if (k == avx512_kernels()) return roofline_avx512;
     return k == avx2_kernels() ? roofline_avx2 : NULL;
 }
 #elif defined(__aarch64__)

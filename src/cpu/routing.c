@@ -83,10 +83,12 @@ void cpu_choose_experts(const cpu_job *j) {
     const row_range rows = job_rows_to_prepare(j);
     for (int row = rows.first; row < rows.end; row++) {
         expert_choice *chosen = routing_choices(j) + (size_t)row * (size_t)routing_per_row(f);
-        if (j->cpu->routed)
+        if (WITH_GPU && j->cpu->routed)
             routing_adopt(j->cpu->routed, f, row, chosen);
-        else
+        else if (WITH_LARGE_MODELS && f->n_experts > 0)
             routing_choose(j, f, row, chosen);
+        else
+            *chosen = (expert_choice){.row = row, .weight = 1};
     }
 }
 

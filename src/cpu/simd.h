@@ -3,6 +3,7 @@
 //
 //   TIER(name), TIER_TARGET     its prefix, and an attribute for the instructions that it may use
 //   TIER_DOT                    whether it has vec_dot
+//   TIER_ONLY_DOT               whether the build leaves out its products without vec_dot
 //   LANES                       32-bit lanes in a vector
 //   FLOAT_TOKENS                tokens whose sums fit the registers, at two vectors each
 //   INT16_TOKENS                likewise, for sums of int16 products
@@ -18,7 +19,7 @@
 
 #include "cpu/kernels.h"
 
-#define SIMD static TIER_TARGET
+#define SIMD INFER_HOT static TIER_TARGET
 #define SIMD_INLINE SIMD inline __attribute__((always_inline))
 #define SIMD_NOINLINE SIMD __attribute__((noinline))
 
@@ -78,6 +79,10 @@ enum { RUN_GROUPS = 8 };
 
 // A row of format.h's tables as a value, so that in an inlined kernel its fields are constants.
 #define FORMAT_CONSTANTS(name, id, ...) ((format){NULL, FORMAT_##name, __VA_ARGS__})
+
+// Whether there is a kernel for a tile of `n` tokens. INFER_MINIMAL has those of up to `few` and of
+// `most`, and takes other tiles in several passes.
+#define SIMD_HAS_TILE(n, few, most) (WITH_ALL_KERNELS || (n) <= (few) || (n) == (most))
 
 // Replaces the 16-bit indices in `n` words, a multiple of 8, by their entries.
 INFER_INLINE __attribute__((always_inline)) void simd_find_entries(void *words, size_t n,

@@ -63,7 +63,7 @@ SIMD_INLINE void TIER(update_slice)(const delta_rule *d, bool has_decays) {
 
 SIMD void TIER(recur)(const delta_rule *d) {
     if (!d->has_recalled) TIER(recall)(d);
-    if (d->decays)
+    if (WITH_LARGE_MODELS && d->decays)
         TIER(update_slice)(d, true);
     else
         TIER(update_slice)(d, false);

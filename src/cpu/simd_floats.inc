@@ -32,10 +32,12 @@ SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tok
 }
 
 SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
-    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
-        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
+    for (int first = 0, n_taken; first < p.n_tokens; first += n_taken) {
+        n_taken = min_int(p.n_tokens - first, FLOAT_TOKENS);
+        while (!SIMD_HAS_TILE(n_taken, 2, FLOAT_TOKENS)) n_taken--;
         unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
-            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+            if (SIMD_HAS_TILE(n, 2, FLOAT_TOKENS) && n == n_taken)
+                TIER(multiply_tokens)(p, f, first, n);
     }
 }
 

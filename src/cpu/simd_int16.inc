@@ -40,11 +40,12 @@ SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
     const size_t pace = (size_t)divide_up(step_bytes, n_passes);
     const uint8_t *ahead =
         (const uint8_t *)p.panel + max_int(p.n_pairs * step_bytes, PREFETCH_BYTES);
-    for (int first = 0; first < p.n_tokens; first += INT16_TOKENS) {
-        const size_t left = (size_t)min_int(p.n_tokens - first, INT16_TOKENS);
+    for (int first = 0, n_taken; first < p.n_tokens; first += n_taken) {
+        n_taken = min_int(p.n_tokens - first, INT16_TOKENS);
+        while (!SIMD_HAS_TILE(n_taken, 4, INT16_TOKENS)) n_taken--;
         for (size_t row = 0; row < PANEL_ROWS; row += (size_t)2 * LANES) {
             unrolled_for (size_t n = 1; n <= INT16_TOKENS; n++)
-                if (n == left)
+                if (SIMD_HAS_TILE(n, 4, INT16_TOKENS) && n == (size_t)n_taken)
                     TIER(multiply_int16_block)(p, dot, row, (size_t)first, n, &ahead, pace);
         }
     }

@@ -100,14 +100,15 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
     const int n_vectors = TIER(held_vectors)(dot), per_pass = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
-    if (dot && ahead && n_tokens >= per_pass) { // apart, so that the loop below has no branches
+    const bool peels = dot && WITH_ALL_KERNELS; // the first pass, so that the loop has no branches
+    if (peels && ahead && n_tokens >= per_pass) {
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, ahead);
         x += per_pass;
         out += (size_t)per_pass * p.out_stride;
         ahead = NULL;
     }
     for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
-        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, dot ? NULL : ahead);
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, peels ? NULL : ahead);
     for (; x < end; x++, out += p.out_stride, ahead = NULL)
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
 }
@@ -126,11 +127,12 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
 
 SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     const int n_groups = f.block_weights / GROUP;
+    const bool unrolls = !dot && (WITH_ALL_KERNELS || f.id != FORMAT_Q5_K); // Q5_K gains least
     TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += f.block_weights) {
         // With one token, unpacking is most of the work. A CPU with no dot instruction needs its
         // shifts to be constants, and one that has it streams faster from the shorter loop.
-        if (!dot && p.n_tokens == 1) {
+        if (unrolls && p.n_tokens == 1) {
             unrolled_for (int i = 0; i < n_groups; i++, p.groups += p.group_stride)
                 TIER(multiply_group)(p, f, dot, true, i);
         } else {
@@ -174,7 +176,7 @@ SIMD_NOINLINE void TIER(multiply_codebook)(const product *p, bool dot) {
 // A function for each of DIRECT_FORMATS, in which its fields are constants.
 #define DIRECT_KERNEL(name, ...)                                                                   \
     SIMD_NOINLINE void TIER(multiply_##name)(const product *p, bool dot) {                         \
-        if (TIER_DOT && dot)                                                                       \
+        if (TIER_DOT && (dot || TIER_ONLY_DOT))                                                    \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), true);               \
         else                                                                                       \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), false);              \
@@ -184,7 +186,9 @@ SIMD_NOINLINE void TIER(multiply_codebook)(const product *p, bool dot) {
         TIER(multiply_##name)(p);                                                                  \
         break;
 #define DIRECT_CASE(name, ...)                                                                     \
-    case FORMAT_##name: TIER(multiply_##name)(p, dot); break;
+    case FORMAT_##name:                                                                            \
+        if (FORMAT_IS_BUILT(FORMAT_##name)) TIER(multiply_##name)(p, dot);                         \
+        break;
 
 DIRECT_FORMATS(DIRECT_KERNEL)
 
@@ -192,7 +196,8 @@ SIMD_INLINE void TIER(multiply_any)(const product *p, bool dot) {
     switch (p->format->id) {
         FLOAT_FORMATS(FLOAT_CASE)
         DIRECT_FORMATS(DIRECT_CASE)
-    default: TIER(multiply_codebook)(p, dot);
+    default:
+        if (WITH_RARE_FORMATS) TIER(multiply_codebook)(p, dot);
     }
 }
 

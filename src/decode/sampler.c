@@ -203,7 +203,7 @@ static void sampler_adjust(infer_sampler *s, sampler_history history) {
 static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
 
 // The first of the likeliest tokens, or -1 if none is allowed.
-static infer_token sampler_find_best(infer_sampler *s) {
+INFER_HOT static infer_token sampler_find_best(infer_sampler *s) {
     const float *logits = s->logits;
     infer_token token = -1;
     s->best_logit = -INFINITY;
@@ -234,8 +234,8 @@ static bool sampler_keeps_any(const infer_sampler *s, sampler_candidate cutoff, 
 // Computes each token's distance below the best logit for one block, at `rate` steps per unit of
 // logit. A token past the cutoff gets SAMPLER_FAR.
 // The loop has no branches, so that the compiler vectorizes it.
-static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block, float rate,
-                            uint32_t steps[restrict SAMPLER_BLOCK]) {
+INFER_HOT static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block,
+                                      float rate, uint32_t steps[restrict SAMPLER_BLOCK]) {
     const int first = block * SAMPLER_BLOCK;
     const float *logits = s->logits + first, best = s->best_logit;
     for (int i = 0; i < SAMPLER_BLOCK; i++) {
@@ -410,7 +410,7 @@ static inline uint32_t sampler_rough_exp_bits(float x) {
 }
 
 // Returns the rough weight of a block's logits from `least` up. The loop is made to be vectorized.
-static float sampler_estimate_block(const float *logits, float best, float least) {
+INFER_HOT static float sampler_estimate_block(const float *logits, float best, float least) {
     float lanes[SAMPLER_LANES / 2] = {0};
     for (int i = 0; i < SAMPLER_BLOCK; i += COUNT_OF(lanes))
         for (int j = 0; j < COUNT_OF(lanes); j++)

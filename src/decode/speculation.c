@@ -40,14 +40,17 @@ bool speculator_open(speculator *sp, const infer_model_options *options, bool ma
     *sp = (speculator){.names = "", .n_fixed = options->n_draft, .is_moe = target->is_routed};
     const speculation_type *type = speculation_find_type(options->speculation, err);
     if (!type) return false;
+    const bool asks_for_network = type->kind || (type->uses_network && options->draft_path);
+    if (!WITH_DRAFT_NETWORKS && asks_for_network)
+        return FAIL_LEFT_OUT(err, "drafters with weights");
     bool drafts = type->uses_lookup || type->uses_network;
     target->draft_inputs = (network_draft_inputs){.n_tentative = drafts ? INFER_MAX_DRAFT : 0};
-    if (type->uses_network && may_use_network &&
+    if (WITH_DRAFT_NETWORKS && type->uses_network && may_use_network &&
         !draft_network_open(&sp->network, options, type->kind, target, log, a, err))
         return false;
 
     const draft_kind kind = sp->network ? sp->network->net.draft.kind : DRAFT_NONE;
-    if (sp->network) {
+    if (WITH_DRAFT_NETWORKS && sp->network) {
         sp->drafters[DRAFTER_NETWORK] = (drafter){.propose = drafting_propose,
                                                   .n_most = sp->network->net.draft.n_most,
                                                   .is_one_pass = kind == DRAFT_DFLASH};
@@ -169,7 +172,7 @@ typedef struct draft_choice {
 } draft_choice;
 
 static bool speculation_has_network(const speculator *sp) {
-    return sp->drafters[DRAFTER_NETWORK].propose != NULL;
+    return WITH_DRAFT_NETWORKS && sp->drafters[DRAFTER_NETWORK].propose != NULL;
 }
 
 // Lookup has proposed already, since that costs nothing.

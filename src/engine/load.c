@@ -2,6 +2,17 @@
 #include "engine/engine.h"
 #include "model/manifest.h"
 
+// A drafter with weights is refused where its name is read, in speculation.c.
+static bool load_check_build(const infer_model_options *o, infer_error *err) {
+    if (!WITH_CLUSTER && ((o->workers && *o->workers) || o->transports || o->link_rate != 0))
+        return FAIL_LEFT_OUT(err, "workers");
+    if (!WITH_CLUSTER && o->split && strcmp(o->split, "tensor") == 0)
+        return FAIL_LEFT_OUT(err, "tensor split");
+    if (!WITH_STATE_FILES && (o->prompt_folder || o->prompt_overflow_folder))
+        return FAIL_LEFT_OUT(err, "prompt cache on disk");
+    return true;
+}
+
 static bool load_check_options(const infer_model_options *o, infer_error *err) {
     const struct {
         const char *name;
@@ -15,7 +26,8 @@ static bool load_check_options(const infer_model_options *o, infer_error *err) {
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
             return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %d; it must be from 0 to %d",
                         ranges[i].name, ranges[i].value, ranges[i].max);
-    return reuse_check_options(o, err) && placement_check_options(o, err);
+    return load_check_build(o, err) && reuse_check_options(o, err) &&
+           placement_check_options(o, err);
 }
 
 // ---- What the file's header tells
@@ -91,7 +103,8 @@ static bool load_place(infer_model *m, infer_error *err) {
     infer_error cause;
     if (nodes_place(m, &cause)) return true;
     bool was_asked_for = o->draft_path || (o->speculation && strcmp(o->speculation, "auto") != 0);
-    if (cause.code != INFER_ERROR_MEMORY || !m->speculator.network || was_asked_for)
+    if (!WITH_DRAFT_NETWORKS || cause.code != INFER_ERROR_MEMORY || !m->speculator.network ||
+        was_asked_for)
         return FAIL(err, cause.code, "%s", cause.message);
     speculator_close(&m->speculator);
     if (!load_plan(m, false, err) || !nodes_place(m, err)) return false;
@@ -139,7 +152,7 @@ prompt_cache_options load_prompt_cache_options(infer_model *m, int n_ctx) {
         .overflow_folder = o->prompt_overflow_folder,
         .log = &m->log,
         .revision = m->digest.revision,
-        .get_digest = load_get_digest,
+        .get_digest = WITH_STATE_FILES ? load_get_digest : NULL,
         .user = &m->digest,
     };
 }
@@ -156,6 +169,7 @@ static bool load_open_prompt_cache(infer_model *m, infer_error *err) {
 // Bytes that the caller may free after the load are digested beside it. Files can wait: they are
 // digested after the load for a prompt folder, and otherwise only if a session is saved.
 static bool load_weights(infer_model *m, infer_error *err) {
+    if (!WITH_STATE_FILES) return load_open_prompt_cache(m, err) && nodes_start(m, err);
     const bool is_last_chance = !m->request.config.can_reload;
     if (!load_identify(m, err) || !load_open_prompt_cache(m, err)) return false;
     if (is_last_chance) digest_start(&m->digest);

@@ -1,6 +1,8 @@
 // model.c: the public calls on a loaded model and its vocabulary.
 #include "engine/engine.h"
 
+const char *infer_version(void) { return INFER_VERSION; }
+
 const infer_model_info *infer_model_describe(const infer_model *model) {
     return model ? &model->info : NULL;
 }

@@ -21,7 +21,7 @@ static bool nodes_configure_own(infer_model *m, infer_error *err) {
     if (!cpu_configure(&config->cpu, for_cpu, &m->log, err) || !node_find_gpu(config, for_gpu, err))
         return false;
     const char *const cache_types[] = {o->key_cache_type, o->value_cache_type};
-    if (!o->device) gpu_trial(config, &m->gguf, cache_types, o->gpu_verdict_folder);
+    if (WITH_GPU && !o->device) gpu_trial(config, &m->gguf, cache_types, o->gpu_verdict_folder);
     node_resources *own = &m->request.nodes[0].resources;
     *own = node_find_resources(config, o->memory_limit);
     own->has_file = true;
@@ -48,7 +48,8 @@ static void nodes_drop_shards(infer_model *m) {
 static bool nodes_cut_shards(infer_model *m, infer_error *err) {
     placement_request *r = &m->request;
     nodes_drop_shards(m);
-    if (!placement_considers_tensors(r) || !placement_check_tensors(r, &r->tensor_obstacle))
+    if (!WITH_CLUSTER || !placement_considers_tensors(r) ||
+        !placement_check_tensors(r, &r->tensor_obstacle))
         return true;
     r->shards = node_cut_shards(&m->net, r->n_nodes, &m->shards, &r->tensor_obstacle);
     if (r->shards || r->tensor_obstacle.code != INFER_ERROR_MEMORY) return true;
@@ -66,16 +67,18 @@ static void nodes_state_overheads(infer_model *m) {
         .per_token = sizeof(infer_token),
     };
     const draft_network *d = m->speculator.network;
-    if (d) own = memory_overhead_add(own, draft_network_overhead(d, &m->plan));
+    if (WITH_DRAFT_NETWORKS && d)
+        own = memory_overhead_add(own, draft_network_overhead(d, &m->plan));
     r->drafter = draft_network_describe(d);
     r->overheads[0] = memory_overhead_add(own, pipeline_overhead(&m->plan, r->n_nodes - 1));
-    for (int i = 1; i < r->n_nodes; i++) r->overheads[i] = cluster_worker_overhead(&m->plan);
+    for (int i = 1; WITH_CLUSTER && i < r->n_nodes; i++)
+        r->overheads[i] = cluster_worker_overhead(&m->plan);
 
     const prompt_cache_options cache = load_prompt_cache_options(
         m, r->n_ctx ? r->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT));
     r->prompt_cache_least = prompt_cache_least_bytes(&cache);
     r->prompt_cache_most = prompt_cache_wanted_bytes(&cache);
-    if (!r->shards) return;
+    if (!WITH_CLUSTER || !r->shards) return;
 
     own.fixed += m->shards.bytes;
     own = memory_overhead_add(own, pipeline_overhead(&m->plan, 0));
@@ -86,7 +89,7 @@ static void nodes_state_overheads(infer_model *m) {
 
 static bool nodes_calibrate(infer_model *m, infer_error *err) {
     placement_request *r = &m->request;
-    if (r->n_nodes == 1 || r->nodes[0].speed.multiply_adds > 0) return true;
+    if (!WITH_CLUSTER || r->n_nodes == 1 || r->nodes[0].speed.multiply_adds > 0) return true;
     if (!cluster_calibrate(m->cluster, &r->config, placement_predicts(r), r->nodes, err))
         return false;
     placement_copy_coordinator(r);
@@ -128,13 +131,13 @@ bool nodes_place(infer_model *m, infer_error *err) {
     if (!nodes_cut_shards(m, err) || !nodes_calibrate(m, err)) return false;
     nodes_state_overheads(m);
     if (!nodes_solve(m, err)) return false;
-    if (m->options.scope == INFER_LOAD_ALL) {
+    if (WITH_CLUSTER && m->options.scope == INFER_LOAD_ALL) {
         if (chosen->splits_tensors && !nodes_rendezvous(m, err)) return false;
         if (m->solution.is_new_choice && !nodes_remember_split(m, err)) return false;
     }
     if (!chosen->splits_tensors) nodes_drop_shards(m);
     placement_start_accounts(&m->request, chosen, m->memory_used);
-    placement_explain(&m->request, chosen, &m->log);
+    if (WITH_CLUSTER || WITH_GPU) placement_explain(&m->request, chosen, &m->log);
     placement_describe(&m->request, &m->solution, &m->info, m->node_infos, m->block_infos);
     for (int i = 0; i < m->request.n_nodes; i++) m->node_list[i] = &m->node_infos[i];
     m->info.nodes = m->node_list;
@@ -176,13 +179,14 @@ static bool nodes_load(infer_model *m, const monitor *hooks, infer_error *err) {
     const node_config config = placement_config(r, chosen, 0, m->owned);
     m->device = node_device_new(&config, hooks, err);
     if (!m->device || !cluster_finish_load(m->cluster, hooks, err)) return false;
-    if (chosen->splits_tensors) {
+    if (WITH_CLUSTER && chosen->splits_tensors) {
         m->tp_group = tp_group_new(m->cluster, m->device, chosen->n_batch, err);
         if (!m->tp_group) return false;
     }
     draft_network *d = m->speculator.network;
     device *target = m->tp_group ? m->tp_group : m->device;
-    return !d || draft_network_load(d, &m->plan, &config, target, hooks, &m->arena, err);
+    return !WITH_DRAFT_NETWORKS || !d ||
+           draft_network_load(d, &m->plan, &config, target, hooks, &m->arena, err);
 }
 
 bool nodes_start(infer_model *m, infer_error *err) {

@@ -130,7 +130,7 @@ static bool pipeline_submit(const pipeline *p, const pending_step *slot, infer_e
 static bool pipeline_feed_drafter(const pipeline *p, const pending_step *slot, infer_error *err) {
     if (slot->transfer_bytes || !p->plan->net->draft_inputs.keeps_rows) return true;
     const float *rows = slot->step.residual;
-    for (int i = 0; i < slot->step.n_spans; i++) {
+    for (int i = 0; WITH_DRAFT_NETWORKS && i < slot->step.n_spans; i++) {
         if (!drafting_absorb(p->drafter, slot->drafts[i], &slot->spans[i], rows, err)) return false;
         rows += (size_t)slot->spans[i].n_rows * (size_t)p->plan->carried;
     }

@@ -98,7 +98,7 @@ static bool proof_judge(infer_session *s, const infer_token *tokens, int n_token
 bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_tokens,
                         infer_error *err) {
     infer_model *m = s->model;
-    if (!m->prompt_cache.folder) return true;
+    if (!WITH_STATE_FILES || !m->prompt_cache.folder) return true;
     prompt_entry *ends[2];
     fair_lock_acquire(&m->lock);
     bool is_due = prompt_search_unproven(&m->prompt_cache, reuse_query(s, tokens, n_tokens), ends);

@@ -12,7 +12,8 @@ static bool session_open(infer_session *s, infer_error *err) {
     if (!s->tokens || !s->logits) return false;
     s->draft = (draft_session){.n_ctx = n_ctx, .tokens = s->tokens};
     const draft_network *d = m->speculator.network;
-    if (d && !drafting_open_session(d, &s->draft, &s->arena, err)) return false;
+    if (WITH_DRAFT_NETWORKS && d && !drafting_open_session(d, &s->draft, &s->arena, err))
+        return false;
 
     fair_lock_acquire(&m->lock);
     m->last_session_id = m->last_session_id % INT_MAX + 1;

@@ -91,6 +91,7 @@ static bool session_file_write(infer_session *s, store_writer *w, uint64_t round
 }
 
 bool infer_session_save(infer_session *session, const char *path, infer_error *error) {
+    if (!WITH_STATE_FILES) return FAIL_LEFT_OUT(error, "saved sessions");
     uint64_t rounding = 0;
     if (!argument_is_given(session, "session", error) ||
         !argument_is_given(path, "the session's path", error) ||
@@ -177,6 +178,7 @@ static bool session_file_read(infer_session *s, const file *f, arena *a, infer_e
 }
 
 bool infer_session_restore(infer_session *session, const char *path, infer_error *error) {
+    if (!WITH_STATE_FILES) return FAIL_LEFT_OUT(error, "saved sessions");
     if (!argument_is_given(session, "session", error) ||
         !argument_is_given(path, "the session's path", error))
         return false;

@@ -78,7 +78,8 @@ static bool session_transfer_draft_page(infer_session *s, const state_transfer *
     if (r->header.drafter != m->records.drafter)
         bytes = arena_alloc(&zeros, (size_t)(x->end - x->first),
                             (size_t)m->records.draft_position_bytes, err);
-    bool ok = bytes && drafting_transfer_page(m->speculator.network, &s->draft, x, bytes, err);
+    bool ok = WITH_DRAFT_NETWORKS && bytes &&
+              drafting_transfer_page(m->speculator.network, &s->draft, x, bytes, err);
     arena_free(&zeros);
     return ok;
 }

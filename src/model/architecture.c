@@ -167,13 +167,30 @@ static const architecture architecture_table[] = {
 #undef ARCHITECTURE_DEEPSEEK
 #undef ARCHITECTURE_GLM5_NEXT
 
+// Every flag whose code is behind WITH_LARGE_MODELS must be here. Experts are refused by the
+// binder.
+static bool architecture_is_built(const architecture *a) {
+    const bool has_limits = a->activation == ACTIVATION_CLAMPED ||
+                            a->activation == ACTIVATION_LIMITED ||
+                            a->activation == ACTIVATION_CAPPED;
+    const bool has_rare_mixers = a->latent || a->compressed || a->indexed || a->short_convs ||
+                                 a->relative_positions || a->channel_decay;
+    return WITH_LARGE_MODELS || (a->residual == RESIDUAL_PLAIN && !has_limits && !has_rare_mixers);
+}
+
 const architecture *architecture_find(const gguf *g, infer_error *err) {
     const char *name = "";
     char known[256] = "";
     if (!gguf_get_string(g, "general.architecture", &name, err)) return NULL;
     for (int i = 0; i < COUNT_OF(architecture_table); i++) {
-        if (strcmp(name, architecture_table[i].name) == 0) return &architecture_table[i];
-        list_append(known, sizeof known, architecture_table[i].name);
+        const architecture *a = &architecture_table[i];
+        if (strcmp(name, a->name) != 0) {
+            if (architecture_is_built(a)) list_append(known, sizeof known, a->name);
+            continue;
+        }
+        if (architecture_is_built(a)) return a;
+        error_set(err, INFER_ERROR_UNSUPPORTED, LEFT_OUT("architecture %s"), name);
+        return NULL;
     }
     error_set(err, INFER_ERROR_UNSUPPORTED, "architecture '%.80s' is not one of %s", name, known);
     return NULL;

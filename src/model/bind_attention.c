@@ -236,12 +236,12 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     a->rope = bind_rope(b, arch, a->head_dim, a->window > 0 && arch->own_window_rope);
     if (arch->no_rope_period && (b->layer + 1) % arch->no_rope_period == 0) a->rope = &bind_no_rope;
     a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->head_dim);
-    if (arch->short_convs) {
+    if (WITH_LARGE_MODELS && arch->short_convs) {
         a->k_conv = bind_head_conv(b, a, "attn_k_conv", "attn_k_conv_proj", a->head_dim);
         a->v_conv = bind_head_conv(b, a, "attn_v_conv", "attn_v_conv_proj", a->value_head_dim);
     }
-    if (arch->relative_positions) bind_relative_positions(b, a);
-    if (arch->indexed) bind_grouped_indexer(b, a);
+    if (WITH_LARGE_MODELS && arch->relative_positions) bind_relative_positions(b, a);
+    if (WITH_LARGE_MODELS && arch->indexed) bind_grouped_indexer(b, a);
 }
 
 static bool bind_shares_cache(binder *b, const architecture *arch) {
@@ -380,9 +380,9 @@ attention bind_attention(binder *b, const architecture *arch) {
                    .state_slot = arch->encoder ? 0 : bind_state_slot(b),
                    .is_latent = arch->latent || arch->compressed};
     a.n_heads = bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
-    if (arch->compressed)
+    if (WITH_LARGE_MODELS && arch->compressed)
         bind_compressed(b, &a, arch);
-    else if (arch->latent)
+    else if (WITH_LARGE_MODELS && arch->latent)
         bind_latent(b, &a, arch);
     else
         bind_grouped(b, &a, arch);

@@ -130,7 +130,7 @@ static int bind_depth_period(binder *b) {
 }
 
 layer_loop bind_loop(binder *b) {
-    if (b->net->residual != RESIDUAL_DEPTH) return (layer_loop){0, 0, 1};
+    if (!WITH_LARGE_MODELS || b->net->residual != RESIDUAL_DEPTH) return (layer_loop){0, 0, 1};
     layer_loop loop;
     loop.first = bind_int(b, "loop.start", 1, b->net->n_layers - 1, BIND_REQUIRED);
     loop.end = bind_int(b, "loop.end", loop.first + 1, b->net->n_layers, BIND_REQUIRED);
@@ -190,7 +190,7 @@ static void bind_depth_streams(binder *b, residual_connection *c, const architec
 void bind_streams(binder *b, const architecture *arch) {
     network *net = b->net;
     net->residual = arch->residual;
-    if (net->residual == RESIDUAL_PLAIN) return;
+    if (!WITH_LARGE_MODELS || net->residual == RESIDUAL_PLAIN) return;
     bind_require(b,
                  net->n_embd % GROUP == 0 && net->n_embd <= NETWORK_MAX_WIDTH / DEPTH_MAX_STREAMS,
                  INFER_ERROR_UNSUPPORTED, "streams of %d are not a multiple of %d, or are too wide",
@@ -210,7 +210,7 @@ void bind_streams(binder *b, const architecture *arch) {
 
 void network_connect(binder *b, const architecture *arch, connection_place place) {
     const network *net = b->net;
-    if (net->residual == RESIDUAL_PLAIN) return;
+    if (!WITH_LARGE_MODELS || net->residual == RESIDUAL_PLAIN) return;
     residual_block *added = network_add(b, BLOCK_CONNECTION, NULL);
     residual_connection *c = &added->connection;
     *c = (residual_connection){0};

@@ -70,7 +70,7 @@ delta_net bind_delta_net(binder *b, const architecture *arch) {
     delta_net d = {.tiled = arch->tiled_value_heads,
                    .has_sigmoid_gate = arch->sigmoid_delta_gate,
                    .state_slot = bind_state_slot(b)};
-    if (arch->channel_decay)
+    if (WITH_LARGE_MODELS && arch->channel_decay)
         bind_kda(b, &d);
     else
         bind_gated_delta_net(b, &d);

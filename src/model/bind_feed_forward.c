@@ -107,10 +107,12 @@ static void bind_shared_expert(binder *b, feed_forward *f, const architecture *a
 feed_forward bind_feed_forward(binder *b, const architecture *arch) {
     int n_embd = b->net->n_embd;
     feed_forward f = {.activation = arch->activation};
-    bind_activation_limits(b, &f);
+    if (WITH_LARGE_MODELS) bind_activation_limits(b, &f);
     if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
         f.n_experts = bind_int(b, "expert_count", 0, arch->ungated ? 0 : NETWORK_MAX_EXPERTS, 0);
-    if (f.n_experts == 0) {
+    bind_require(b, WITH_LARGE_MODELS || f.n_experts == 0, INFER_ERROR_UNSUPPORTED,
+                 LEFT_OUT("mixture of experts"));
+    if (!WITH_LARGE_MODELS || f.n_experts == 0) {
         f.dense = bind_glu(b, arch, "", bind_width(b, "feed_forward_length"), 1);
         return f;
     }

@@ -12,7 +12,7 @@ const format *format_find(uint32_t id) {
     static const format integers = {"I32", FORMAT_I32, .block_weights = 1, .block_bytes = 4};
     if (id == FORMAT_I32) return &integers;
     for (int i = 0; i < COUNT_OF(format_table); i++)
-        if ((uint32_t)format_table[i].id == id) return &format_table[i];
+        if ((uint32_t)format_table[i].id == id && FORMAT_IS_BUILT(id)) return &format_table[i];
     return NULL;
 }
 
@@ -22,8 +22,12 @@ void format_refuse(uint32_t id, infer_error *err) {
     const char *name = id >= IK_FIRST && id <= IK_LAST ? "only for ik_llama.cpp" : "unknown";
     if (id < (uint32_t)COUNT_OF(names) && *names[id]) name = names[id];
     char known[256] = "";
-    for (int i = 0; i < COUNT_OF(format_table); i++)
-        list_append(known, sizeof known, format_table[i].name);
+    for (const format *f = format_table; f < format_table + COUNT_OF(format_table); f++) {
+        if (FORMAT_IS_BUILT(f->id)) list_append(known, sizeof known, f->name);
+        if ((uint32_t)f->id != id) continue;
+        error_set(err, INFER_ERROR_UNSUPPORTED, LEFT_OUT("weight type %s"), f->name);
+        return;
+    }
     error_set(err, INFER_ERROR_UNSUPPORTED, "weight type %" PRIu32 " (%s) is not one of %s", id,
               name, known);
 }
@@ -264,7 +268,9 @@ weight_group format_decode(const format *f, const uint8_t *block, int index) {
     case FORMAT_IQ2_XS:
     case FORMAT_IQ2_S:
     case FORMAT_IQ3_XXS:
-    case FORMAT_IQ3_S: format_decode_codebook(&g, f, block, index); break;
+    case FORMAT_IQ3_S:
+        if (WITH_RARE_FORMATS) format_decode_codebook(&g, f, block, index);
+        break;
     case FORMAT_I32:
     case FORMAT_F32:
     case FORMAT_F16:

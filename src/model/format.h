@@ -55,6 +55,14 @@ enum { GROUP = 32 };
 typedef enum format_id { ALL_FORMATS(FORMAT_ID) FORMAT_I32 = 26 } format_id;
 #undef FORMAT_ID
 
+// Whether this build runs a format. It is a macro so that for a constant id, a kernel that it rules
+// out is never compiled.
+#define FORMAT_IS_BUILT(id) (WITH_RARE_FORMATS || (FORMAT_COMMON_IDS >> (id)&1))
+#define FORMAT_BIT(name) (UINT64_C(1) << FORMAT_##name)
+#define FORMAT_COMMON_IDS                                                                          \
+    (FORMAT_BIT(F32) | FORMAT_BIT(F16) | FORMAT_BIT(BF16) | FORMAT_BIT(Q4_0) | FORMAT_BIT(Q5_0) |  \
+     FORMAT_BIT(Q8_0) | FORMAT_BIT(Q4_K) | FORMAT_BIT(Q5_K) | FORMAT_BIT(Q6_K))
+
 enum { FORMAT_ID_LIMIT = 64 }; // the size of a table by id
 #define FORMAT_FITS(name, id, ...) _Static_assert((id) < FORMAT_ID_LIMIT, #name);
 ALL_FORMATS(FORMAT_FITS)

@@ -26,7 +26,7 @@ static bool network_layer_recurs(binder *b, const architecture *arch) {
 static residual_block *network_add_attention(binder *b, const architecture *arch,
                                              const char *norm) {
     const int n_embd = b->net->n_embd;
-    const bool has_inputs = b->net->residual == RESIDUAL_DEPTH;
+    const bool has_inputs = WITH_LARGE_MODELS && b->net->residual == RESIDUAL_DEPTH;
     const bool has_norms = has_inputs && !bind_window(b, arch);
     residual_block *added =
         network_add(b, BLOCK_ATTENTION, has_norms ? "attn_q_inp_norm.weight" : norm);
@@ -102,8 +102,9 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     } else {
         mixer = network_add_attention(b, arch, norm);
         if (arch->sum_norms) mixer->sum_norm = bind_layer_norm(b, "attn_output_norm");
-        if (arch->short_convs) mixer->out_conv = network_bind_out_conv(b, "attn_post_conv");
-        if (arch->span_convs) network_bind_span_convs(b, mixer, "attn");
+        if (WITH_LARGE_MODELS && arch->short_convs)
+            mixer->out_conv = network_bind_out_conv(b, "attn_post_conv");
+        if (WITH_DRAFT_NETWORKS && arch->span_convs) network_bind_span_convs(b, mixer, "attn");
     }
     if (has_post_norms)
         mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
@@ -116,8 +117,9 @@ void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
     const weight **scale = has_input ? &last->layer_input.out_scale : &last->out_scale;
     if (arch->layer_scale) *scale = bind_vector(b, "layer_output_scale.weight", 1);
     if (arch->sum_norms) last->sum_norm = bind_layer_norm(b, "layer_output_norm");
-    if (arch->short_convs) last->out_conv = network_bind_out_conv(b, "ffn_post_conv");
-    if (arch->span_convs) network_bind_span_convs(b, last, "ffn");
+    if (WITH_LARGE_MODELS && arch->short_convs)
+        last->out_conv = network_bind_out_conv(b, "ffn_post_conv");
+    if (WITH_DRAFT_NETWORKS && arch->span_convs) network_bind_span_convs(b, last, "ffn");
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 
@@ -166,7 +168,7 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     embedding->vocabulary = network_bind_vocabulary(b, "token_embd", n_rows);
     if (arch->normed_embedding)
         embedding->out_norm = bind_vector(b, "token_embd_norm.weight", net->n_embd);
-    if (net->residual == RESIDUAL_GATED) bind_ngram_table(b);
+    if (WITH_LARGE_MODELS && net->residual == RESIDUAL_GATED) bind_ngram_table(b);
     bind_layer_input_table(b, arch, n_rows);
     if (arch->encoder) bind_encoder_embedding(b, embedding);
     network_add_layers(b, arch);

@@ -148,7 +148,7 @@ static bool node_start(node_device *n, const monitor *m, infer_error *err) {
 }
 
 device *node_device_new(const node_config *config, const monitor *m, infer_error *err) {
-    bool uses_gpu = memory_of_device(config).gpu.buffers > 0;
+    bool uses_gpu = WITH_GPU && memory_of_device(config).gpu.buffers > 0;
     if (!uses_gpu) return cpu_new(&config->cpu, m, err);
     arena a = {.allocator = config->cpu.allocator};
     node_device *n = arena_alloc(&a, 1, sizeof *n, err);

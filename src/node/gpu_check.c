@@ -395,6 +395,7 @@ static void gpu_check_each_case(void *context) {
 }
 
 bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error) {
+    if (!WITH_GPU) return FAIL_LEFT_OUT(error, "GPU");
     gpu_adapter adapter;
     if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
     if (!report) return FAIL(error, INFER_ERROR_ARGUMENT, "the hook is NULL");

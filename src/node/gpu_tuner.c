@@ -249,6 +249,7 @@ static void tuner_run(void *context) {
 }
 
 bool infer_gpu_time(const infer_gpu_timing *options, infer_peaks *peaks, infer_error *error) {
+    if (!WITH_GPU) return FAIL_LEFT_OUT(error, "GPU");
     const infer_gpu_timing o = options ? *options : (infer_gpu_timing){0};
     tuner t = {.options = &o, .log = {o.user, o.log}, .peaks = peaks, .err = error};
     if (o.tunes && !o.verdict_folder)

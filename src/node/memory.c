@@ -19,7 +19,7 @@ memory_need memory_of_device(const node_config *config) {
     int n_threads = max_int(on_host.n_threads, on_host.n_threads_batch);
     need.host.buffers += (uint64_t)(2 + n_threads) * MEMORY_HANDLE_BYTES;
     need.host.session += MEMORY_HANDLE_BYTES;
-    if (!uses_gpu) return need;
+    if (!WITH_GPU || !uses_gpu) return need;
 
     const gpu_config on_device = offload_gpu_config(config, &marks);
     uint64_t host_bytes = 0;
@@ -40,7 +40,7 @@ static memory_need memory_with_overhead(const node_config *config, memory_overhe
 memory_need memory_of_coordinator(const node_config *config, const node_drafter *drafter,
                                   memory_overhead overhead) {
     memory_need need = memory_with_overhead(config, overhead);
-    if (!drafter->plan) return need;
+    if (!WITH_DRAFT_NETWORKS || !drafter->plan) return need;
     const node_config drafting = node_config_for_drafter(config, drafter);
     const memory_need more = memory_of_device(&drafting);
     need.host = footprint_add(need.host, more.host);

@@ -15,7 +15,7 @@ bool node_find_gpu(node_config *config, gpu_options options, infer_error *err) {
                     options.n_gpu_layers, options.n_cpu_moe);
     if (!gpu_find_for(&config->adapter, options.device, options.model_bytes, config->log, err))
         return false;
-    if (gpu_recall_tuning(&config->adapter, options.verdict_folder))
+    if (WITH_GPU && gpu_recall_tuning(&config->adapter, options.verdict_folder))
         log_line(config->log, INFER_LOG_INFO, "%s uses its tuning in %s", adapter->name,
                  options.verdict_folder);
     uint64_t free_bytes = adapter->free_bytes;

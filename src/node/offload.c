@@ -77,7 +77,7 @@ static int offload_evict(const node_config *config, offload_marks *m, int most,
 // Marks what the options give the GPU.
 static void offload_mark_wanted(const node_config *config, offload_marks *m) {
     memset(m, 0, sizeof *m);
-    if (config->gpu.free_bytes == 0) return;
+    if (!WITH_GPU || config->gpu.free_bytes == 0) return;
     offload_mark_layers(config, m->on_gpu);
     offload_mark_cpu_moe(config, m);
 }
@@ -105,7 +105,7 @@ void offload_mark(const node_config *config, offload_marks *marks) {
     const network *net = config->cpu.plan->net;
     offload_mark_wanted(config, marks);
     const offload_marks wanted = *marks;
-    offload_evict(config, marks, config->fit.n_evicted, EVICT_THE_REST);
+    if (WITH_GPU) offload_evict(config, marks, config->fit.n_evicted, EVICT_THE_REST);
     for (int i = 0; i < net->n_blocks; i++) {
         const int lender = net->blocks[i].lender;
         if (lender) {
@@ -116,7 +116,7 @@ void offload_mark(const node_config *config, offload_marks *marks) {
             config->cpu.blocks[i] && (!marks->on_gpu[i] || marks->has_stored_experts[i]);
         if (marks->has_stored_experts[i] && !lender) marks->n_with_stored_experts++;
     }
-    if (config->fit.n_evicted == 0) return;
+    if (!WITH_GPU || config->fit.n_evicted == 0) return;
 
     // Copies of experts do not make up for a layer, which prefill needs too. The embedding costs no
     // speed on the CPU, so it is not counted.
@@ -155,7 +155,7 @@ static void offload_explain_experts(const node_config *config, const offload_mar
 
 void offload_explain(const node_config *config, const char *node_name) {
     const network *net = config->cpu.plan->net;
-    if (config->gpu.free_bytes == 0) return;
+    if (!WITH_GPU || config->gpu.free_bytes == 0) return;
     offload_marks m;
     offload_mark(config, &m);
     offload_explain_experts(config, &m, node_name);

@@ -41,7 +41,7 @@ static memory_need budget_measure(const placement_request *r, const placement *p
     const node_config config = node_config_for_session(placement_config(r, p, node, owned), n_ctx);
     const memory_overhead overhead =
         p->splits_tensors ? r->shard_overheads[node] : r->overheads[node];
-    if (node == 0) return memory_of_coordinator(&config, &r->drafter, overhead);
+    if (!WITH_CLUSTER || node == 0) return memory_of_coordinator(&config, &r->drafter, overhead);
     return memory_of_worker(&config, r->nodes[node].resources.has_file, overhead);
 }
 
@@ -143,7 +143,7 @@ static placement budget_try(const placement_request *r, placement candidate, int
     placement *p = &candidate;
     p->n_ctx = n_ctx;
     p->n_batch = budget_batch(r, usual_batch, n_ctx);
-    budget_fit_gpus(r, p, spreads);
+    if (WITH_GPU) budget_fit_gpus(r, p, spreads);
     uint64_t session_bytes = 0;
     for (int i = 0; i < r->n_nodes; i++) {
         p->nodes[i].need = budget_measure(r, p, i, n_ctx);
@@ -190,7 +190,7 @@ placement budget_evaluate(const placement_request *r, placement candidate, int n
         {BUDGET_STREAMING_BATCH, true}, {BUDGET_STREAMING_BATCH, false}, {BUDGET_MOE_BATCH, true}};
     const int usual_batch = r->plan->net->is_routed ? BUDGET_MOE_BATCH : BUDGET_DENSE_BATCH;
     const placement plain = budget_try(r, candidate, n_ctx, usual_batch, false);
-    if (!r->plan->net->is_routed || !budget_streams_experts(r, &plain)) return plain;
+    if (!WITH_GPU || !r->plan->net->is_routed || !budget_streams_experts(r, &plain)) return plain;
     for (int i = 0; i < COUNT_OF(ways); i++) {
         const placement p = budget_try(r, candidate, n_ctx, ways[i].batch, ways[i].spreads);
         if (p.overrun == 0 && budget_streams_experts(r, &p)) return p;
@@ -226,7 +226,7 @@ static bool budget_refuse(const placement_request *r, const placement *p, int no
                           infer_error *err) {
     const node_assignment *n = &p->nodes[node];
     char name[TCP_NAME_BYTES + 96] = "", where[96] = "", advice[96] = "no context fits";
-    budget_name_node(r, p, node, name, sizeof name);
+    if (WITH_CLUSTER) budget_name_node(r, p, node, name, sizeof name);
     footprint needed = n->need.host;
     uint64_t available = n->memory_limit;
     const char *remedy =

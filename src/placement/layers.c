@@ -60,7 +60,7 @@ static bool layers_should_stay(const placement_request *r) {
 // it, so speeds that are close count as equal. A worker whose layers should stay keeps the pace
 // that it had, until that is off by a factor of two.
 static double layers_pace(const placement_request *r, int node) {
-    if (node == 0) return 1;
+    if (!WITH_CLUSTER || node == 0) return 1;
     double pace = (double)r->nodes[node].speed.multiply_adds / r->nodes[0].speed.multiply_adds;
     double last = r->nodes[node].last_layers.pace;
     if (layers_should_stay(r) && last > pace / 2 && last < pace * 2) return last;
@@ -148,7 +148,7 @@ static layer_counts layers_find_best(const layer_search *s, int n_ctx) {
 
 // Evaluates `fixed`, or if that is NULL the best division for the context.
 static placement layers_try(const layer_search *s, const layer_counts *fixed, int n_ctx) {
-    return layers_evaluate(s, fixed ? *fixed : layers_find_best(s, n_ctx), n_ctx);
+    return layers_evaluate(s, !WITH_CLUSTER || fixed ? *fixed : layers_find_best(s, n_ctx), n_ctx);
 }
 
 static bool layers_fit(const layer_search *s, const layer_counts *fixed, int n_ctx) {
@@ -205,7 +205,7 @@ static layer_counts layers_divide(const layer_search *s, int most_ctx) {
 }
 
 static double layers_lag(const placement_request *r, const placement *p) {
-    if (r->n_nodes == 1) return 0;
+    if (!WITH_CLUSTER || r->n_nodes == 1) return 0;
     double own = layers_prefill_time(r, &p->nodes[0]), slowest_worker = 0;
     for (int i = 1; i < r->n_nodes; i++)
         slowest_worker = fmax(slowest_worker, layers_prefill_time(r, &p->nodes[i]));
@@ -215,7 +215,7 @@ static double layers_lag(const placement_request *r, const placement *p) {
 bool layers_solve(const placement_request *r, bool splits_tensors, placement *p, infer_error *err) {
     const network *net = r->plan->net;
     const int most_ctx = r->n_ctx ? r->n_ctx : min_int(net->n_ctx_train, MAX_CONTEXT);
-    const bool is_free = r->n_nodes > 1 && !r->shares && !splits_tensors;
+    const bool is_free = WITH_CLUSTER && r->n_nodes > 1 && !r->shares && !splits_tensors;
     layer_search s = {.request = r, .splits_tensors = splits_tensors, .most_evicted = INFINITY};
     for (int i = 0; i < r->n_nodes; i++) s.paces[i] = layers_pace(r, i);
     layer_counts counts =

@@ -60,7 +60,7 @@ void placement_describe(const placement_request *r, const placement_solution *s,
     const placement *p = &s->chosen;
     const cpu_config *config = &r->config.cpu;
     for (int i = 0; i < r->n_nodes; i++) nodes[i] = report_node(r, p, i);
-    report_devices(r, p, blocks);
+    if (WITH_CLUSTER || WITH_GPU) report_devices(r, p, blocks);
     info->n_nodes = r->n_nodes;
     info->split = p->splits_tensors ? "tensor" : r->n_nodes > 1 ? "layer" : "none";
     info->n_ctx = p->n_ctx;

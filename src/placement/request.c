@@ -17,7 +17,7 @@ bool placement_check_options(const infer_model_options *o, infer_error *err) {
     if (mode == SPLIT_TENSORS && o->n_shares)
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "shares are of layers; a tensor split gives all machines equal parts");
-    if (o->link_rate == 0 && o->link_round_trip == 0) return true;
+    if (!WITH_CLUSTER || (o->link_rate == 0 && o->link_round_trip == 0)) return true;
     if (o->scope == INFER_LOAD_ALL || (o->workers && *o->workers))
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "a made-up link is for a plan without workers, whose own links are measured");
@@ -46,7 +46,7 @@ bool placement_read_options(placement_request *r, const infer_model_options *o, 
     r->n_ctx = o->n_ctx;
     r->n_batch = o->n_batch;
     r->n_sessions = max_int(o->n_sessions, 1);
-    if (o->link_rate > 0) {
+    if (WITH_CLUSTER && o->link_rate > 0) {
         r->n_nodes = 2;
         r->nodes[1] = (node_description){.address = "a second machine",
                                          .is_hypothetical = true,

@@ -6,16 +6,18 @@
 #define SPLIT_LEAST_GAIN 1.15
 
 static bool split_has_choice(const placement_request *r) {
-    return r->n_nodes > 1 && r->split == SPLIT_AUTO && !r->shares;
+    return WITH_CLUSTER && r->n_nodes > 1 && r->split == SPLIT_AUTO && !r->shares;
 }
 
 bool placement_considers_tensors(const placement_request *r) {
+    if (!WITH_CLUSTER) return false;
     return r->split == SPLIT_TENSORS || split_has_choice(r) ||
            (r->n_nodes > 1 && r->wants_predictions);
 }
 
 bool placement_predicts(const placement_request *r) {
-    return r->n_nodes > 1 && (r->wants_predictions || (split_has_choice(r) && r->shards));
+    return WITH_CLUSTER && r->n_nodes > 1 &&
+           (r->wants_predictions || (split_has_choice(r) && r->shards));
 }
 
 // ---- What stands in the way of tensor parallelism

@@ -34,7 +34,7 @@ static void plan_delta_net(planner *p, const delta_net *d) {
     const slice beta = plan_product(p, inputs, d->beta, BUFFER_PROJECTED);
     slice alpha =
         plan_product(p, inputs, d->alpha_down ? d->alpha_down : d->alpha, BUFFER_PROJECTED);
-    if (d->gate_down) {
+    if (WITH_LARGE_MODELS && d->gate_down) {
         gates = plan_product(p, plan_matmul(p, gates, NULL), d->gate, BUFFER_PROJECTED);
         alpha = plan_product(p, plan_matmul(p, alpha, NULL), d->alpha, BUFFER_PROJECTED);
     }
@@ -144,9 +144,9 @@ static void plan_dense_beside_experts(planner *p, const feed_forward *f, slice r
 
 static void plan_feed_forward(planner *p, const feed_forward *f) {
     const slice result = plan_result(p);
-    if (f->routed_norm)
+    if (WITH_LARGE_MODELS && f->routed_norm)
         plan_dense_beside_experts(p, f, result);
-    else if (f->n_experts > 0)
+    else if (WITH_LARGE_MODELS && f->n_experts > 0)
         plan_experts(p, f, result);
     else if (!f->dense.gate)
         plan_ungated(p, f, result);
@@ -338,7 +338,9 @@ static void plan_block(planner *p, const network *net, const residual_block *b) 
     if (b->layer_input.projection) plan_project_layer_inputs(p, &b->layer_input);
     switch (b->kind) {
     case BLOCK_EMBEDDING: plan_embedding(p); break;
-    case BLOCK_CONNECTION: plan_connection(p, b); break;
+    case BLOCK_CONNECTION:
+        if (WITH_LARGE_MODELS) plan_connection(p, b);
+        break;
     case BLOCK_ATTENTION: plan_attention(p, &b->attention); break;
     case BLOCK_DELTA_NET: plan_delta_net(p, &b->delta_net); break;
     case BLOCK_CONVOLUTION: plan_gated_conv(p, &b->gated_conv); break;
@@ -349,8 +351,12 @@ static void plan_block(planner *p, const network *net, const residual_block *b) 
         else
             plan_lm_head(p, b->vocabulary);
         break;
-    case BLOCK_CONTEXT: plan_context(p, net); break;
-    case BLOCK_JOIN: plan_join(p, &net->draft); break;
+    case BLOCK_CONTEXT:
+        if (WITH_DRAFT_NETWORKS) plan_context(p, net);
+        break;
+    case BLOCK_JOIN:
+        if (WITH_DRAFT_NETWORKS) plan_join(p, &net->draft);
+        break;
     }
     if (b->layer_input.gate) plan_take_layer_input(p, &b->layer_input);
     if (b->sum_norm.scales)
@@ -383,7 +389,7 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
             p.outputs_only = true;
         }
         plan_block(&p, net, p.block);
-        plan_taps(&p, net);
+        if (WITH_DRAFT_NETWORKS) plan_taps(&p, net);
         result->first_op[i + 1] = result->n_ops;
     }
     INFER_ASSERT(result->n_ops <= PLAN_MAX_BLOCK_OPS * net->n_blocks);

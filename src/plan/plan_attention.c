@@ -53,7 +53,7 @@ static slice plan_pool(planner *p, const attention *a) {
 static slice plan_indexer(planner *p, const attention *a, slice q, slice k, slice gate) {
     const attention *indexer = a->indexer;
     slice selection = p->plan->selection;
-    if (!indexer) return selection;
+    if (!WITH_LARGE_MODELS || !indexer) return selection;
     if (!selection.width) selection = plan_slice(p, BUFFER_PRECISE, a->n_selected);
     plan_store(p, indexer, q, indexer->pooling.ratio ? plan_pool(p, indexer) : k, (slice){0});
     plan_add(p, (op){.kind = OP_INDEX, .in = {q, gate}, .out = {selection}, .attention = indexer});
@@ -96,7 +96,7 @@ static slice plan_convolved_heads(planner *p, slice in, const weight *norm, cons
 //   bias[distance] = r table[distance]                           0 past the end of the table
 static slice plan_relative_bias(planner *p, const attention *a, slice queries) {
     const relative_bias *r = &a->relative;
-    if (!r->table) return (slice){0};
+    if (!WITH_LARGE_MODELS || !r->table) return (slice){0};
     const slice bias = plan_slice(p, BUFFER_PROJECTED, a->n_heads * r->table->n_out);
     plan_add(p, (op){.kind = OP_RELATIVE_BIAS,
                      .in = {queries},
@@ -121,7 +121,7 @@ static slice plan_relative_bias(planner *p, const attention *a, slice queries) {
 // With a clip, k = clip(k), and q = gain * clip(q_scales * q), where for n tokens so far
 // gain = 1 + log_gain * ln(max(1, n / log_floor)).
 static void plan_grouped_attention(planner *p, const attention *a) {
-    const bool has_own_inputs = a->k_input_norm != NULL;
+    const bool has_own_inputs = WITH_LARGE_MODELS && a->k_input_norm != NULL;
     const block_input h = plan_input(p);
     op *inputs = plan_matmul(p, h.x, h.norm);
     const slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
@@ -224,7 +224,7 @@ static void plan_latent_attention(planner *p, const attention *a) {
 }
 
 void plan_attention(planner *p, const attention *a) {
-    if (a->is_latent)
+    if (WITH_LARGE_MODELS && a->is_latent)
         plan_latent_attention(p, a);
     else if (p->plan->net->is_encoder)
         plan_text_attention(p, a);

@@ -23,7 +23,7 @@ uint64_t prompt_cache_history_bytes(const record_layout *l, int n_tokens) {
 }
 
 static bool prompt_cache_overflows(const prompt_cache_options *o) {
-    return !o->folder && o->overflow_folder && o->memory_limit > 0;
+    return WITH_STATE_FILES && !o->folder && o->overflow_folder && o->memory_limit > 0;
 }
 
 // The temporary file has room for this many full conversations.
@@ -185,7 +185,7 @@ prompt_entry *prompt_cache_add(prompt_cache *c, record_kind kind, int first, int
 bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e) {
     if (e->record.bytes) return true;
     infer_error cause = {INFER_ERROR_MEMORY, "an entry that the prompt cache has no memory for"};
-    if (prompt_cache_allocate(c, e) &&
+    if (WITH_STATE_FILES && prompt_cache_allocate(c, e) &&
         (c->folder ? prompt_folder_read(c, e, &cause) : prompt_overflow_read(c, e, &cause)))
         return true;
     log_line(c->log, INFER_LOG_WARNING, "ignoring %s", cause.message);
@@ -241,7 +241,7 @@ bool prompt_cache_open(prompt_cache *c, const prompt_cache_options *o, uint64_t 
     c->pages = c->keys ? arena_alloc(a, n_pages, sizeof(prompt_entry *), err) : NULL;
     if (!c->pages) return false;
     c->n_pages = (int)n_pages;
-    if (o->folder) {
+    if (WITH_STATE_FILES && o->folder) {
         c->folder = arena_copy_string(a, o->folder, err);
         return c->folder && prompt_cache_open_folder(c, err);
     }

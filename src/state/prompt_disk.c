@@ -8,7 +8,7 @@ static uint64_t prompt_disk_cost(const prompt_cache *c, const prompt_entry *e) {
 }
 
 void prompt_disk_forget(prompt_cache *c, prompt_entry *e, bool with_file) {
-    if (!e->filed) return;
+    if (!WITH_STATE_FILES || !e->filed) return;
     if (!c->folder)
         prompt_overflow_remove(c, e);
     else if (with_file)
@@ -63,8 +63,8 @@ static void prompt_disk_list_new(prompt_cache *c, locked_folder *folder) {
 
 void prompt_disk_lock(prompt_cache *c, const prompt_entry *spared, locked_folder *folder) {
     *folder = (locked_folder){0};
-    if (!c->folder || !folder_lock(folder, c->folder) || !prompt_disk_has_changed(c, folder))
-        return;
+    if (!WITH_STATE_FILES || !c->folder) return;
+    if (!folder_lock(folder, c->folder) || !prompt_disk_has_changed(c, folder)) return;
     prompt_disk_forget_missing(c, spared);
     folder_rewind(folder);
     prompt_disk_list_new(c, folder);
@@ -110,7 +110,8 @@ static bool prompt_disk_make_room(prompt_cache *c, const prompt_entry *wanted,
 
 bool prompt_disk_put(prompt_cache *c, prompt_entry *e, const prompt_entry *spared,
                      infer_error *err) {
-    if (c->max_files == 0 || e->used == 0 || e->filed == e->used || prompt_disk_skips(c, e))
+    if (!WITH_STATE_FILES || c->max_files == 0 || e->used == 0 || e->filed == e->used ||
+        prompt_disk_skips(c, e))
         return true;
     if (!e->filed) {
         bool has_room = false;
@@ -159,7 +160,7 @@ static bool prompt_disk_put_all(prompt_cache *c, infer_error *err) {
 }
 
 bool prompt_cache_save(prompt_cache *c, infer_error *err) {
-    if (!c->folder) return true;
+    if (!WITH_STATE_FILES || !c->folder) return true;
     prompt_cache_tick(c);
     locked_folder folder;
     prompt_disk_lock(c, NULL, &folder);

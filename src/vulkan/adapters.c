@@ -285,6 +285,7 @@ bool gpu_find_for(gpu_adapter *adapter, const char *wanted, uint64_t model_bytes
     infer_error why;
     *adapter = (gpu_adapter){0};
     if (wanted && strcasecmp(wanted, "cpu") == 0) return true;
+    if (!WITH_GPU) return !wanted || FAIL_LEFT_OUT(err, "GPU");
     if (!adapter_parse(&request, wanted, err)) return false;
     request.model_bytes = model_bytes;
     adapter_choose(adapter, request, log, &why);

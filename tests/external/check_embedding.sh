@@ -39,12 +39,14 @@ if [ -n "$CHECK_FULL" ]; then
                 is_quiet $family $target -fsyntax-only -std=$standard
             done
             is_quiet $family $target -c -DINFER_NO_NET
+            is_quiet $family $target -c -O2 -DINFER_MINIMAL
         done
     done
 else
     is_quiet gcc aarch64 gnu -c -O3 -std=gnu17
     is_quiet clang aarch64 gnu -c -O0 -std=c17 -DINFER_NO_NET
     is_quiet clang x86_64 musl -fsyntax-only -std=c2x
+    is_quiet clang x86_64 gnu -fsyntax-only -std=c2x -DINFER_MINIMAL
 fi
 
 # ---- One command, no sockets
@@ -92,14 +94,14 @@ cxx_runs() {
         "$TMP/cxx" $MODEL | grep -x '[1-9][0-9]* layers'
 }
 
-# The manual's two programs ask the same, through a shared library.
-chat_snippets_run() {
+# check_install.sh compares its reply with that of examples/chat.py.
+chat_snippet_runs() {
     model=$(realpath $MODEL)
-    blocks_of c docs/chat.md >"$TMP/story.c" && blocks_of python docs/chat.md >"$TMP/story.py" &&
+    blocks_of c docs/chat.md >"$TMP/story.c" &&
         cp infer.h examples/chat/infer_chat.[ch] "$TMP" && cd "$TMP" &&
         ${CC:-cc} $STRICT -shared -fPIC infer_chat.c infer.o -pthread -lm -o libinfer.so &&
         ${CC:-cc} $STRICT story.c ./libinfer.so -o story && ./story "$model" >story.txt &&
-        [ "$(wc -w <story.txt)" -gt 5 ] && python3 story.py "$model" | cmp - story.txt
+        [ "$(wc -w <story.txt)" -gt 5 ]
 }
 
 # chat_builds COMPILER. This is the command that the manual gives.
@@ -138,11 +140,7 @@ C
 
 check "infer.o" ${CC:-cc} -fPIC -c infer.c -o "$TMP/infer.o"
 check "the manual's C" snippets_run
-if command -v python3 >/dev/null; then
-    check "the manual's chat, from C and from Python" chat_snippets_run
-else
-    skip "the manual's chat" "Python is missing"
-fi
+check "the manual's chat" chat_snippet_runs
 for cc in ${CHECK_FULL:+gcc clang}; do
     check "chat.c in an empty folder, with $cc" chat_builds $cc
 done
