@@ -1,6 +1,7 @@
 // Loading: from memory, within a budget, with failing allocations, and from damaged files.
 #include "failing_allocator.h"
 #include "models.h"
+#include "os/os.h"
 #include "scratch.h"
 
 #include <unistd.h>
