@@ -1,6 +1,7 @@
 // test_convert.c: converted folders must hold the weights that the gguf package wrote for the same
 // models, and give the logits of transformers.
 #include "convert/convert.h"
+#include "embedders.h"
 #include "model/gguf.h"
 #include "scratch.h"
 
@@ -203,6 +204,29 @@ static void test_dflash2(void) {
     compare_files("tests/fixtures/drafts/dflash2-inkling2_loop.gguf", keys, FORMAT_BF16);
 }
 
+// In Q8_0, activations are rounded too.
+static void test_embedders(void) {
+    static const char *const names[] = EMBEDDER_NAMES;
+    static const struct {
+        const char *type;
+        double tolerance;
+    } types[] = {{"f16", 1e-5}, {"q8_0", 3e-3}};
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        for (int k = 0; k < COUNT_OF(types); k++) {
+            infer_error error = {0};
+            const convert_options how = {.type = types[k].type};
+            REQUIRE(
+                convert_model(disk_join(EMBEDDERS, names[i], "").text, output.text, &how, &error),
+                "%s", error.message);
+            embedder_check(output.text, names[i], types[k].tolerance);
+        }
+        infer_model *model =
+            model_open(output.text, (infer_model_options){.scope = INFER_LOAD_PLAN});
+        CHECK(infer_model_describe(model)->n_ctx_train == 150, "%s: max_seq_length", names[i]);
+        infer_model_free(model);
+    }
+}
+
 int main(void) {
     disk_path scratch = scratch_make();
     output = disk_join(scratch.text, "out.gguf", "");
@@ -212,6 +236,7 @@ int main(void) {
     }
     RUN(test_dflash);
     RUN(test_dflash2);
+    RUN(test_embedders);
     scratch_remove(scratch.text);
     return check_summary();
 }

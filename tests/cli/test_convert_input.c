@@ -17,6 +17,9 @@
 #define WEIGHTS "model.safetensors"
 #define INDEX "model.safetensors.index.json"
 #define QWEN4 "qwen4exp-head"
+#define BERT "../embed/bert-mean"
+#define RERANKER "../embed/bert-rank"
+#define POOLING "1_Pooling/config.json"
 #define DFLASH "../drafts/dflash-causal"
 #define DFLASH2 "../drafts/dflash2-inkling2_loop"
 
@@ -103,6 +106,23 @@ static void test_refusals(void) {
         {"llama", CONFIG, "layers\": 2", "layers\": 1",
          "model.layers.1.input_layernorm.weight has"},
         {"llama", CONFIG, "embeddings\": true", "embeddings\": false", "lm_head.weight is missing"},
+        {BERT, CONFIG, "\"gelu\"", "\"relu\"", "hidden_act \"relu\""},
+        {BERT, CONFIG, "\"dtype\"", "\"position_embedding_type\": \"relative_key\", \"x\"",
+         "position_embedding_type"},
+        {BERT, CONFIG, "\"is_decoder\": false", "\"is_decoder\": true", "is_decoder"},
+        {BERT, "modules.json", "models.Normalize", "models.Dense", "models.Dense is not supported"},
+        {BERT, "modules.json", "1_Pooling", "../1_Pooling", "not a folder of this folder"},
+        {BERT, POOLING, NULL, NULL, POOLING ": No such file"},
+        {BERT, POOLING, "mean_tokens", "max_tokens", "the pooling must be one of"},
+        {BERT, POOLING, "false", "true", "the pooling must be one of"},
+        {BERT, TOKENIZER, "\"WordPiece\"", "\"Unigram\"", "the model is Unigram"},
+        {BERT, TOKENIZER, "text\": true", "text\": false", "no clean_text"},
+        {BERT, TOKENIZER, "special\": true", "special\": false", "added tokens"},
+        {BERT, TOKENIZER, "[CLS]", "<s>", "needs a token [CLS]"},
+        {BERT, WEIGHTS, "0.output.dense.bias", "0.output.dense.x",
+         "0.output.dense.bias is missing"},
+        {RERANKER, CONFIG, "\"0\": \"LABEL_0\"", "\"0\": \"no\", \"1\": \"yes\"", "with 2 labels"},
+        {RERANKER, CONFIG, "ForSequence", "ForToken", "classifier.bias has no place"},
         {"qwen3moe", CONFIG, "prob\": true", "prob\": false", "norm_topk_prob"},
         {"qwen35", CONFIG, "\"linear_attention\"", "\"mamba\"", "layer type mamba"},
         {"smollm3", CONFIG, "    0,", "    1,", "no_rope_layers pattern"},
@@ -189,6 +209,9 @@ static void test_equivalent_folders(void) {
         const char *fixture, *name, *from, *to;
     } cases[] = {
         {"llama", CONFIG, "\n", "\r\n"},
+        {BERT, POOLING, NULL, "\xef\xbb\xbf{\"pooling_mode\": \"mean\"}\r\n"},
+        {BERT, "modules.json", NULL, "[]"},
+        {BERT, TOKENIZER, "\"type\": \"WordPiece\",", ""},
         {"llama", CONFIG, "{\n  \"arch", "\xef\xbb\xbf{\"arch"},
         {"llama", "chat_template.jinja", "{% for", "\xef\xbb\xbf{% for"},
         {"llama", CONFIG, "\"head_dim\": 16", "\"head_dim\": null"},

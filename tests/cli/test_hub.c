@@ -288,6 +288,23 @@ static void test_sharded_safetensors(void) {
     free(path);
 }
 
+// Without the file in its subfolder, this model would get the mean.
+static void test_pooling(void) {
+    static const char *const names[] = {"config.json",           "model.safetensors",
+                                        "tokenizer.json",        "modules.json",
+                                        "1_Pooling/config.json", "sentence_bert_config.json"};
+    for (size_t i = 0; i < LENGTH_OF(names); i++)
+        publish_file(names[i], disk_join(FIXTURES "embed/bert-cls", names[i], "").text);
+    char *path = hub_fetch(&(hub_request){.spec = "o/r"}, &hub_error);
+    REQUIRE(path, "%s", hub_error.message);
+    infer_model *model = model_open(path, (infer_model_options){.scope = INFER_LOAD_PLAN});
+    const infer_model_info *info = infer_model_describe(model);
+    EXPECT(strcmp(info->pooling, "cls") == 0 && info->n_ctx == 150);
+    EXPECT(access(disk_join(cache.text, "o/r/.source", "").text, F_OK) != 0);
+    infer_model_free(model);
+    free(path);
+}
+
 // Runs the script of `make run`, and looks for `wanted` in all that it prints.
 static bool make_run(const char *model, bool succeeds, const char *wanted) {
     disk_path log = disk_join(scratch.text, "log", "");
@@ -340,6 +357,7 @@ int main(void) {
     RUN_ON_MOCK(test_split_model);
     RUN_ON_MOCK(test_unsupported_safetensors);
     RUN_ON_MOCK(test_sharded_safetensors);
+    RUN_ON_MOCK(test_pooling);
     RUN_ON_MOCK(test_make_run);
     return hub_cases_end();
 }

@@ -8,8 +8,20 @@ enum { N_LOSSLESS = 9, TAIL_BYTES = 256 };
 
 // Those that have a token for each byte, and change no spaces, come first.
 static const char *const names[] = {
-    "glm4",  "gpt-2",  "gpt-4o", "joyai-llm", "kimi-k2",       "llama-bpe",          "minimax-m2",
-    "qwen2", "qwen35", "smollm", "gemma4",    "sentencepiece", "sentencepiece-bare",
+    "glm4",
+    "gpt-2",
+    "gpt-4o",
+    "joyai-llm",
+    "kimi-k2",
+    "llama-bpe",
+    "minimax-m2",
+    "qwen2",
+    "qwen35",
+    "smollm",
+    "gemma4",
+    "sentencepiece",
+    "sentencepiece-bare",
+    "../embed/bert-mean",
 };
 static infer_model *models[LENGTH_OF(names)];
 static const infer_model_options options = {.scope = INFER_LOAD_VOCABULARY};

@@ -35,9 +35,14 @@ void scratch_copy_files(const char *from, const char *to) {
     if (!disk_make_folders(to, NULL) || glob(disk_join(from, "*", "").text, 0, NULL, &found) != 0)
         abort();
     for (size_t i = 0; i < found.gl_pathc; i++) {
+        const disk_path copy = disk_join(to, strrchr(found.gl_pathv[i], '/') + 1, "");
+        if (disk_file_size(found.gl_pathv[i]) < 0) { // a folder
+            scratch_copy_files(found.gl_pathv[i], copy.text);
+            continue;
+        }
         size_t size = 0;
         void *bytes = check_read_file(found.gl_pathv[i], &size);
-        scratch_write(disk_join(to, strrchr(found.gl_pathv[i], '/') + 1, "").text, bytes, size);
+        scratch_write(copy.text, bytes, size);
         free(bytes);
     }
     globfree(&found);
