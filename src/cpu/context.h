@@ -90,6 +90,12 @@ typedef struct operand {
     input_rounding rounding;
 } operand;
 
+// What rounding to int8 left over, of some tokens of the current tile; see remainders.c.
+typedef struct tile_remainders {
+    activation_group *groups; // [group][n]
+    int tokens[TILE_TOKENS], n;
+} tile_remainders;
+
 // One thread's scratch memory.
 typedef struct workspace {
     _Alignas(CACHE_LINE) operand prepared; // the thread's own copy of an input of FEW_ROWS
@@ -117,7 +123,9 @@ typedef struct workspace {
     activation_group *query_groups; // a block of queries as int8, for a quantized KV cache
     uint8_t *kv_panel;              // keys or values, where the cache does not hold them as a panel
 
+    // An encoder.
     float *text_scratch; // for OP_ATTEND_TEXT
+    tile_remainders remainders;
 
     // Attention over an int16 KV cache.
     uint16_t *halves;           // one head, as F16
@@ -441,6 +449,12 @@ INFER_PRIVATE size_t cpu_text_scratch_floats(const attention *a, int n_ctx);
 INFER_PRIVATE void cpu_attend_text(const cpu_job *j);
 INFER_PRIVATE void cpu_norm_layer(const cpu_job *j);
 INFER_PRIVATE void cpu_pool_text(const cpu_job *j);
+
+// ---- remainders.c
+
+// These follow cpu_load_tile and cpu_multiply, in an encoder.
+INFER_PRIVATE void cpu_load_remainders(const cpu_job *j, const operand *in, token_tile tile);
+INFER_PRIVATE void cpu_add_remainders(const cpu_job *j, piece p, float *sums);
 
 // ---- indexer.c
 

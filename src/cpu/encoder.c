@@ -3,6 +3,8 @@
 
 // ---- Attention
 
+typedef float encoder_four __attribute__((vector_size(16), aligned(4), may_alias));
+
 // A thread's keys and values of one head, as F32 panels, and the scores of a block of queries.
 typedef struct encoder_scratch {
     float *keys, *values, *scores;
@@ -36,12 +38,16 @@ static float *encoder_head(const cpu_job *j, slice s, encoder_task task, int pos
 static void encoder_pack(const cpu_job *j, encoder_task task, encoder_scratch s) {
     const size_t size = (size_t)j->op->attention->head_dim, n = (size_t)task.n;
     const int n_padded = round_up(task.n, PANEL_ROWS);
-    for (size_t at = 0; at < (size_t)n_padded; at++) {
-        const float *key = encoder_head(j, j->op->in[1], task, min_int((int)at, task.n - 1));
-        float *row = s.keys + (at - at % PANEL_ROWS) * size + at % PANEL_ROWS;
-        for (size_t i = 0; i < size; i++) row[i * PANEL_ROWS] = key[i];
+    const float scale = j->op->attention->score_scale;
+    for (size_t at = 0; at < (size_t)n_padded; at += 4) {
+        const float *keys[4];
+        for (int k = 0; k < 4; k++)
+            keys[k] = encoder_head(j, j->op->in[1], task, min_int((int)at + k, task.n - 1));
+        float *rows = s.keys + (at - at % PANEL_ROWS) * size + at % PANEL_ROWS;
+        for (size_t i = 0; i < size; i++)
+            *(encoder_four *)(rows + i * PANEL_ROWS) =
+                (encoder_four){keys[0][i], keys[1][i], keys[2][i], keys[3][i]} * scale;
     }
-    j->kernels->scale(s.keys, s.keys, j->op->attention->score_scale, NULL, n_padded * (int)size);
 
     // A last panel that is not full takes in what follows the head, and those sums are not used.
     for (size_t at = 0; at < n; at++) {
@@ -68,10 +74,12 @@ static void encoder_attend_block(const cpu_job *j, encoder_task task, encoder_sc
         j->kernels->multiply(&p);
     }
 
-    float sums[QUERY_BLOCK];
+    float sums[QUERY_BLOCK], unseen[SUM_LANES];
+    for (int i = 0; i < SUM_LANES; i++) unseen[i] = -INFINITY;
+    for (size_t t = 0; t < (size_t)n_queries; t++)
+        memcpy(s.scores + t * s.score_stride + task.n, unseen, sizeof unseen);
     for (int t = 0; t < n_queries; t++) {
         float *scores = s.scores + (size_t)t * s.score_stride;
-        for (int at = task.n; at < n_padded; at++) scores[at] = -INFINITY;
         sums[t] = j->kernels->softmax(scores, n_padded, &(float){0});
         rows[t] = scores;
     }
@@ -84,9 +92,10 @@ static void encoder_attend_block(const cpu_job *j, encoder_task task, encoder_sc
         j->kernels->multiply(&p);
         for (int t = 0; t < n_queries; t++) {
             float *mixed = p.out + (size_t)t * PANEL_ROWS;
-            j->kernels->scale(mixed, mixed, 1 / sums[t], NULL, PANEL_ROWS);
-            memcpy(encoder_head(j, j->op->out[0], task, first + t) + at, mixed,
-                   (size_t)min_int(size - at, PANEL_ROWS) * sizeof *mixed);
+            float *out = encoder_head(j, j->op->out[0], task, first + t) + at;
+            const bool is_full = size - at >= PANEL_ROWS;
+            j->kernels->scale(is_full ? out : mixed, mixed, 1 / sums[t], NULL, PANEL_ROWS);
+            if (!is_full) memcpy(out, mixed, (size_t)(size - at) * sizeof *out);
         }
     }
 }
@@ -97,13 +106,13 @@ static int encoder_first_row(const cpu_job *j, int span) {
     return first;
 }
 
-// Tasks go by head and then by text, so that each thread's run has texts of all lengths.
+// A text's heads are neighbouring tasks, since they are neighbours in memory.
 void cpu_attend_text(const cpu_job *j) {
     const attention *a = j->op->attention;
     const step *st = j->cpu->step;
     for_each_task (index, j->thread, a->n_heads * st->n_spans) {
-        const int span = index % st->n_spans;
-        const encoder_task task = {index / st->n_spans, encoder_first_row(j, span),
+        const int span = index / a->n_heads;
+        const encoder_task task = {index % a->n_heads, encoder_first_row(j, span),
                                    st->spans[span].n_rows};
         const encoder_scratch s = encoder_divide_scratch(j->ws->text_scratch, a->head_dim, task.n);
         encoder_pack(j, task, s);

@@ -122,13 +122,17 @@ void cpu_matmul(const cpu_job *j) {
         matmul_heads(j, &in);
         return;
     }
+    const bool is_encoder = j->cpu->net->is_encoder;
     int loaded = -1;
     for_each_node_task (index, j->thread, tasks.n) {
         const matmul_task task = matmul_find_task(j, &tasks, index);
         const uint8_t *next = cpu_takes_next_task(j, index, tasks.n)
                                   ? matmul_task_start(j, &tasks, index + 1)
                                   : cpu_next_op_start(j);
-        if (task.tile.first != loaded) cpu_load_tile(j, &in, task.tile, o->in[0].width);
+        if (task.tile.first != loaded) {
+            cpu_load_tile(j, &in, task.tile, o->in[0].width);
+            if (is_encoder) cpu_load_remainders(j, &in, task.tile);
+        }
         loaded = task.tile.first;
         if (task.piece.part == ALL_PARTS) {
             cpu_multiply(j, task.piece, next, task.tile.n, j->ws->sums[0]);
@@ -138,6 +142,9 @@ void cpu_matmul(const cpu_job *j) {
             if (!cpu_finish_piece(parts, tasks.n_parts)) continue;
             cpu_add_parts(j, parts, tasks.n_parts, task.tile.n, j->ws->sums[0]);
         }
+        if (is_encoder)
+            cpu_add_remainders(j, (piece){task.piece.matrix, 0, task.piece.panel, ALL_PARTS},
+                               j->ws->sums[0]);
         matmul_store(j, task.out, task.piece.panel, task.tile);
     }
 }

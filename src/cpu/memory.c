@@ -18,7 +18,7 @@ typedef struct extents {
     int activation_width; // of an MoE block, for all of a token's experts
     int n_experts, n_choices;
     int head_size, partial_floats, delta_size;
-    bool has_indexer;
+    bool has_indexer, is_encoder;
     size_t row_partial_floats, text_scratch_floats, staging_bytes;
 } extents;
 
@@ -70,7 +70,7 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
 
 static extents memory_extents(const cpu_config *config) {
     const plan *p = config->plan;
-    extents e = {0};
+    extents e = {.is_encoder = p->net->is_encoder};
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
         if (config->blocks[o->block - p->net->blocks]) memory_extend_by_op(&e, o, config->n_ctx);
     for (const weight *w = p->net->weights; w < p->net->weights + p->net->n_weights; w++) {
@@ -94,6 +94,7 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
         (uint64_t)min_int(n_batch, TILE_TOKENS) * (uint64_t)(e->input_width / GROUP);
     workspace ws = {.prepared = memory_operand(t, e, FEW_ROWS)};
     ws.gathered = memory_take(t, tile_groups, sizeof *ws.gathered);
+    ws.remainders.groups = memory_take(t, e->is_encoder ? tile_groups : 0, sizeof *ws.gathered);
     ws.staging = memory_take(t, e->staging_bytes, 1);
     ws.choices = memory_take(t, (uint64_t)FEW_ROWS * (uint64_t)e->n_choices, sizeof(expert_choice));
     ws.sorted = memory_take(t, n_choices, sizeof(expert_choice));

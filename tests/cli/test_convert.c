@@ -5,7 +5,7 @@
 #include "model/gguf.h"
 #include "scratch.h"
 
-static const struct fixture {
+static const struct checkpoint_case {
     const char *name, *model;
 } fixtures[] = {
     {"llama", "llama"},
@@ -103,7 +103,7 @@ static void compare_files(const char *model, const char *const *keys, format_id 
     arena_free(&memory);
 }
 
-static void compare_logits(const struct fixture *f) {
+static void compare_logits(const struct checkpoint_case *f) {
     size_t size;
     char *ids = check_read_file(disk_join("tests/fixtures/logits", f->name, ".tokens").text, &size);
     infer_token *tokens = check_alloc(size, sizeof *tokens);
@@ -134,7 +134,7 @@ static void compare_logits(const struct fixture *f) {
     free(ids);
 }
 
-static void test_fixture(const struct fixture *f) {
+static void test_fixture(const struct checkpoint_case *f) {
     static const char *const keys[] = {
         "general.architecture",        "tokenizer.ggml.model",      "tokenizer.ggml.pre",
         "tokenizer.ggml.tokens",       "tokenizer.ggml.token_type", "tokenizer.ggml.merges",

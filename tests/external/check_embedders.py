@@ -22,7 +22,8 @@ EMBEDDERS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 FILES = ["*.json", "model.safetensors"]
 MIN_COSINE = 0.999
-MAX_SCORE_ERROR = 0.2  # of logits that span about 20
+MAX_SCORE_ERROR = 0.1  # of logits that span about 20
+MAX_TIE = 0.03  # between the scores of two documents that rounding may put in either order
 
 QUERIES = ["Why does bread rise?", "how many people live in berlin", "What is a café crème?"]
 DOCUMENTS = [
@@ -59,11 +60,11 @@ def load_tokenizer(folder: str) -> Tokenizer:
 def check_ids(infer: str, model: Path, tokenizer: Tokenizer, text: str, *flags: str) -> bool:
     expected = tokenizer.encode(text, add_special_tokens=False).ids
     is_same = tokenize(infer, model, text, *flags) == expected
-    return report(is_same, f"{model.stem}: {len(expected)} ids {' '.join(flags)}")
+    return report(is_same, f"{model.stem}: {len(expected)} ids {' '.join(flags)}".strip())
 
 
 def check_every_character(infer: str, model: Path, tokenizer: Tokenizer) -> list[bool]:
-    codes = [c for c in range(sys.maxunicode + 1) if c < 0x32000 or c % 97 == 0]
+    codes = [c for c in range(1, sys.maxunicode + 1) if c < 0x32000 or c % 97 == 0]
     text = " ".join(f"a{chr(c)}b {chr(c)}" for c in codes if not 0xD800 <= c < 0xE000)
     results = []
     for lowers, strips in [(True, True), (True, False), (False, True), (False, False)]:
@@ -104,16 +105,17 @@ def check_cosines(program: str, model: Path, folder: str, texts: list[str]) -> b
 
 
 def check_ranking(program: str, model: Path, folder: str, query: str) -> bool:
-    """Documents that transformers scores closer than rounding may come in either order."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     reference = transformers.BertForSequenceClassification.from_pretrained(folder)
     inputs = tokenizer([query] * len(DOCUMENTS), DOCUMENTS, padding=True, return_tensors="pt")
     expected = reference(**inputs).logits[:, 0].numpy()
     ours = embed(program, model, DOCUMENTS, query)[:, 0]
     error = float(np.abs(ours - expected).max())
-    n_moved = int((np.argsort(ours) != np.argsort(expected)).sum())
-    line = f"{model.stem}: scores are within {error:.3f}, and {n_moved} documents move"
-    return report(error <= MAX_SCORE_ERROR and ours.argmax() == expected.argmax(), line)
+    in_our_order = expected[np.argsort(ours)]
+    gap = float((np.maximum.accumulate(in_our_order) - in_our_order).max())
+    order = f"documents {gap:.3f} apart change places" if gap else "the order is the same"
+    line = f"{model.stem}: scores are within {error:.3f}, and {order}"
+    return report(error <= MAX_SCORE_ERROR and gap <= MAX_TIE, line)
 
 
 def check_model(arguments: argparse.Namespace, name: str, folder: str, model: Path) -> list[bool]:
