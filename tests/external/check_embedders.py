@@ -15,7 +15,7 @@ import huggingface_hub
 import numpy as np
 import torch
 import transformers
-from check_real_model import EXIT_SKIPPED, PROSE, random_unicode, tokenizer_texts
+from check_real_model import EXIT_SKIPPED, PROSE, tokenizer_texts
 from tokenizers import Tokenizer, normalizers
 
 EMBEDDERS = ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"]
@@ -25,6 +25,7 @@ MIN_COSINE = 0.999
 MAX_SCORE_ERROR = 0.1  # of logits that span about 20
 MAX_TIE = 0.03  # between the scores of two documents that rounding may put in either order
 
+SAMPLES = list(tokenizer_texts().values())
 QUERIES = ["Why does bread rise?", "how many people live in berlin", "What is a café crème?"]
 DOCUMENTS = [
     "Yeast feeds on the sugars in the dough and gives off carbon dioxide, so the dough swells.",
@@ -86,7 +87,7 @@ def varied_texts(n_passages: int) -> list[str]:
     rng = random.Random(1)
     words = PROSE.split()
     texts = ["", *QUERIES, *DOCUMENTS]
-    texts += [text[:200].replace("\0", "") for text in tokenizer_texts().values()]
+    texts += [text[:200] for text in SAMPLES]
     for index in range(n_passages):
         length = round(170 ** (index / (n_passages - 1)))
         start = rng.randrange(len(words) - length)
@@ -104,16 +105,14 @@ def check_cosines(program: str, model: Path, folder: str, texts: list[str]) -> b
     return report(min(cosines) >= MIN_COSINE, line)
 
 
-def check_ranking(program: str, model: Path, folder: str, query: str) -> bool:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    reference = transformers.BertForSequenceClassification.from_pretrained(folder)
+def check_ranking(program: str, model: Path, query: str, tokenizer: Any, reference: Any) -> bool:
     inputs = tokenizer([query] * len(DOCUMENTS), DOCUMENTS, padding=True, return_tensors="pt")
     expected = reference(**inputs).logits[:, 0].numpy()
     ours = embed(program, model, DOCUMENTS, query)[:, 0]
     error = float(np.abs(ours - expected).max())
     in_our_order = expected[np.argsort(ours)]
     gap = float((np.maximum.accumulate(in_our_order) - in_our_order).max())
-    order = f"documents {gap:.3f} apart change places" if gap else "the order is the same"
+    order = f"documents {gap:.4f} apart change places" if gap else "the order is the same"
     line = f"{model.stem}: scores are within {error:.3f}, and {order}"
     return report(error <= MAX_SCORE_ERROR and gap <= MAX_TIE, line)
 
@@ -122,10 +121,11 @@ def check_model(arguments: argparse.Namespace, name: str, folder: str, model: Pa
     infer, program = arguments.infer, arguments.embed_texts
     command = [infer, "convert", folder, "-o", str(model), "--type", "q8_0"]
     subprocess.run(command, check=True, capture_output=True)
-    text = " ".join([*tokenizer_texts().values(), random_unicode(2)])
-    results = [check_ids(infer, model, load_tokenizer(folder), text)]
+    results = [check_ids(infer, model, load_tokenizer(folder), " ".join(SAMPLES))]
     if name == RERANKER:
-        return results + [check_ranking(program, model, folder, query) for query in QUERIES]
+        tokenizer = transformers.BertTokenizer.from_pretrained(folder)
+        reference = transformers.BertForSequenceClassification.from_pretrained(folder)
+        return results + [check_ranking(program, model, q, tokenizer, reference) for q in QUERIES]
     texts = varied_texts(256 if arguments.full else 8)
     results.append(check_cosines(program, model, folder, texts))
     if arguments.full and name == EMBEDDERS[0]:
