@@ -88,6 +88,10 @@ static arrival listener_receive(client *c, frame_type type, infer_error *err) {
     for (;;) {
         bool has_header = c->n_received >= sizeof *f;
         if (has_header && !protocol_check(*f, err)) return ARRIVAL_FAILED;
+        if (has_header && f->type == FRAME_HEARTBEAT && type == FRAME_PROOF) {
+            c->n_received = 0; // the client has waited long for this worker's HELLO
+            return ARRIVAL_PENDING;
+        }
         if (has_header && f->type != type) {
             protocol_unexpected(*f, err);
             return ARRIVAL_FAILED;

@@ -138,6 +138,26 @@ static void test_the_head_checks_the_worker(void) {
     }
 }
 
+// A coordinator sends one if the worker is slow to greet it.
+static void test_a_heartbeat_within_the_handshake(void) {
+    test_worker *w = worker_start((infer_worker_options){0});
+    actor a;
+    handshake h;
+    uint8_t proof[SHA256_BYTES];
+    infer_error error = {0};
+    actor_call(&a, w->address);
+    protocol_make_hello(&h.coordinator, "", NULL);
+    bool ok = channel_send(&a.channel, FRAME_HELLO, &h.coordinator, sizeof h.coordinator, &error) &&
+              channel_beat(&a.channel, 0) &&
+              channel_expect(&a.channel, FRAME_HELLO, &h.worker, sizeof h.worker, &error);
+    if (ok) protocol_prove(proof, &h, "", false);
+    CHECK(ok && channel_send(&a.channel, FRAME_PROOF, proof, sizeof proof, &error) &&
+              channel_expect(&a.channel, FRAME_PROOF, proof, sizeof proof, &error),
+          "%s", error.message);
+    tcp_close(&a.socket);
+    worker_stop(w);
+}
+
 static void test_strangers_cost_only_their_connection(void) {
     test_worker *w = worker_start((infer_worker_options){0});
     actor *silent = check_alloc((size_t)2 * LISTENER_MAX_CLIENTS, sizeof *silent), a;
@@ -428,6 +448,7 @@ static void test_workers_prove_the_key_to_each_other(void) {
 int main(void) {
     RUN(test_hmac);
     RUN(test_the_head_checks_the_worker);
+    RUN(test_a_heartbeat_within_the_handshake);
     for (int i = 0; i < 2; i++, by_tensors = true) {
         RUN_ON_SPLIT(test_the_same_text_after_a_fault);
         RUN_ON_SPLIT(test_a_restart_between_calls);
