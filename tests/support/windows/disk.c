@@ -15,6 +15,14 @@ int64_t disk_file_size(const char *path) {
                                                                          : -1;
 }
 
+json *json_parse_file(const char *path, infer_error *error) {
+    size_t size = 0;
+    char *content = check_read_file(path, &size);
+    json *parsed = json_parse(content ? content : "", size, error);
+    free(content);
+    return parsed;
+}
+
 bool disk_make_folders(const char *path, infer_error *error) {
     return store_prepare(path, "make it", error);
 }
