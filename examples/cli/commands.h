@@ -9,7 +9,7 @@ typedef bool command_function(const cli_options *options, infer_error *error);
 
 command_function command_run, command_chat, command_bench, command_logits, command_tokenize,
     command_template, command_perplexity, command_info, command_convert, command_worker,
-    command_serve;
+    command_serve, command_embed;
 
 // Gets the model that -hf names. Returns its path, for the caller to free.
 char *load_fetch(const cli_options *options, infer_error *error);

@@ -64,7 +64,8 @@ static void prefer_arguments(cli_options *o, const cli_options *variables) {
 
 static bool refuse_argument(const char *typed, unsigned command, infer_error *error) {
     const char *hint = "";
-    if (command & (FOR_RUN | FOR_TOKENIZE)) hint = "; the text goes after -p, in quotes";
+    if (command & (FOR_RUN | FOR_TOKENIZE | FOR_EMBED))
+        hint = "; the text goes after -p, in quotes";
     if (string_ends(typed, ".gguf"))
         hint = command == FOR_CONVERT ? "; the output goes after -o" : "; a model goes after -m";
     return WRONG(error, "unexpected argument '%s'%s", typed, hint);
@@ -154,6 +155,8 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
         {FOR_BENCH,
          only_zeros(&o->bench_prompts) && only_zeros(&o->bench_gens) && !o->bench_pairs.count,
          "-p 0 and -n 0 leave no test to run"},
+        {FOR_EMBED, o->query && o->n_dimensions,
+         "give --query to a reranker or --dimensions to an embedding model, not both"},
         {FOR_LOGITS, !o->tokens, "name the token ids with --tokens FILE"},
         {FOR_CONVERT, !o->folder, "name the folder or the GGUF file to convert"},
         {FOR_LOGITS | FOR_CONVERT, !o->output, "name the output with -o FILE"},

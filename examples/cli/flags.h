@@ -17,6 +17,7 @@ enum {
     FOR_WORKER = 1 << 8,
     FOR_TEMPLATE = 1 << 9,
     FOR_SERVE = 1 << 10,
+    FOR_EMBED = 1 << 11,
 };
 
 typedef struct int_list {
@@ -84,6 +85,10 @@ typedef struct cli_options {
     const char *reasoning_budget_message;
     int n_predict, reasoning_budget;
     bool raw, ignore_eos, escape;
+
+    const char *pooling, *query;
+    int n_dimensions;
+    bool embedding, rerank;
 
     bool has_seed;
     uint64_t seed;

@@ -62,6 +62,7 @@ static void print_model(const infer_model_info *info) {
     printf("  file          %s\n", size_text(info->file_bytes).text);
     print_layers(info);
     printf("  vocabulary    %d\n", info->n_vocab);
+    if (strcmp(info->pooling, "none") != 0) printf("  pooling       %s\n", info->pooling);
     printf("  context       %d, of %d trained\n", info->n_ctx, info->n_ctx_train);
     printf("  batch         %d\n", info->n_batch);
     printf("  drafters      %s\n", *info->drafters ? info->drafters : "none");

@@ -23,6 +23,8 @@ static const command commands[] = {
     {"run", FOR_RUN, command_run, "-m MODEL [-p TEXT | -f FILE]", "Streams one reply"},
     {"chat", FOR_CHAT, command_chat, "-m MODEL", "Holds a conversation in the terminal"},
     {"serve", FOR_SERVE, command_serve, "-m MODEL", "Answers OpenAI's and Anthropic's clients"},
+    {"embed", FOR_EMBED, command_embed, "-m MODEL [-p TEXT | -f FILE] [--query TEXT]",
+     "Prints each line's embedding, or a reranker's score"},
     {"worker", FOR_WORKER, command_worker, "[--host ADDRESS] [-m MODEL]",
      "Runs layers for another machine"},
     {"bench", FOR_BENCH, command_bench, "-m MODEL", "Measures prefill and decode speed"},

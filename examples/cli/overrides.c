@@ -1,4 +1,5 @@
-// overrides.c: turns RoPE's flags into overrides of the keys that a file would have for them.
+// overrides.c: turns --pooling and RoPE's flags into overrides of the keys that a file would have
+// for them.
 #include "cli/overrides.h"
 
 #include "cli/console.h"
@@ -74,6 +75,12 @@ static void set_rope(override_list *list, const rope_flags *r, bool warns) {
              full_key(list, "rope.scaling.attn_factor"));
 }
 
+static void set_pooling(override_list *list, const char *pooling) {
+    static const char *const types[] = {"none", "mean", "cls", "last", "rank"}; // in GGUF's order
+    for (size_t i = 0; pooling && i < LENGTH_OF(types); i++)
+        if (strcmp(pooling, types[i]) == 0) set(list, "pooling_type", NULL, (double)i);
+}
+
 static bool has_rope_flags(const rope_flags *r) {
     return r->scaling || r->extrapolation || r->scale > 0 || r->frequency_scale > 0 ||
            r->base > 0 || r->original_context > 0 || r->attention_factor > 0 || r->beta_fast > 0 ||
@@ -111,7 +118,9 @@ bool overrides_apply(override_list *list, const cli_options *options, infer_mode
     wanted->overrides = (const infer_override *)given->data;
     wanted->n_overrides = (int)(given->size / sizeof(infer_override));
     if (wanted->scope == INFER_LOAD_VOCABULARY) return true;
-    if (!given->size && !has_rope_flags(&options->rope) && !options->tensor_rules) return true;
+    if (!given->size && !has_rope_flags(&options->rope) && !options->tensor_rules &&
+        !options->pooling)
+        return true;
 
     const infer_model_options metadata_only = {.scope = INFER_LOAD_VOCABULARY,
                                                .overrides = wanted->overrides,
@@ -121,6 +130,7 @@ bool overrides_apply(override_list *list, const cli_options *options, infer_mode
     if (wanted->log) warn_of_strangers(list, wanted);
     if (given->size) buffer_add(&list->entries, given->data, given->size);
     set_rope(list, &options->rope, wanted->log != NULL);
+    set_pooling(list, options->pooling);
     if (list->entries.failed) return FAILURE_MEMORY(error);
     wanted->overrides = (const infer_override *)list->entries.data;
     wanted->n_overrides = (int)(list->entries.size / sizeof(infer_override));

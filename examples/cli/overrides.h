@@ -1,4 +1,5 @@
-// overrides.h: the flags whose meaning depends on the model's file: --override-kv, RoPE's and -ot.
+// overrides.h: the flags whose meaning depends on the model's file: --override-kv, --pooling,
+// RoPE's and -ot.
 #ifndef OVERRIDES_H
 #define OVERRIDES_H
 
@@ -8,7 +9,7 @@
 typedef struct override_list {
     buffer entries;     // of infer_override
     infer_model *file;  // its metadata, with --override-kv alone
-    char keys[16][128]; // of those that RoPE's flags add
+    char keys[16][128]; // of those that other flags add
     int n_keys;
 } override_list;
 

@@ -7,6 +7,7 @@
 #include "cli/sampling.h"
 #include "cli/terminal.h"
 #include "cli/thoughts.h"
+#include "common/embedding.h"
 #include "common/text.h"
 
 #include <inttypes.h>
@@ -49,6 +50,10 @@ bool replier_open(replier *r, const cli_options *options, infer_error *error) {
     *r = (replier){.options = options};
     infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
     bool ok = vocabulary &&
+              (purpose_is_generation(vocabulary) ||
+               FAILURE(error, INFER_ERROR_UNSUPPORTED,
+                       "this model makes embeddings or reranks, and cannot generate text; use "
+                       "`infer embed`")) &&
               (options->raw || (format_open(&r->format, options, vocabulary, error) &&
                                 format_check(&r->format, vocabulary, error))) &&
               sampling_check(options, vocabulary, error);

@@ -3,12 +3,22 @@
 #include "cli/serve_memory.h"
 
 #include "cli/commands.h"
+#include "common/embedding.h"
 
 // A context this short is not shortened further to make room for the server.
 enum { SHORT_CONTEXT = 2048 };
 
-static server_room find_room(const infer_model_info *plan, const cli_options *options) {
-    uint64_t left = plan->prompt_cache_bytes;
+// An encoder never has a prompt cache to measure this by, but it runs only on this machine's CPU.
+static uint64_t measure_left(const infer_model *model) {
+    const infer_model_info *plan = infer_model_describe(model);
+    if (!model_is_encoder(model)) return plan->prompt_cache_bytes;
+    uint64_t used = plan->weight_bytes + plan->state_bytes + plan->buffer_bytes;
+    return plan->memory_limit > used ? plan->memory_limit - used : 0;
+}
+
+static server_room find_room(const infer_model *model, const cli_options *options) {
+    const infer_model_info *plan = infer_model_describe(model);
+    uint64_t left = measure_left(model);
     uint64_t cache = options->cache_mebibytes < 0 ? left : (uint64_t)options->cache_mebibytes << 20;
     server_room room = {
         .most = left, .unused = left > cache ? left - cache : 0, .n_ctx = plan->n_ctx};
@@ -34,7 +44,7 @@ bool serve_memory_divide(server_limits *limits, cli_options *options, bool is_sh
         const infer_model_info *info = infer_model_describe(plan);
         uint64_t memory = info->memory_limit;
         int n_ctx = info->n_ctx;
-        server_room room = find_room(info, options);
+        server_room room = find_room(plan, options);
         room.is_shared = is_shared;
         bool fits = limits_choose(limits, plan, room, error);
         infer_model_free(plan);

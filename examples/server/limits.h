@@ -6,6 +6,10 @@
 
 enum { LIMITS_LEAST_CLIENTS = 16, LIMITS_MAX_CLIENTS = 256 };
 
+// The bytes that making a prompt takes for each byte of its text. That is most while a template's
+// output is copied, or a huge word is tokenized.
+enum { LIMITS_PROMPT_PER_BYTE = 54 };
+
 typedef struct server_limits {
     size_t body_bytes;     // of one request
     size_t request_bytes;  // of all the requests in hand

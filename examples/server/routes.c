@@ -1,7 +1,9 @@
 // routes.c: the guards, the table of routes and the log.
 #include "server/routes.h"
 
+#include "common/embedding.h"
 #include "server/answer.h"
+#include "server/search.h"
 #include "server/setup.h"
 #include "server/status.h"
 
@@ -206,6 +208,32 @@ static bool serve_prompt(exchange *x) {
     return ok;
 }
 
+static bool serve_search(exchange *x) {
+    const char *path = x->connection->head.path;
+    allowance *memory = &x->router->allowance;
+    infer_error *error = &x->refused.cause;
+    x->request.body = body_read(x->connection, memory, &x->share, &x->refused);
+    *x->is_working = x->request.body != NULL;
+    search s = {.service = x->service,
+                .body = x->request.body,
+                .is_bare_list = string_ends(path, "/embedding")};
+    const double start = seconds_now();
+    buffer body = {0};
+    bool ok = s.body && search_read(&s, error) &&
+              body_take_more(memory, &x->share, search_bytes(&s), &x->refused) &&
+              search_run(&s, x->connection, error);
+    if (ok) search_write(&s, &body);
+    ok = ok && (!body.failed || FAILURE_MEMORY(error));
+    if (ok) {
+        say(x, INFER_LOG_NOTICE, "%s: %d text%s, %zu tokens read in %.2f s", path, s.n_texts,
+            s.n_texts == 1 ? "" : "s", s.n_all_tokens, seconds_now() - start);
+        connection_respond(x->connection, 200, &body);
+    }
+    buffer_free(&body);
+    search_free(&s);
+    return ok;
+}
+
 // Any name is the model's here, as it is in a request.
 static bool serve_models(exchange *x) {
     buffer body = {0};
@@ -279,23 +307,28 @@ static const struct route {
     const char *method, *path; // which may follow /v1
     bool (*serve)(exchange *x);
     const api *api;
-    bool has_items; // a slash and a name may follow the path
+    model_purpose purpose; // of the models that have the route
+    bool has_items;        // a slash and a name may follow the path
 } routes[] = {
-    {"GET", "/health", serve_health, &openai_chat, false},
-    {"GET", "/", serve_health, &openai_chat, false},
-    {"GET", "/models", serve_models, &openai_chat, true},
-    {"GET", "/setup", serve_setup, &openai_chat, true},
-    {"GET", "/props", serve_props, &openai_chat, false},
-    {"GET", "/slots", serve_slots, &openai_chat, false},
-    {"GET", "/metrics", serve_metrics, &openai_chat, false},
-    {"POST", "/tokenize", serve_prompt, &llama_tokenize, false},
-    {"POST", "/detokenize", serve_prompt, &llama_detokenize, false},
-    {"POST", "/apply-template", serve_prompt, &llama_apply_template, false},
-    {"POST", "/chat/completions", serve_answer, &openai_chat, false},
-    {"POST", "/completions", serve_answer, &openai_completion, false},
-    {"POST", "/responses", serve_answer, &openai_responses, false},
-    {"POST", "/messages", serve_answer, &anthropic_messages, false},
-    {"POST", "/messages/count_tokens", serve_count, &anthropic_messages, false},
+    {"GET", "/health", serve_health, &openai_chat, PURPOSE_ANY, false},
+    {"GET", "/", serve_health, &openai_chat, PURPOSE_ANY, false},
+    {"GET", "/models", serve_models, &openai_chat, PURPOSE_ANY, true},
+    {"GET", "/setup", serve_setup, &openai_chat, PURPOSE_GENERATE, true},
+    {"GET", "/props", serve_props, &openai_chat, PURPOSE_ANY, false},
+    {"GET", "/slots", serve_slots, &openai_chat, PURPOSE_ANY, false},
+    {"GET", "/metrics", serve_metrics, &openai_chat, PURPOSE_ANY, false},
+    {"POST", "/tokenize", serve_prompt, &llama_tokenize, PURPOSE_ANY, false},
+    {"POST", "/detokenize", serve_prompt, &llama_detokenize, PURPOSE_ANY, false},
+    {"POST", "/apply-template", serve_prompt, &llama_apply_template, PURPOSE_GENERATE, false},
+    {"POST", "/chat/completions", serve_answer, &openai_chat, PURPOSE_GENERATE, false},
+    {"POST", "/completions", serve_answer, &openai_completion, PURPOSE_GENERATE, false},
+    {"POST", "/responses", serve_answer, &openai_responses, PURPOSE_GENERATE, false},
+    {"POST", "/messages", serve_answer, &anthropic_messages, PURPOSE_GENERATE, false},
+    {"POST", "/messages/count_tokens", serve_count, &anthropic_messages, PURPOSE_GENERATE, false},
+    {"POST", "/embeddings", serve_search, &openai_chat, PURPOSE_EMBED, false},
+    {"POST", "/embedding", serve_search, &openai_chat, PURPOSE_EMBED, false},
+    {"POST", "/rerank", serve_search, &openai_chat, PURPOSE_RERANK, false},
+    {"POST", "/reranking", serve_search, &openai_chat, PURPOSE_RERANK, false},
 };
 
 static const struct route *find_route(exchange *x, const char *path) {
@@ -311,6 +344,17 @@ static const struct route *find_route(exchange *x, const char *path) {
     return NULL;
 }
 
+static bool check_model(exchange *x, const struct route *r) {
+    if (!x->service) return REFUSE(&x->refused, 503, "the model is loading");
+    const model_purpose purpose = purpose_of(x->service->model);
+    const char *advice = "generates text; use /v1/chat/completions";
+    if (purpose == PURPOSE_EMBED) advice = "makes embeddings; use /v1/embeddings";
+    if (purpose == PURPOSE_RERANK) advice = "is a reranker; use /v1/rerank";
+    return (r->purpose & purpose) ||
+           REFUSE(&x->refused, 400, "%.100s needs another model: %.200s %s",
+                  x->connection->head.path, x->service->name, advice);
+}
+
 static bool dispatch(exchange *x) {
     const http_head *h = &x->connection->head;
     const struct route *found = find_route(x, h->path);
@@ -319,7 +363,8 @@ static bool dispatch(exchange *x) {
     if (!found)
         return REFUSE(&x->refused, 404,
                       "there is no %.100s; try /v1/chat/completions, /v1/completions, "
-                      "/v1/responses, /v1/messages, /v1/models, /setup or /health",
+                      "/v1/responses, /v1/messages, /v1/embeddings, /v1/rerank, /v1/models, "
+                      "/setup or /health",
                       h->path);
     if (strcmp(h->method, "OPTIONS") == 0) {
         connection_respond(x->connection, 204, NULL);
@@ -330,8 +375,8 @@ static bool dispatch(exchange *x) {
                front->serve(front, x->connection, found->method, x->is_working, &x->refused);
     if (strcmp(strcmp(h->method, "HEAD") == 0 ? "GET" : h->method, found->method) != 0)
         return REFUSE(&x->refused, 405, "%s takes %s", h->path, found->method);
-    return (found->serve == serve_health || check_key(x)) &&
-           (x->service || REFUSE(&x->refused, 503, "the model is loading")) && found->serve(x);
+    return (found->serve == serve_health || check_key(x)) && check_model(x, found) &&
+           found->serve(x);
 }
 
 static void refuse(exchange *x) {

@@ -2,7 +2,7 @@
 // The lock guards the queue and what jobs share with their owners. It is never held during a step.
 #include "server/scheduler.h"
 
-#include "common/util.h"
+#include "common/embedding.h"
 #include "platform/platform.h"
 #include "server/logprobs.h"
 
@@ -48,7 +48,7 @@ struct scheduler {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     job *queue;
-    int n_jobs, n_running;
+    int n_jobs, n_running, n_searches;
     bool is_stopping;
     infer_error fault;    // why a worker or the GPU is down; INFER_OK: none is
     double check_started; // 0: no check is under way
@@ -58,13 +58,18 @@ struct scheduler {
 
 // ---- What other threads call
 
+// The caller has the lock.
+static bool has_place(const scheduler *s, infer_error *error) {
+    const int n_taken = s->n_jobs + s->n_searches;
+    if (s->is_stopping) return FAILURE(error, INFER_ERROR_CANCELLED, "the server is stopping");
+    return n_taken < s->n_places ||
+           FAILURE(error, INFER_ERROR_MEMORY,
+                   "the server is busy with %d requests; see --max-queue", n_taken);
+}
+
 bool scheduler_submit(scheduler *s, job *j, infer_error *error) {
     pthread_mutex_lock(&s->lock);
-    bool ok =
-        (!s->is_stopping || FAILURE(error, INFER_ERROR_CANCELLED, "the server is stopping")) &&
-        (s->n_jobs < s->n_places ||
-         FAILURE(error, INFER_ERROR_MEMORY, "the server is busy with %d requests; see --max-queue",
-                 s->n_jobs));
+    bool ok = has_place(s, error);
     if (ok) {
         job **last = &s->queue;
         while (*last) last = &(*last)->next;
@@ -96,6 +101,32 @@ void scheduler_withdraw(scheduler *s, job *j) {
     pthread_mutex_unlock(&s->lock);
 }
 
+bool scheduler_begin_search(scheduler *s, infer_error *error) {
+    pthread_mutex_lock(&s->lock);
+    bool ok = has_place(s, error);
+    s->n_searches += ok;
+    pthread_mutex_unlock(&s->lock);
+    return ok;
+}
+
+void scheduler_end_search(scheduler *s, size_t n_tokens, double seconds) {
+    work_tally *tallies[] = {&s->status.work, &s->status.recent};
+    pthread_mutex_lock(&s->lock);
+    s->n_searches--;
+    for (size_t i = 0; i < LENGTH_OF(tallies); i++) {
+        tallies[i]->counts[WORK_READ] += (double)n_tokens;
+        tallies[i]->counts[WORK_READING_SECONDS] += seconds;
+    }
+    pthread_mutex_unlock(&s->lock);
+}
+
+bool scheduler_is_stopping(scheduler *s) {
+    pthread_mutex_lock(&s->lock);
+    bool is_stopping = s->is_stopping;
+    pthread_mutex_unlock(&s->lock);
+    return is_stopping;
+}
+
 void scheduler_stop(scheduler *s) {
     pthread_mutex_lock(&s->lock);
     s->is_stopping = true;
@@ -115,6 +146,7 @@ bool scheduler_is_healthy(scheduler *s, infer_error *cause) {
 slot_status scheduler_describe_slot(scheduler *s, int index) {
     pthread_mutex_lock(&s->lock);
     slot_status status = s->slots[index].status;
+    status.is_busy |= index < s->n_searches;
     pthread_mutex_unlock(&s->lock);
     return status;
 }
@@ -127,7 +159,7 @@ static int count_held(const slot_status *status) {
 scheduler_status scheduler_measure(scheduler *s) {
     pthread_mutex_lock(&s->lock);
     scheduler_status status = s->status;
-    status.n_running = s->n_running;
+    status.n_running = s->n_running + s->n_searches;
     status.n_waiting = s->n_jobs - s->n_running;
     for (int i = 0; i < s->n_slots; i++) status.n_held += count_held(&s->slots[i].status);
     s->status.recent = (work_tally){0};
@@ -156,7 +188,7 @@ static void set_fault(scheduler *s, const infer_error *cause) {
 
 static bool check_workers(scheduler *s, infer_error *error) {
     pthread_mutex_lock(&s->lock);
-    s->check_started = seconds_now();
+    s->check_started = s->n_searches ? 0 : seconds_now(); // it may wait for a search's long step
     pthread_mutex_unlock(&s->lock);
     bool ok = infer_model_reconnect(s->model, error);
     set_fault(s, ok ? NULL : error);
@@ -453,10 +485,7 @@ static bool await_work(scheduler *s) {
         if (!save_prompts(s, &cause)) say(s, INFER_LOG_WARNING, "", cause.message);
         save_at = INFINITY;
     }
-    pthread_mutex_lock(&s->lock);
-    bool goes_on = !s->is_stopping;
-    pthread_mutex_unlock(&s->lock);
-    return goes_on;
+    return !scheduler_is_stopping(s);
 }
 
 bool scheduler_run(scheduler *s, infer_error *error) {
@@ -502,6 +531,7 @@ scheduler *scheduler_new(infer_model *model, const scheduler_options *options, i
         slot *at = &s->slots[s->n_slots];
         infer_session_options hooks = {.user = at, .progress = report_progress, .cancel = has_news};
         at->scheduler = s;
+        if (purpose_of(model) != PURPOSE_GENERATE) continue; // it gets no jobs
         at->session = infer_session_new(model, &hooks, error);
         ok = at->session != NULL;
     }

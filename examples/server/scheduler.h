@@ -106,6 +106,12 @@ scheduler_status scheduler_measure(scheduler *s);
 bool scheduler_submit(scheduler *s, job *j, infer_error *error);
 void scheduler_report(scheduler *s, const job *j, job_report *report);
 
+// A request for embeddings or scores is no job, since it runs on its own thread. It still takes a
+// place in the queue, which may be full, and counts in the status.
+bool scheduler_begin_search(scheduler *s, infer_error *error);
+void scheduler_end_search(scheduler *s, size_t n_tokens, double seconds);
+bool scheduler_is_stopping(scheduler *s);
+
 // Waits for the work to stop, which takes one batch at most. What was computed is kept.
 void scheduler_withdraw(scheduler *s, job *j);
 

@@ -173,17 +173,21 @@ bool server_is_exposed(const server *s) {
 
 // ---- Serving
 
-bool server_load(server *s, const service *offered, const server_limits *limits,
-                 infer_error *error) {
-    s->service = *offered;
-    s->service.template_bytes = limits->template_bytes;
-    s->service.history_bytes = limits->history_bytes;
+static bool prepare_replies(server *s, const service *offered, infer_error *error) {
     if (strstr(offered->format->source, "strftime_now")) {
         s->service.dates = dates_open(offered->cache_folder, error);
         if (!s->service.dates) return false;
     }
     s->service.vocabulary = s->vocabulary = grammar_vocabulary_new(offered->model, NULL, error);
-    if (!s->vocabulary) return false;
+    return s->vocabulary != NULL;
+}
+
+bool server_load(server *s, const service *offered, const server_limits *limits,
+                 infer_error *error) {
+    s->service = *offered;
+    s->service.template_bytes = limits->template_bytes;
+    s->service.history_bytes = limits->history_bytes;
+    if (offered->format && !prepare_replies(s, offered, error)) return false;
     int n_clients = count_affordable(limits->n_clients);
     if (n_clients > s->n_clients) s->n_clients = n_clients;
     s->router.allowance.max_body = limits->body_bytes;

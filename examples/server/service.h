@@ -11,7 +11,7 @@ enum { PROMPT_SHORT_SHARE = 16 };
 typedef struct service {
     infer_model *model;
     const char *name, *path;
-    const chat_format *format;
+    const chat_format *format; // NULL for an embedding model or a reranker
     request_defaults defaults;
     int max_queue;
     bool saves_prompts;

@@ -65,8 +65,9 @@ void status_write_props(buffer *out, const service *s) {
     buffer_format(out, "},\"total_slots\":%d", info->n_sessions);
     write_member(out, "model_alias", s->name);
     write_member(out, "model_path", s->path);
-    write_member(out, "chat_template", s->format->source);
-    write_capabilities(out, s->format);
+    write_member(out, "pooling", info->pooling);
+    write_member(out, "chat_template", s->format ? s->format->source : "");
+    if (s->format) write_capabilities(out, s->format);
     write_member(out, "bos_token", infer_token_text(s->model, info->bos, NULL));
     write_member(out, "eos_token", infer_token_text(s->model, info->eos, NULL));
     write_member(out, "build_info", "infer " INFER_VERSION);

@@ -39,7 +39,7 @@ overwrite() { dd of="$1" bs=1 seek="$2" conv=notrunc; }
 
 helps() {
     gives 0 --version && prints '^infer [0-9]' && gives 0 --help && prints perplexity || return
-    for command in run chat worker bench logits tokenize template perplexity info convert; do
+    for command in run chat embed worker bench logits tokenize template perplexity info convert; do
         gives 0 $command --help && prints "^usage: infer $command" && prints --verbose && keep &&
             gives 0 help $command && same || return
     done

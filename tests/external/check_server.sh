@@ -43,6 +43,7 @@ if python3 -c 'import anthropic, gguf, openai' 2>/dev/null; then
     each agents
     each dialects
     each logprobs
+    each search
 else
     skip "the official clients" "openai, anthropic or gguf is missing"
 fi

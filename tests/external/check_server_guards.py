@@ -62,7 +62,9 @@ REFUSALS = [
     (CHAT, b"[]", 400, "JSON object"),
     (CHAT, b"[" * 5000, 400, "deep"),
     (CHAT, None, 405, "POST"),
-    ("/v1/embeddings", HI, 404, "/v1/chat/completions"),
+    ("/v1/embeddings", HI, 400, "generates text; use /v1/chat/completions"),
+    ("/v1/rerank", HI, 400, "generates text; use /v1/chat/completions"),
+    ("/v1/moderations", HI, 404, "/v1/chat/completions"),
 ]
 
 
