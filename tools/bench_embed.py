@@ -93,7 +93,7 @@ def run_onnx(session: Any, tokenizer: Any, batch: int, texts: list[str]) -> np.n
     pooled = []
     for start in range(0, len(ids), batch):
         rows = [ids[i] for i in order[start : start + batch]]
-        tokens = np.zeros((len(rows), len(rows[-1])), np.int64)
+        tokens: np.ndarray = np.zeros((len(rows), len(rows[-1])), np.int64)
         mask, types = np.zeros_like(tokens), np.zeros_like(tokens)
         for i, row in enumerate(rows):
             tokens[i, : len(row)], mask[i, : len(row)] = row, 1
