@@ -53,24 +53,27 @@
 #define WITH_LARGE_MODELS IS_FULL_BUILD // MoE, MLA, sparse attention, several streams
 
 // With INFER_MINIMAL, GCC compiles for size, except the functions that are marked INFER_HOT: the
-// kernels, and other loops that depend on being vectorized or unrolled.
+// kernels, and other loops that depend on being vectorized or on quick copies. It inlines nothing
+// between the two kinds unless it is forced to, so those loops' helpers are INFER_HOT_INLINE.
 #if !IS_FULL_BUILD && defined(__OPTIMIZE__) && !defined(__clang__)
 #pragma GCC optimize("Os")
 #define INFER_HOT __attribute__((optimize("O2")))
+#define INFER_HOT_INLINE INFER_INLINE __attribute__((always_inline))
 #else
 #define INFER_HOT
+#define INFER_HOT_INLINE INFER_INLINE
 #endif
 
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 
 enum { CACHE_LINE = 64 };
 
-INFER_INLINE int min_int(int a, int b) { return a < b ? a : b; }
-INFER_INLINE int max_int(int a, int b) { return a > b ? a : b; }
-INFER_INLINE uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
+INFER_HOT_INLINE int min_int(int a, int b) { return a < b ? a : b; }
+INFER_HOT_INLINE int max_int(int a, int b) { return a > b ? a : b; }
+INFER_HOT_INLINE uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
 INFER_INLINE uint64_t max_u64(uint64_t a, uint64_t b) { return a > b ? a : b; }
-INFER_INLINE int divide_up(int n, int unit) { return n / unit + (n % unit > 0); }
-INFER_INLINE int round_up(int n, int unit) { return divide_up(n, unit) * unit; }
+INFER_HOT_INLINE int divide_up(int n, int unit) { return n / unit + (n % unit > 0); }
+INFER_HOT_INLINE int round_up(int n, int unit) { return divide_up(n, unit) * unit; }
 
 // ---- Errors. `err` may always be NULL.
 

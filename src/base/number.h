@@ -4,13 +4,13 @@
 
 #include "base/base.h"
 
-INFER_INLINE float float_from_bits(uint32_t bits) {
+INFER_HOT_INLINE float float_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-INFER_INLINE uint32_t float_to_bits(float value) {
+INFER_HOT_INLINE uint32_t float_to_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;

@@ -56,7 +56,7 @@ static float *attention_head(const cpu_job *j, slice s, int kv_head, int query) 
 
 // Makes a block's queries the current tile, for cpu_score_keys. Keys of integers need them as
 // integers.
-static void attention_load_queries(const cpu_job *j, query_block b) {
+INFER_HOT static void attention_load_queries(const cpu_job *j, query_block b) {
     const attention *a = j->op->attention;
     for (int t = 0; t < b.n; t++) {
         const float *q = attention_head(j, j->op->in[0], b.kv_head, b.first + t);
@@ -244,7 +244,7 @@ static void attention_merge(const cpu_job *j, float *total, const float *next) {
 }
 
 // Divides by the softmax's sum, which includes any sink, and writes the query's output.
-static void attention_finish(const cpu_job *j, float *total, int kv_head, int query) {
+INFER_HOT static void attention_finish(const cpu_job *j, float *total, int kv_head, int query) {
     const attention *a = j->op->attention;
     int n = kv_values(a), head = kv_head * attention_group(j) + query % attention_group(j);
     const int row = query / attention_group(j);

@@ -263,13 +263,13 @@ INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, con
 }
 
 // gelu(g) = g sigmoid(1.5958 (g + 0.044715 g^3)). This is the argument of that sigmoid.
-INFER_INLINE float cpu_gelu_argument(float g) {
+INFER_HOT_INLINE float cpu_gelu_argument(float g) {
     return (float)((double)g * g + 22.3638602) * g * 0.0713548163F;
 }
 
 INFER_INLINE size_t cpu_query_stride(int head_dim) { return (size_t)round_up(head_dim, SUM_LANES); }
 
-INFER_INLINE void prefetch_floats(const float *x, int n) {
+INFER_HOT_INLINE void prefetch_floats(const float *x, int n) {
     for (int i = 0; i < n; i += CACHE_LINE / (int)sizeof *x) __builtin_prefetch(x + i, 0, 2);
 }
 

@@ -35,7 +35,7 @@ static float *encoder_head(const cpu_job *j, slice s, encoder_task task, int pos
 
 // A panel of keys has a row for each of PANEL_ROWS positions, and takes in the scale of the scores.
 // A panel of values has a row for each of PANEL_ROWS dimensions, and a column for each position.
-static void encoder_pack(const cpu_job *j, encoder_task task, encoder_scratch s) {
+INFER_HOT static void encoder_pack(const cpu_job *j, encoder_task task, encoder_scratch s) {
     const size_t size = (size_t)j->op->attention->head_dim, n = (size_t)task.n;
     const int n_padded = round_up(task.n, PANEL_ROWS);
     const float scale = j->op->attention->score_scale;
@@ -58,8 +58,8 @@ static void encoder_pack(const cpu_job *j, encoder_task task, encoder_scratch s)
 }
 
 // Attends with `n_queries` of the text's queries, from position `first` on.
-static void encoder_attend_block(const cpu_job *j, encoder_task task, encoder_scratch s, int first,
-                                 int n_queries) {
+INFER_HOT static void encoder_attend_block(const cpu_job *j, encoder_task task, encoder_scratch s,
+                                           int first, int n_queries) {
     const int size = j->op->attention->head_dim, n_padded = round_up(task.n, SUM_LANES);
     const float *rows[QUERY_BLOCK];
     for (int t = 0; t < n_queries; t++) rows[t] = encoder_head(j, j->op->in[0], task, first + t);

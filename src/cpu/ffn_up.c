@@ -56,7 +56,7 @@ static void ffn_apply_caps(const cpu_job *j, const float *gates, float *values, 
 }
 
 // Turns the products in ws->sums into activations, and stores them as the down matrix wants them.
-static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
+INFER_HOT static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
     const activation kind = j->op->feed_forward->activation;
     const weight *down = tile->branch->down;
     const input_rounding rounding = job_rounding(j, &down, 1);

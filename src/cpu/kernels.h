@@ -178,7 +178,7 @@ INFER_INLINE float kernel_combine_one(const float *const *rows, const float *wei
     return sum;
 }
 
-INFER_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
+INFER_HOT_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
 #pragma GCC unroll 4
     for (int half = SUM_LANES / 2; half > 0; half /= 2)
         for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
@@ -187,13 +187,13 @@ INFER_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
 
 // Attention's weights each fit an int16, and their sum is so small that a weighted sum of 12-bit
 // values fits 32 bits. The margin is for rounding. A NaN in the sum is passed on.
-INFER_INLINE float kernel_weight_unit(float largest, float sum) {
+INFER_HOT_INLINE float kernel_weight_unit(float largest, float sum) {
     const float by_largest = largest * (1.0F / INT16_MAX), by_sum = sum * (1.0F / (0x100000 - 256));
     return by_largest > by_sum ? by_largest : by_sum;
 }
 
 // Sets a group's scale from its largest magnitude, and returns what its inputs are multiplied by.
-INFER_INLINE float kernel_set_scale(activation_group *g, float largest, int headroom) {
+INFER_HOT_INLINE float kernel_set_scale(activation_group *g, float largest, int headroom) {
     const float limit = (float)(128 - max_int(headroom, 1));
     g->scale = largest / limit;
     return largest > 1e-30F ? limit / largest : 0;
@@ -201,7 +201,7 @@ INFER_INLINE float kernel_set_scale(activation_group *g, float largest, int head
 
 // The sum of headroom (x0 + x1) - x0 (x1 + 128) over the pairs, in a factored form. The loop covers
 // half a group, so that compilers vectorize it.
-INFER_INLINE int32_t kernel_excess(const activation_group *g, int headroom) {
+INFER_HOT_INLINE int32_t kernel_excess(const activation_group *g, int headroom) {
     static const int8_t is_paired[GROUP / 2] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
     int32_t sum = 0;
     if (headroom == 0) return 0;
@@ -213,8 +213,8 @@ INFER_INLINE int32_t kernel_excess(const activation_group *g, int headroom) {
     return sum - WINOGRAD_PAIRS * headroom * (128 - headroom);
 }
 
-INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int second_half,
-                                  int headroom) {
+INFER_HOT_INLINE void kernel_set_sums(activation_group *g, int first_half, int second_half,
+                                      int headroom) {
     g->excess = kernel_excess(g, headroom);
     g->sum = g->scale * (float)(first_half + second_half);
     g->offsets[0] = -128 * (first_half + second_half);

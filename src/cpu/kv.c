@@ -55,7 +55,7 @@ void cpu_set_rotations(const cpu_job *j) {
 
 // Turns a head forwards or, with a `sign` of -1, backwards. Products of floats are exact as
 // doubles, so it makes no difference whether the compiler fuses them.
-static void kv_turn(const attention *a, float *head, const float *turn, float sign) {
+INFER_HOT static void kv_turn(const attention *a, float *head, const float *turn, float sign) {
     const rope *r = a->rope;
     float *x = head + a->first_rotated;
     int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
@@ -118,13 +118,14 @@ void cpu_relative_bias(const cpu_job *j, int row) {
 }
 
 // Copies head `index` of a slice to `to`, and returns the end of the copy.
-static float *kv_take_head(const cpu_job *j, float *to, slice s, int row, int index, int n_heads) {
+INFER_HOT static float *kv_take_head(const cpu_job *j, float *to, slice s, int row, int index,
+                                     int n_heads) {
     size_t n = (size_t)(s.width / n_heads);
     memcpy(to, job_row(j, s, row) + (size_t)index * n, n * sizeof *to);
     return to + n;
 }
 
-static void kv_prepare_query(const cpu_job *j, int row, int index) {
+INFER_HOT static void kv_prepare_query(const cpu_job *j, int row, int index) {
     const attention *a = j->op->attention;
     float *head = j->ws->head;
     float *rest = kv_take_head(j, head, j->op->in[0], row, index, a->n_heads);

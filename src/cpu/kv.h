@@ -72,7 +72,7 @@ INFER_INLINE uint8_t *kv_chunk(const cpu_job *j, int span, int chunk, int kv_hea
 }
 
 // Copies bytes into the cache, or out of it. Returns the end of those `outside` it.
-INFER_INLINE uint8_t *kv_copy(void *cached, void *outside, size_t size, bool is_inward) {
+INFER_HOT_INLINE uint8_t *kv_copy(void *cached, void *outside, size_t size, bool is_inward) {
     memcpy(is_inward ? cached : outside, is_inward ? outside : cached, size);
     return (uint8_t *)outside + size;
 }

@@ -31,7 +31,7 @@ INFER_HOT static float kv_int16_coarsest_step(const uint16_t *halves, int n) {
 
 // Rounds ws->halves to ws->integers, and returns their scale. The largest element of a value gets
 // its own 11 bits. That of a key gets up to 15, and as many as the key's length allows.
-static float kv_int16_round(const cpu_job *j, kv_side side) {
+INFER_HOT static float kv_int16_round(const cpu_job *j, kv_side side) {
     const workspace *ws = j->ws;
     const int length = kv_int16_length(j->op->attention, side), n = round_up(length, SUM_LANES);
     memset(ws->halves + length, 0, (size_t)(n - length) * sizeof *ws->halves);
@@ -44,8 +44,8 @@ static float kv_int16_round(const cpu_job *j, kv_side side) {
 }
 
 // Copies ws->integers into the chunk's panels, or out of them.
-INFER_INLINE void kv_int16_copy(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side,
-                                bool is_inward) {
+INFER_HOT_INLINE void kv_int16_copy(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side,
+                                    bool is_inward) {
     const attention *a = j->op->attention;
     const size_t length = (size_t)kv_int16_length(a, side), row = at % PANEL_ROWS;
     int16_t *integers = j->ws->integers;

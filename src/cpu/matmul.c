@@ -17,7 +17,7 @@ typedef struct matmul_task {
     token_tile tile;
 } matmul_task;
 
-static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile) {
+INFER_HOT static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile) {
     const int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
     const float cap = op_cap(j->cpu->config.plan, j->op);
     if (j->op->function == FUNCTION_GELU) j->kernels->gelu(j->ws->sums[0], tile.n * PANEL_ROWS);

@@ -81,8 +81,7 @@ static void piece_scale(const cpu_job *j, float *sums, int n_tokens, float scale
         j->kernels->blend(sums + (size_t)t * PANEL_ROWS, 1, bias, 1, PANEL_ROWS);
 }
 
-INFER_HOT void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens,
-                            float *sums) {
+void cpu_multiply(const cpu_job *j, piece p, const uint8_t *next, int n_tokens, float *sums) {
     const workspace *ws = j->ws;
     const weight *w = p.matrix;
     const piece_cut cut = piece_cut_of(j, w);

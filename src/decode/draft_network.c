@@ -56,7 +56,7 @@ bool draft_network_open(draft_network **d, const infer_model_options *options, d
 }
 
 void draft_network_close(draft_network **d) {
-    if (!*d) return;
+    if (!WITH_DRAFT_NETWORKS || !*d) return;
     if ((*d)->device) (*d)->device->free((*d)->device);
     infer_sampler_free((*d)->sampler);
     gguf_close(&(*d)->gguf);
@@ -64,7 +64,7 @@ void draft_network_close(draft_network **d) {
 }
 
 node_drafter draft_network_describe(const draft_network *d) {
-    if (!d) return (node_drafter){0};
+    if (!WITH_DRAFT_NETWORKS || !d) return (node_drafter){0};
     return (node_drafter){
         .plan = &d->plan,
         .blocks = d->owned,

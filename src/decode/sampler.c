@@ -200,7 +200,9 @@ static void sampler_adjust(infer_sampler *s, sampler_history history) {
 
 // ---- Weights. Every comparison with a logit is false for a NaN, so a NaN is never a candidate.
 
-static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
+INFER_HOT_INLINE float sampler_larger(float logit, float best) {
+    return logit > best ? logit : best;
+}
 
 // The first of the likeliest tokens, or -1 if none is allowed.
 INFER_HOT static infer_token sampler_find_best(infer_sampler *s) {
@@ -223,7 +225,7 @@ INFER_HOT static infer_token sampler_find_best(infer_sampler *s) {
     return token;
 }
 
-static inline int sampler_keeps(sampler_candidate cutoff, float logit, infer_token token) {
+INFER_HOT_INLINE int sampler_keeps(sampler_candidate cutoff, float logit, infer_token token) {
     return (logit > cutoff.logit) | ((logit == cutoff.logit) & (token <= cutoff.token));
 }
 
@@ -405,7 +407,7 @@ static double sampler_sum(const infer_sampler *s, sampler_candidate cutoff) {
 
 // Returns e^x up to 6.2% too high, for x from -88 to 0, by Schraudolph's approximation: 127 + y in
 // fixed point has nearly the bits of the float 2^y. Adding 256 leaves that number in the mantissa.
-static inline uint32_t sampler_rough_exp_bits(float x) {
+INFER_HOT_INLINE uint32_t sampler_rough_exp_bits(float x) {
     return float_to_bits(x * EXP_LOG2_E + (256 + 127)) << 8 & INT32_MAX;
 }
 

@@ -91,7 +91,7 @@ static bool load_plan(infer_model *m, bool may_use_draft_network, infer_error *e
         .window = m->net.window,
         .most_spare = attention_window_slack(0),
     };
-    if (m->net.draft_inputs.keeps_rows)
+    if (WITH_DRAFT_NETWORKS && m->net.draft_inputs.keeps_rows)
         m->records.draft_position_bytes =
             load_state_bytes(&m->speculator.network->plan, TRANSFER_PAGE, 1);
     return true;

@@ -112,16 +112,19 @@ typedef struct attention {
 } attention;
 
 // The tokens that each key of the cache stands for.
-INFER_INLINE int attention_ratio(const attention *a) { return max_int(a->pooling.ratio, 1); }
+INFER_INLINE int attention_ratio(const attention *a) {
+    return WITH_LARGE_MODELS ? max_int(a->pooling.ratio, 1) : 1;
+}
 
 // Whether the values are rotated with the keys, so that RoPE must be undone on the result.
 INFER_INLINE bool attention_rotates_values(const attention *a) {
-    return a->is_latent && a->rope->n_pairs > 0 && a->first_rotated < a->value_head_dim;
+    return WITH_LARGE_MODELS && a->is_latent && a->rope->n_pairs > 0 &&
+           a->first_rotated < a->value_head_dim;
 }
 
 // Whether each query has a list of keys of its own, and does not attend to a range of positions.
 INFER_INLINE bool attention_lists_keys(const attention *a) {
-    return a->n_selected || (a->is_latent && a->window);
+    return WITH_LARGE_MODELS && (a->n_selected || (a->is_latent && a->window));
 }
 
 // The keys that the last of `n` tokens attends to. A list has the window and then the compressed
@@ -129,9 +132,10 @@ INFER_INLINE bool attention_lists_keys(const attention *a) {
 INFER_INLINE int attention_count_keys(const attention *a, int n) {
     const int most = a->n_selected ? a->n_selected : INT_MAX;
     if (a->window)
-        return min_int(n, a->window) +
-               (a->compressed ? min_int(n / a->compressed->pooling.ratio, most) : 0);
-    if (!a->n_selected) return n / attention_ratio(a);
+        return min_int(n, a->window) + (WITH_LARGE_MODELS && a->compressed
+                                            ? min_int(n / a->compressed->pooling.ratio, most)
+                                            : 0);
+    if (!WITH_LARGE_MODELS || !a->n_selected) return n / attention_ratio(a);
     return min_int(n / a->selected_run, most) * a->selected_run + n % a->selected_run;
 }
 
@@ -178,7 +182,9 @@ typedef struct delta_net {
     float least_log_decay;
 } delta_net;
 
-INFER_INLINE bool delta_net_decays_by_channel(const delta_net *d) { return d->alpha_down != NULL; }
+INFER_INLINE bool delta_net_decays_by_channel(const delta_net *d) {
+    return WITH_LARGE_MODELS && d->alpha_down != NULL;
+}
 
 // The number of heads that are convolved: the q heads, then the k heads, then the v heads.
 INFER_INLINE int delta_net_heads(const delta_net *d) {

@@ -15,7 +15,7 @@ node_config placement_config(const placement_request *r, const placement *p, int
     const node_assignment *assigned = &p->nodes[node];
     const network *net = r->plan->net;
     node_config config = r->config;
-    if (p->splits_tensors) {
+    if (WITH_CLUSTER && p->splits_tensors) {
         memcpy(owned, r->shards[node].owned, (size_t)net->n_blocks);
         config.cpu.plan = &r->shards[node].plan;
     } else {
@@ -231,18 +231,19 @@ static bool budget_refuse(const placement_request *r, const placement *p, int no
     uint64_t available = n->memory_limit;
     const char *remedy =
         r->nodes[0].resources.maps_file ? "" : ", but mmap can run a model larger than memory";
-    if (budget_gpu_overrun(r, n) > 0) {
+    if (WITH_GPU && budget_gpu_overrun(r, n) > 0) {
         needed = n->need.gpu;
         available = n->gpu.free_bytes;
         remedy = " unless the GPU is given fewer layers";
         snprintf(where, sizeof where, " on %s", n->gpu.name);
     } else {
-        bool is_unified = n->gpu.own < n->gpu.free_bytes;
+        bool is_unified = WITH_GPU && n->gpu.own < n->gpu.free_bytes;
         if (is_unified) {
             needed = footprint_add(needed, n->need.gpu);
             available += n->gpu.own;
         }
-        if (n->memory_limit + 1 < machine_free_bytes(r->nodes[node].resources.pools))
+        if (WITH_CLUSTER &&
+            n->memory_limit + 1 < machine_free_bytes(r->nodes[node].resources.pools))
             snprintf(where, sizeof where, ", its part of a host that it shares");
     }
     if (largest_ctx > 0) {
@@ -281,7 +282,7 @@ void placement_start_accounts(const placement_request *r, const placement *p, me
 
 static bool budget_check_session(const node_assignment *n, const char *address, int n_ctx,
                                  memory_used before, memory_used after, infer_error *err) {
-    const bool overruns_gpu = after.gpu > (double)n->gpu.free_bytes;
+    const bool overruns_gpu = WITH_GPU && after.gpu > (double)n->gpu.free_bytes;
     double taken = overruns_gpu ? before.gpu : memory_on_host(before, &n->gpu);
     double needed = (overruns_gpu ? after.gpu : memory_on_host(after, &n->gpu)) - taken;
     double left = (double)(overruns_gpu ? n->gpu.free_bytes : n->memory_limit) - taken;

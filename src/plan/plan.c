@@ -295,7 +295,7 @@ static void plan_taps(planner *p, const network *net) {
 // ---- The whole model
 
 static bool plan_needs_squares(const network *net) {
-    if (!net->is_shard) return false;
+    if (!WITH_CLUSTER || !net->is_shard) return false;
     for (int i = 0; i < net->n_blocks; i++)
         if (block_norms_all_heads(&net->blocks[i])) return true;
     return false;
