@@ -41,7 +41,7 @@ bool speculator_open(speculator *sp, const infer_model_options *options, bool ma
     const speculation_type *type = speculation_find_type(options->speculation, err);
     if (!type) return false;
     const bool asks_for_network = type->kind || (type->uses_network && options->draft_path);
-    if (!WITH_DRAFT_NETWORKS && asks_for_network)
+    if (asks_for_network && !WITH_DRAFT_NETWORKS)
         return FAIL_LEFT_OUT(err, "drafters with weights");
     bool drafts = type->uses_lookup || type->uses_network;
     target->draft_inputs = (network_draft_inputs){.n_tentative = drafts ? INFER_MAX_DRAFT : 0};

@@ -175,7 +175,7 @@ static bool architecture_is_built(const architecture *a) {
                             a->activation == ACTIVATION_CAPPED;
     const bool has_rare_mixers = a->latent || a->compressed || a->indexed || a->short_convs ||
                                  a->relative_positions || a->channel_decay;
-    return WITH_LARGE_MODELS || (a->residual == RESIDUAL_PLAIN && !has_limits && !has_rare_mixers);
+    return (a->residual == RESIDUAL_PLAIN && !has_limits && !has_rare_mixers) || WITH_LARGE_MODELS;
 }
 
 const architecture *architecture_find(const gguf *g, infer_error *err) {
