@@ -43,12 +43,12 @@ static int kernels_list_simd(const kernels **tiers) {
 }
 #elif defined(__aarch64__)
 static int kernels_list_simd(const kernels **tiers) {
-    const arm_features cpu = machine_arm_features();
+    const arm_features features = machine_arm_features();
     tiers[0] = neon_kernels();
     tiers[1] = dotprod_kernels();
     tiers[2] = i8mm_kernels();
-    if (!cpu.has_dotprod) return 1;
-    return cpu.has_i8mm ? 3 : 2;
+    if (!features.has_dotprod) return 1;
+    return features.has_i8mm ? 3 : 2;
 }
 #else
 static int kernels_list_simd(const kernels **tiers) {
