@@ -1,8 +1,10 @@
 # make            build/infer and the small examples
 # make run        answer a prompt with a small real model; MODEL=file.gguf runs your own
 # make static     build/infer-static; CC=aarch64-linux-gnu-gcc cross-compiles it
+# make windows    the programs, as build/windows/*.exe, with zig; WINDOWS_TESTS='reuse' adds suites
 # make mpi        build/mpi, which runs either split under Open MPI's mpirun
-# make install    the CLI, its man page, infer.h, libinfer.a and infer.pc, under DESTDIR and PREFIX
+# make install    the CLI, its man page, the headers, the libraries and infer.pc, under DESTDIR and PREFIX
+# make library    only those libraries, in build/lib
 # make uninstall  remove them
 # make dist       build/infer-VERSION.tar.gz, from the last commit
 # make test       the offline tests, JOBS suites at a time; ONLY='reuse cli' picks suites by name
@@ -26,17 +28,24 @@ override VULKAN := $(filter 1,$(VULKAN))
 FEATURES = $(if $(VULKAN),-DINFER_VULKAN)
 WARNINGS = -Wall -Wextra -Wshadow $(WERROR)
 COMPILE = $(CC) -std=c11 $(WARNINGS) $(FEATURES) $(CFLAGS) -MMD -MP
-LIBS = -pthread -lm $(if $(VULKAN),-ldl)
+LIBS = $(if $(WINDOWS),-lws2_32,-pthread -lm $(if $(VULKAN),-ldl))
 LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS)
 
-LAYERS = base os model tokenizer plan cpu vulkan node placement cluster state decode engine
+# os comes last, so that in infer.c the macros of Windows' headers reach no other folder.
+LAYERS = base model tokenizer plan cpu vulkan node placement cluster state decode engine os
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
 CLI = $(filter-out %/infer_chat.c,$(wildcard examples/*/*.c examples/*/*/*.c))
 # Jinja's types have short names, such as `value` and `list`, so what uses them comes last.
 TEMPLATES = examples/chat/prompt/template.c $(sort $(wildcard examples/chat/jinja/*.c))
-CHAT = $(patsubst %,examples/common/%.c,util text json schema) $(filter-out $(TEMPLATES) %/infer_chat.c, \
+CHAT = $(patsubst %,examples/common/%.c,util scan text json schema) $(filter-out $(TEMPLATES) %/infer_chat.c, \
     $(foreach part,chat/reply chat/grammar chat/prompt chat,$(sort $(wildcard examples/$(part)/*.c)))) $(TEMPLATES)
 SUPPORT = $(wildcard tests/support/*.c)
+ifdef WINDOWS
+CLI = $(CHAT)
+SUPPORT := $(filter-out $(addprefix tests/support/,disk_faults.c http_source.c hub_cases.c mock_hub.c served.c),$(SUPPORT)) \
+    $(wildcard tests/support/windows/*.c)
+$(BUILD)/tests/%.o: COMPILE += -Itests/support/windows -include tests/support/windows/posix.h
+endif
 FUZZERS = $(patsubst tests/fuzz/fuzz_%.c,%,$(wildcard tests/fuzz/fuzz_*.c))
 
 # ONLY and SKIP name suites: reuse is tests/lib/test_reuse.c, and check_arm is in tests/external.
@@ -99,7 +108,7 @@ $(SHIMMED_TESTS:%=$(BUILD)/tests/%): $(BUILD)/tests/support/vulkan_shim.o
 $(BUILD)/tests/test_hub $(BUILD)/tests/test_download $(BUILD)/tests/test_caches: private LINK += -Xlinker --wrap=nanosleep
 $(BUILD)/tests/bench_stored_experts: private LINK += $(if $(VULKAN),-Xlinker --wrap=gpu_finish_pass)
 $(BUILD)/tests/test_chat: private LINK += $(patsubst %,-Xlinker --wrap=%,malloc calloc realloc)
-$(BUILD)/tests/test_faults: private LINK += -Xlinker --wrap=all_reduce_pack
+$(BUILD)/tests/test_faults: private LINK += $(if $(WINDOWS),,-Xlinker --wrap=all_reduce_pack)
 $(BUILD)/tests/bench_shares: private LINK += $(patsubst %,-Xlinker --wrap=%,kernels_find \
     pool_new_with_layout pool_run_steps pool_next pool_next_in_node)
 
@@ -122,23 +131,51 @@ static:
 	    LDFLAGS='$(LDFLAGS) -static -s -Wl,--gc-sections'
 	cp $(STATIC)/infer $(BUILD)/infer-static
 
-# The library to install is made from infer.c, which exports only the API.
-$(BUILD)/infer.o: INCLUDES = -fPIC
-$(BUILD)/lib/libinfer.a: $(BUILD)/infer.o
-library: $(BUILD)/lib/libinfer.a
+# zig takes Vulkan's headers, and no others, from this machine. It optimises its own C library only
+# if the link has -O2, and is told not to trap on undefined behaviour as it does by default.
+ZIG ?= python3 -m ziglang
+VULKAN_HEADERS ?= /usr/include
+WINDOWS_PROGRAMS = hello two_nodes chat $(WINDOWS_TESTS:%=tests/test_%)
+windows:
+	@mkdir -p $(BUILD)/windows/include
+	@ln -sf $(abspath $(VULKAN_HEADERS))/vulkan $(abspath $(VULKAN_HEADERS))/vk_video $(BUILD)/windows/include
+	@$(MAKE) $(WINDOWS_PROGRAMS:%=$(BUILD)/windows/%.exe) BUILD=$(BUILD)/windows WINDOWS=1 VULKAN=$(VULKAN) \
+	    CC='$(ZIG) cc -target x86_64-windows-gnu' AR='$(ZIG) ar' LDFLAGS='-O2 -s $(LDFLAGS)' \
+	    CFLAGS='$(filter-out -g,$(CFLAGS)) -g0 -fno-sanitize=undefined -I$(BUILD)/windows/include'
+$(BUILD)/%.exe: $(BUILD)/%
+	cp $< $@
+
+# The libraries to install are made from infer.c and infer_chat.c, which export only the APIs.
+# Structs may grow in a minor release, so the soname has the minor version too.
+SHARED_LIBRARY = libinfer.so.$(VERSION)
+SONAME = $(basename $(SHARED_LIBRARY))
+API_OBJECTS = $(BUILD)/infer.o $(BUILD)/examples/chat/infer_chat.o
+link_shared_library = ln -sf $(SHARED_LIBRARY) '$1/$(SONAME)' && ln -sf $(SONAME) '$1/libinfer.so'
+$(API_OBJECTS): INCLUDES = -I. -fPIC
+$(BUILD)/lib/libinfer.a: $(API_OBJECTS)
+$(BUILD)/lib/$(SHARED_LIBRARY): $(API_OBJECTS)
+	@mkdir -p $(@D)
+	$(LINK) -shared -Xlinker -soname=$(SONAME)
+	$(call link_shared_library,$(@D))
+library: $(BUILD)/lib/libinfer.a $(BUILD)/lib/$(SHARED_LIBRARY)
 
 ROOT = $(DESTDIR)$(PREFIX)
-INSTALLED = bin/infer share/man/man1/infer.1 include/infer.h lib/libinfer.a lib/pkgconfig/infer.pc
+INSTALLED = bin/infer share/man/man1/infer.1 include/infer.h include/infer_chat.h \
+    $(addprefix lib/,libinfer.a libinfer.so $(SONAME) $(SHARED_LIBRARY) pkgconfig/infer.pc)
+# Outside /usr, a program is told where the shared library is.
+RUN_PATH = $(if $(filter-out /usr /usr/,$(PREFIX)), "-Wl$(COMMA)-rpath$(COMMA)$${prefix}/lib")
+COMMA = ,
 install: $(BUILD)/infer library
 	@case '$(PREFIX)' in /*) ;; *) echo 'PREFIX must begin with /, and is $(PREFIX)' >&2; exit 1 ;; esac
 	umask 022 && mkdir -p $(foreach file,$(INSTALLED),'$(ROOT)/$(dir $(file))')
 	install -m 755 $(BUILD)/infer '$(ROOT)/bin'
 	install -m 644 docs/infer.1 '$(ROOT)/share/man/man1'
-	install -m 644 infer.h '$(ROOT)/include'
-	install -m 644 $(BUILD)/lib/libinfer.a '$(ROOT)/lib'
+	install -m 644 infer.h examples/chat/infer_chat.h '$(ROOT)/include'
+	install -m 644 $(BUILD)/lib/libinfer.a $(BUILD)/lib/$(SHARED_LIBRARY) '$(ROOT)/lib'
+	$(call link_shared_library,$(ROOT)/lib)
 	printf '%s\n' 'prefix=$(PREFIX)' '' 'Name: infer' 'Description: Runs GGUF language models' \
 	    'Version: $(VERSION)' 'Cflags: "-I$${prefix}/include"' \
-	    'Libs: "-L$${prefix}/lib" -linfer $(strip $(LIBS))' >'$(ROOT)/lib/pkgconfig/infer.pc'
+	    'Libs: "-L$${prefix}/lib"$(RUN_PATH) -linfer $(strip $(LIBS))' >'$(ROOT)/lib/pkgconfig/infer.pc'
 	chmod 644 '$(ROOT)/lib/pkgconfig/infer.pc'
 uninstall:
 	rm -f $(foreach file,$(INSTALLED),'$(ROOT)/$(file)')
@@ -198,6 +235,7 @@ PUBLISHED_PROGRAMS = test_prompts test_reply_parser test_grammar test_tokenizer
 test: $(call for_check,vulkan,$(if $(VULKAN),$(GPU_PROGRAMS:%=$(BUILD)/tests/%)))
 test: $(call for_check,rdna,$(if $(CAN_EMULATE),rdna $(BUILD)/tests/run_shader))
 test: $(call for_check,published,$(PUBLISHED_PROGRAMS:%=$(BUILD)/tests/%))
+test: $(call for_check,minimal,$(BUILD)/tests/external/minimal_probe.o)
 test: $(call for_check,server,tsan) $(call for_check,threads,tsan)
 
 check-full:
@@ -234,11 +272,11 @@ TIDY_FLAGS = -std=c11 $(WARNINGS) -I. -Isrc -Iexamples -Iexamples/chat -Itests/s
 lint: lint-c lint-python
 # llama_logits.c needs llama.cpp's headers, so it is only checked for its format.
 lint-c: $(filter-out %/llama_logits.c,$(C_FILES:%=tidy/%))
-	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h examples/*/*/*.h tests/*/*.h)
+	clang-format --dry-run -Werror $(C_FILES) infer.h $(wildcard src/*/*.h src/*/*.inc examples/*/*.h examples/*/*/*.h tests/*/*.h tests/support/windows/*)
 	$(if $(shell command -v aarch64-linux-gnu-gcc),$(TIDY) src/cpu/arm.c -- $(TIDY_FLAGS) --target=aarch64-linux-gnu,@echo "skipped the Arm kernels: there is no cross compiler")
 lint-python:
-	ruff check tools tests
-	ruff format --check tools tests
+	ruff check tools tests examples
+	ruff format --check tools tests examples
 	mypy --config-file tools/pyproject.toml tools
 $(MPI_SOURCES:%=tidy/%): tidy/%:
 	@$(if $(MPI_INCLUDES),$(TIDY) $* -- $(TIDY_FLAGS) $(MPI_INCLUDES),echo "skipped $*: there is no Open MPI")
@@ -248,5 +286,5 @@ tidy/%:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all mpi static library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c infer_chat.c print-infer_chat.c spirv shader-table rdna check-rdna clean
--include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(BUILD)/examples/*/*/*.d)
+.PHONY: all mpi static windows library install uninstall dist tsan run test check-full check-external sanitize fuzz fuzzers lint lint-c lint-python print-infer.c infer_chat.c print-infer_chat.c spirv shader-table rdna check-rdna clean
+-include $(wildcard $(BUILD)/*.d $(BUILD)/*/*.d $(BUILD)/*/*/*.d $(BUILD)/*/*/*/*.d)

@@ -1,6 +1,8 @@
 // kernels.c: chooses the kernel tier.
 #include "cpu/kernels.h"
 
+#include "os/os.h"
+
 enum { KERNELS_MAX_TIERS = 5 };
 
 #ifdef __x86_64__
@@ -33,30 +35,20 @@ static int kernels_list_simd(const kernels **tiers) {
     tiers[n++] = avx2_kernels();
     if (more & KERNELS_AVX_VNNI && avx_vnni_kernels()) tiers[n++] = avx_vnni_kernels();
     if (!has_avx512) return n;
-    tiers[n++] = has_vnni ? avx512_vnni_kernels() : avx512_kernels();
-    if (has_vnni && more & KERNELS_AVX512_BF16 && kernels_is_amd())
+    if (has_vnni) tiers[n++] = avx512_vnni_kernels();
+    if (WITH_ALL_KERNELS && !has_vnni) tiers[n++] = avx512_kernels();
+    if (WITH_ALL_KERNELS && has_vnni && more & KERNELS_AVX512_BF16 && kernels_is_amd())
         tiers[n++] = avx512_bf16_kernels();
     return n;
 }
 #elif defined(__aarch64__)
-#ifdef __linux__
-#include <sys/auxv.h>
-#endif
-
-// On Linux, the kernel reports the CPU's features. Elsewhere the compiler's flags decide.
 static int kernels_list_simd(const kernels **tiers) {
-#ifdef __linux__
-    bool dotprod = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
-#elif defined(__ARM_FEATURE_DOTPROD)
-    bool dotprod = true, i8mm = false;
-#else
-    bool dotprod = false, i8mm = false;
-#endif
+    const arm_features features = machine_arm_features();
     tiers[0] = neon_kernels();
     tiers[1] = dotprod_kernels();
     tiers[2] = i8mm_kernels();
-    if (!dotprod) return 1;
-    return i8mm ? 3 : 2;
+    if (!features.has_dotprod) return 1;
+    return features.has_i8mm ? 3 : 2;
 }
 #else
 static int kernels_list_simd(const kernels **tiers) {
@@ -75,7 +67,8 @@ const kernels *kernels_find(const char *isa, infer_error *err) {
         return tiers[n_tiers - 1]; // the best of the AVX-512 tiers
     char known[128] = "";
     for (int i = 0; i < n_tiers; i++) list_append(known, sizeof known, tiers[i]->name);
-    error_set(err, INFER_ERROR_UNSUPPORTED, "kernel tier '%.40s' is not one that this CPU runs: %s",
-              isa, known);
+    error_set(err, INFER_ERROR_UNSUPPORTED,
+              "kernel tier '%.40s' is not one that this CPU runs%s: %s", isa,
+              WITH_ALL_KERNELS ? "" : " in this build (INFER_MINIMAL)", known);
     return NULL;
 }

@@ -13,7 +13,9 @@
 
 #include "cpu/context.h"
 
-INFER_INLINE bool kv_has_rows(const attention *a) { return a->is_latent || a->n_selected; }
+INFER_INLINE bool kv_has_rows(const attention *a) {
+    return WITH_LARGE_MODELS && (a->is_latent || a->n_selected);
+}
 
 // The dimensions of a value, padded to whole panels.
 INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_head_dim, PANEL_ROWS); }
@@ -70,7 +72,7 @@ INFER_INLINE uint8_t *kv_chunk(const cpu_job *j, int span, int chunk, int kv_hea
 }
 
 // Copies bytes into the cache, or out of it. Returns the end of those `outside` it.
-INFER_INLINE uint8_t *kv_copy(void *cached, void *outside, size_t size, bool is_inward) {
+INFER_HOT_INLINE uint8_t *kv_copy(void *cached, void *outside, size_t size, bool is_inward) {
     memcpy(is_inward ? cached : outside, is_inward ? outside : cached, size);
     return (uint8_t *)outside + size;
 }

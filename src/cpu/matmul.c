@@ -17,7 +17,7 @@ typedef struct matmul_task {
     token_tile tile;
 } matmul_task;
 
-static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile) {
+INFER_HOT static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile) {
     const int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
     const float cap = op_cap(j->cpu->config.plan, j->op);
     if (j->op->function == FUNCTION_GELU) j->kernels->gelu(j->ws->sums[0], tile.n * PANEL_ROWS);
@@ -118,17 +118,21 @@ void cpu_matmul(const cpu_job *j) {
     if (!cpu_prepare(j, o->matrices, o->n_matrices, &in)) return;
     const matmul_tasks tasks = matmul_cut(j);
     if (tasks.n == 0) return;
-    if (o->matrices[0]->n_experts > 1) {
+    if (WITH_LARGE_MODELS && o->matrices[0]->n_experts > 1) {
         matmul_heads(j, &in);
         return;
     }
+    const bool is_encoder = j->cpu->net->is_encoder;
     int loaded = -1;
     for_each_node_task (index, j->thread, tasks.n) {
         const matmul_task task = matmul_find_task(j, &tasks, index);
         const uint8_t *next = cpu_takes_next_task(j, index, tasks.n)
                                   ? matmul_task_start(j, &tasks, index + 1)
                                   : cpu_next_op_start(j);
-        if (task.tile.first != loaded) cpu_load_tile(j, &in, task.tile, o->in[0].width);
+        if (task.tile.first != loaded) {
+            cpu_load_tile(j, &in, task.tile, o->in[0].width);
+            if (is_encoder) cpu_load_remainders(j, &in, task.tile);
+        }
         loaded = task.tile.first;
         if (task.piece.part == ALL_PARTS) {
             cpu_multiply(j, task.piece, next, task.tile.n, j->ws->sums[0]);
@@ -138,6 +142,9 @@ void cpu_matmul(const cpu_job *j) {
             if (!cpu_finish_piece(parts, tasks.n_parts)) continue;
             cpu_add_parts(j, parts, tasks.n_parts, task.tile.n, j->ws->sums[0]);
         }
+        if (is_encoder)
+            cpu_add_remainders(j, (piece){task.piece.matrix, 0, task.piece.panel, ALL_PARTS},
+                               j->ws->sums[0]);
         matmul_store(j, task.out, task.piece.panel, task.tile);
     }
 }

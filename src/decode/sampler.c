@@ -200,10 +200,12 @@ static void sampler_adjust(infer_sampler *s, sampler_history history) {
 
 // ---- Weights. Every comparison with a logit is false for a NaN, so a NaN is never a candidate.
 
-static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
+INFER_HOT_INLINE float sampler_larger(float logit, float best) {
+    return logit > best ? logit : best;
+}
 
 // The first of the likeliest tokens, or -1 if none is allowed.
-static infer_token sampler_find_best(infer_sampler *s) {
+INFER_HOT static infer_token sampler_find_best(infer_sampler *s) {
     const float *logits = s->logits;
     infer_token token = -1;
     s->best_logit = -INFINITY;
@@ -223,7 +225,7 @@ static infer_token sampler_find_best(infer_sampler *s) {
     return token;
 }
 
-static inline int sampler_keeps(sampler_candidate cutoff, float logit, infer_token token) {
+INFER_HOT_INLINE int sampler_keeps(sampler_candidate cutoff, float logit, infer_token token) {
     return (logit > cutoff.logit) | ((logit == cutoff.logit) & (token <= cutoff.token));
 }
 
@@ -234,8 +236,8 @@ static bool sampler_keeps_any(const infer_sampler *s, sampler_candidate cutoff, 
 // Computes each token's distance below the best logit for one block, at `rate` steps per unit of
 // logit. A token past the cutoff gets SAMPLER_FAR.
 // The loop has no branches, so that the compiler vectorizes it.
-static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block, float rate,
-                            uint32_t steps[restrict SAMPLER_BLOCK]) {
+INFER_HOT static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block,
+                                      float rate, uint32_t steps[restrict SAMPLER_BLOCK]) {
     const int first = block * SAMPLER_BLOCK;
     const float *logits = s->logits + first, best = s->best_logit;
     for (int i = 0; i < SAMPLER_BLOCK; i++) {
@@ -405,12 +407,12 @@ static double sampler_sum(const infer_sampler *s, sampler_candidate cutoff) {
 
 // Returns e^x up to 6.2% too high, for x from -88 to 0, by Schraudolph's approximation: 127 + y in
 // fixed point has nearly the bits of the float 2^y. Adding 256 leaves that number in the mantissa.
-static inline uint32_t sampler_rough_exp_bits(float x) {
+INFER_HOT_INLINE uint32_t sampler_rough_exp_bits(float x) {
     return float_to_bits(x * EXP_LOG2_E + (256 + 127)) << 8 & INT32_MAX;
 }
 
 // Returns the rough weight of a block's logits from `least` up. The loop is made to be vectorized.
-static float sampler_estimate_block(const float *logits, float best, float least) {
+INFER_HOT static float sampler_estimate_block(const float *logits, float best, float least) {
     float lanes[SAMPLER_LANES / 2] = {0};
     for (int i = 0; i < SAMPLER_BLOCK; i += COUNT_OF(lanes))
         for (int j = 0; j < COUNT_OF(lanes); j++)

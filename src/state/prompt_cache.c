@@ -1,8 +1,6 @@
 // prompt_cache.c: the prompt cache's list of entries, and which of them stay in memory.
 #include "state/prompt_disk.h"
 
-#include <time.h>
-
 // ---- Sizes
 
 static uint64_t prompt_cache_memory_cost(const record_header *h) {
@@ -25,7 +23,7 @@ uint64_t prompt_cache_history_bytes(const record_layout *l, int n_tokens) {
 }
 
 static bool prompt_cache_overflows(const prompt_cache_options *o) {
-    return !o->folder && o->overflow_folder && o->memory_limit > 0;
+    return WITH_STATE_FILES && !o->folder && o->overflow_folder && o->memory_limit > 0;
 }
 
 // The temporary file has room for this many full conversations.
@@ -61,9 +59,7 @@ uint64_t prompt_cache_wanted_bytes(const prompt_cache_options *o) {
 // ---- Entries
 
 void prompt_cache_tick(prompt_cache *c) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    uint64_t microseconds = (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+    uint64_t microseconds = thread_calendar_nanoseconds() / 1000;
     c->now = max_u64(c->now + 2, microseconds); // a use may rank entries 1 before or after its time
 }
 
@@ -152,10 +148,11 @@ static bool prompt_cache_allocate(prompt_cache *c, prompt_entry *wanted) {
     const uint64_t cost = prompt_cache_memory_cost(&wanted->record.header);
     if (cost > c->memory_limit) return false;
     if (c->memory_bytes + cost > c->memory_limit) {
-        DIR *folder = prompt_disk_lock(c, wanted);
+        locked_folder folder;
+        prompt_disk_lock(c, wanted, &folder);
         bool ok = true;
         while (ok && c->memory_bytes + cost > c->memory_limit) ok = prompt_cache_evict(c, wanted);
-        prompt_disk_unlock(folder);
+        folder_unlock(&folder);
         if (!ok) return false;
     }
     wanted->record.bytes =
@@ -188,7 +185,7 @@ prompt_entry *prompt_cache_add(prompt_cache *c, record_kind kind, int first, int
 bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e) {
     if (e->record.bytes) return true;
     infer_error cause = {INFER_ERROR_MEMORY, "an entry that the prompt cache has no memory for"};
-    if (prompt_cache_allocate(c, e) &&
+    if (WITH_STATE_FILES && prompt_cache_allocate(c, e) &&
         (c->folder ? prompt_folder_read(c, e, &cause) : prompt_overflow_read(c, e, &cause)))
         return true;
     log_line(c->log, INFER_LOG_WARNING, "ignoring %s", cause.message);
@@ -200,9 +197,10 @@ bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e) {
 
 static bool prompt_cache_open_folder(prompt_cache *c, infer_error *err) {
     if (!store_prepare(c->folder, "keep prompts there", err)) return false;
-    DIR *folder = prompt_disk_lock(c, NULL);
+    locked_folder folder;
+    prompt_disk_lock(c, NULL, &folder);
     prompt_disk_trim(c);
-    prompt_disk_unlock(folder);
+    folder_unlock(&folder);
     int n_foreign = 0;
     for (const prompt_entry *e = c->entries; e; e = e->next) {
         if (e->origin == ORIGIN_FOREIGN) n_foreign++;
@@ -243,7 +241,7 @@ bool prompt_cache_open(prompt_cache *c, const prompt_cache_options *o, uint64_t 
     c->pages = c->keys ? arena_alloc(a, n_pages, sizeof(prompt_entry *), err) : NULL;
     if (!c->pages) return false;
     c->n_pages = (int)n_pages;
-    if (o->folder) {
+    if (WITH_STATE_FILES && o->folder) {
         c->folder = arena_copy_string(a, o->folder, err);
         return c->folder && prompt_cache_open_folder(c, err);
     }

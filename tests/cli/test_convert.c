@@ -1,10 +1,11 @@
 // test_convert.c: converted folders must hold the weights that the gguf package wrote for the same
 // models, and give the logits of transformers.
 #include "convert/convert.h"
+#include "embedders.h"
 #include "model/gguf.h"
 #include "scratch.h"
 
-static const struct fixture {
+static const struct checkpoint_case {
     const char *name, *model;
 } fixtures[] = {
     {"llama", "llama"},
@@ -102,7 +103,7 @@ static void compare_files(const char *model, const char *const *keys, format_id 
     arena_free(&memory);
 }
 
-static void compare_logits(const struct fixture *f) {
+static void compare_logits(const struct checkpoint_case *f) {
     size_t size;
     char *ids = check_read_file(disk_join("tests/fixtures/logits", f->name, ".tokens").text, &size);
     infer_token *tokens = check_alloc(size, sizeof *tokens);
@@ -133,7 +134,7 @@ static void compare_logits(const struct fixture *f) {
     free(ids);
 }
 
-static void test_fixture(const struct fixture *f) {
+static void test_fixture(const struct checkpoint_case *f) {
     static const char *const keys[] = {
         "general.architecture",        "tokenizer.ggml.model",      "tokenizer.ggml.pre",
         "tokenizer.ggml.tokens",       "tokenizer.ggml.token_type", "tokenizer.ggml.merges",
@@ -203,6 +204,29 @@ static void test_dflash2(void) {
     compare_files("tests/fixtures/drafts/dflash2-inkling2_loop.gguf", keys, FORMAT_BF16);
 }
 
+// In Q8_0, activations are rounded too.
+static void test_embedders(void) {
+    static const char *const names[] = EMBEDDER_NAMES;
+    static const struct {
+        const char *type;
+        double tolerance;
+    } types[] = {{"f16", 1e-5}, {"q8_0", 3e-3}};
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        for (int k = 0; k < COUNT_OF(types); k++) {
+            infer_error error = {0};
+            const convert_options how = {.type = types[k].type};
+            REQUIRE(
+                convert_model(disk_join(EMBEDDERS, names[i], "").text, output.text, &how, &error),
+                "%s", error.message);
+            embedder_check(output.text, names[i], types[k].tolerance);
+        }
+        infer_model *model =
+            model_open(output.text, (infer_model_options){.scope = INFER_LOAD_PLAN});
+        CHECK(infer_model_describe(model)->n_ctx_train == 150, "%s: max_seq_length", names[i]);
+        infer_model_free(model);
+    }
+}
+
 int main(void) {
     disk_path scratch = scratch_make();
     output = disk_join(scratch.text, "out.gguf", "");
@@ -212,6 +236,7 @@ int main(void) {
     }
     RUN(test_dflash);
     RUN(test_dflash2);
+    RUN(test_embedders);
     scratch_remove(scratch.text);
     return check_summary();
 }
