@@ -34,14 +34,16 @@ LINK = $(CC) $(CFLAGS) $(LDFLAGS) -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS
 # os comes last, so that in infer.c the macros of Windows' headers reach no other folder.
 LAYERS = base model tokenizer plan cpu vulkan node placement cluster state decode engine os
 LIBRARY = $(foreach layer,$(LAYERS),$(sort $(wildcard src/$(layer)/*.c)))
-CLI = $(filter-out %/infer_chat.c,$(wildcard examples/*/*.c examples/*/*/*.c))
+# The router runs only on Linux. Elsewhere, no_router.c refuses it.
+LEFT_OUT := $(if $(findstring linux,$(shell $(CC) -dumpmachine)),, \
+    examples/router/% $(patsubst %,examples/cli/%.c,route routed catalog))
+CLI = $(filter-out %/infer_chat.c $(LEFT_OUT),$(wildcard examples/*/*.c examples/*/*/*.c))
 # Jinja's types have short names, such as `value` and `list`, so what uses them comes last.
 TEMPLATES = examples/chat/prompt/template.c $(sort $(wildcard examples/chat/jinja/*.c))
 CHAT = $(patsubst %,examples/common/%.c,util scan text json schema) $(filter-out $(TEMPLATES) %/infer_chat.c, \
     $(foreach part,chat/reply chat/grammar chat/prompt chat,$(sort $(wildcard examples/$(part)/*.c)))) $(TEMPLATES)
 SUPPORT = $(wildcard tests/support/*.c)
 ifdef WINDOWS
-CLI = $(CHAT)
 SUPPORT := $(filter-out $(addprefix tests/support/,disk_faults.c http_source.c hub_cases.c mock_hub.c served.c),$(SUPPORT)) \
     $(wildcard tests/support/windows/*.c)
 $(BUILD)/tests/%.o: COMPILE += -Itests/support/windows -include tests/support/windows/posix.h
@@ -91,7 +93,7 @@ $(BUILD)/%.a:
 	$(AR) qcs $@ $^
 
 $(BUILD)/infer: $(BUILD)/examples/cli/main.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
-	$(LINK)
+	$(LINK) $(if $(WINDOWS),examples/platform/infer.rc)
 $(BUILD)/chat: $(BUILD)/examples/chat.o $(BUILD)/libcli.a $(BUILD)/libinfer.a
 	$(LINK)
 $(SMALL_EXAMPLES): $(BUILD)/%: $(BUILD)/examples/%.o $(BUILD)/libinfer.a
@@ -135,7 +137,7 @@ static:
 # if the link has -O2, and is told not to trap on undefined behaviour as it does by default.
 ZIG ?= python3 -m ziglang
 VULKAN_HEADERS ?= /usr/include
-WINDOWS_PROGRAMS = hello two_nodes chat $(WINDOWS_TESTS:%=tests/test_%)
+WINDOWS_PROGRAMS = infer hello two_nodes chat $(WINDOWS_TESTS:%=tests/test_%)
 windows:
 	@mkdir -p $(BUILD)/windows/include
 	@ln -sf $(abspath $(VULKAN_HEADERS))/vulkan $(abspath $(VULKAN_HEADERS))/vk_video $(BUILD)/windows/include

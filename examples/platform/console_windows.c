@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum { CONTROL_D = 4, CONTROL_Z = 26 };
-enum { MAX_UNITS = 4096 }; // of UTF-16 that are read at once; each gives at most 3 bytes of UTF-8
+enum { MAX_UNITS = 4096 }; // of UTF-16 that are read at once; each gives at most 4 bytes of UTF-8
 
 // The console outlives the process, so whatever is changed here is put back.
 static struct {
@@ -24,7 +24,7 @@ static struct {
 
 // What has been read from stdin, and is still to be handed out.
 static struct {
-    char bytes[3 * MAX_UNITS];
+    char bytes[4 * MAX_UNITS];
     size_t size, n_taken;
     wchar_t high_surrogate; // waits for the other half of its character, or is 0
 } input;
@@ -54,7 +54,9 @@ static BOOL WINAPI on_event(DWORD event) {
     }
     if (event == CTRL_C_EVENT && interrupt_hook && !termination_hook) {
         interrupt_hook();
-        if (interrupt_breaks_reads) CancelIoEx(win32_handle(STDIN_FILENO), NULL);
+        // The console ends a read by itself.
+        if (interrupt_breaks_reads && !platform_is_terminal(STDIN_FILENO))
+            CancelIoEx(win32_handle(STDIN_FILENO), NULL);
         return TRUE;
     }
     restore_console();
@@ -90,7 +92,7 @@ static void add_unit(wchar_t unit) {
     const wchar_t pair[] = {input.high_surrogate, unit};
     const int n_units = IS_SURROGATE_PAIR(pair[0], pair[1]) ? 2 : 1;
     input.high_surrogate = IS_HIGH_SURROGATE(unit) ? unit : 0;
-    if (input.high_surrogate) return;
+    if (input.high_surrogate || sizeof input.bytes - input.size < 4) return;
     input.size += (size_t)WideCharToMultiByte(CP_UTF8, 0, pair + 2 - n_units, n_units,
                                               input.bytes + input.size,
                                               (int)(sizeof input.bytes - input.size), NULL, NULL);

@@ -18,6 +18,7 @@ from serving import (
     MESSAGES,
     MODEL,
     RESPONSES,
+    STOP,
     TEMPLATE,
     TEXT,
     Server,
@@ -213,7 +214,7 @@ def test_queue_and_termination():
                 assert server.ask(CHAT, HI)[0] == 503 and server.ask("/health")[0] == 200
             eventually(lambda: "the client left" in server.log())
             with server.open(MESSAGES, {**HI, "stream": True}) as waiting:
-                server.process.terminate()
+                server.process.send_signal(STOP)
                 for response in (running, waiting):
                     assert "stopping" in list(events(response))[-1]["error"]["message"]
         assert server.process.wait(60) == 0

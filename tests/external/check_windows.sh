@@ -1,5 +1,5 @@
-# The libraries on Windows, cross-built with zig and run under Wine. TEST_WINEPREFIX names a Wine
-# prefix to use in place of a new one.
+# The libraries and the command on Windows, cross-built with zig and run under Wine. TEST_WINEPREFIX
+# names a Wine prefix to use in place of a new one.
 . tests/support/check.sh
 . tests/external/zig.sh
 if [ -z "$ZIG" ] || ! command -v wine >/dev/null || [ "$(uname -m)" != x86_64 ]; then
@@ -16,6 +16,7 @@ windows=$BUILD/wine/windows
 
 suites='system machine gguf_files ngram_table guest weight_cache frames'
 [ -z "$CHECK_FULL" ] || suites=$(ls tests/lib | sed -n 's/^test_\(.*\)\.c$/\1/p' | xargs)
+suites="$suites platform"
 
 # ---- As users take them
 
@@ -75,5 +76,38 @@ for suite in $suites; do
     cat "$TMP/skipped"
     skipped=$((skipped + $(wc -l <"$TMP/skipped")))
 done
+
+# ---- The command
+
+# on_windows SCRIPT TEST...: runs Python tests with infer.exe as $INFER.
+on_windows() {
+    script=tests/external/$1
+    shift
+    unset INFER_KEY INFER_CACHE XDG_CACHE_HOME LLAMA_API_KEY LLAMA_ARG_API_KEY_FILE
+    export LINUX_INFER="$INFER" WINDOWS_CURL="$TMP/curl" PYTHONDONTWRITEBYTECODE=1
+    INFER=$TMP/infer.exe python3 "$script" "$@"
+}
+
+prepares_the_command() {
+    printf '#!/bin/sh\nexec wine "%s" "$@"\n' "$(realpath "$windows/infer.exe")" >"$TMP/infer.exe" &&
+        chmod +x "$TMP/infer.exe" && mkdir "$TMP/curl" &&
+        zig_cc $target tests/external/windows_curl.c -lws2_32 -o "$TMP/curl/curl.exe"
+}
+
+check "infer.exe and a stand-in for curl" prepares_the_command
+for test in $(sed -n 's/^def \(test_[a-z_]*\).*/\1/p' tests/external/check_windows_cli.py); do
+    check "infer.exe: $test" on_windows check_windows_cli.py "$test"
+done
+check "infer.exe: half-closed clients" on_windows check_server_running.py test_half_closed_clients
+if python3 -c 'import importlib.util as u; assert u.find_spec("anthropic") and u.find_spec("openai")'; then
+    check "infer.exe: the official clients" on_windows check_server_clients.py
+else
+    skip "the official clients under Wine" "openai or anthropic is missing"
+fi
+if [ -n "$CHECK_FULL" ]; then
+    check "infer.exe: clients that leave" on_windows check_server_running.py test_closed_clients_stop_the_work
+    check "infer.exe: idle and waiting clients" on_windows check_server_guards.py test_idle_connections \
+        test_queue_and_termination
+fi
 
 summary

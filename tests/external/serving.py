@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from pathlib import Path
 
 INFER = os.environ.get("INFER", "build/infer")
 IS_FULL = bool(os.environ.get("CHECK_FULL"))
+# Wine turns SIGINT into Ctrl-C, and lets SIGTERM kill the program.
+STOP = signal.SIGINT if INFER.endswith(".exe") else signal.SIGTERM
 MODEL = "models/bundled.gguf"
 TEMPLATE = "tests/fixtures/tools.jinja"
 STORIES = Path("tests/fixtures/heldout.txt").read_text()
@@ -84,7 +87,7 @@ class Process:
             self.kill()
             print(self.log()[-3000:])
         elif self.process.returncode != -9:
-            self.process.terminate()
+            self.process.send_signal(STOP)
             assert self.process.wait(120) == 0, self.log()[-6000:]
 
 
