@@ -109,14 +109,16 @@ bool scheduler_begin_search(scheduler *s, infer_error *error) {
     return ok;
 }
 
+static void count_reading(work_tally *work, size_t n_tokens, double seconds) {
+    work->counts[WORK_READ] += (double)n_tokens;
+    work->counts[WORK_READING_SECONDS] += seconds;
+}
+
 void scheduler_end_search(scheduler *s, size_t n_tokens, double seconds) {
-    work_tally *tallies[] = {&s->status.work, &s->status.recent};
     pthread_mutex_lock(&s->lock);
     s->n_searches--;
-    for (size_t i = 0; i < LENGTH_OF(tallies); i++) {
-        tallies[i]->counts[WORK_READ] += (double)n_tokens;
-        tallies[i]->counts[WORK_READING_SECONDS] += seconds;
-    }
+    count_reading(&s->status.work, n_tokens, seconds);
+    count_reading(&s->status.recent, n_tokens, seconds);
     pthread_mutex_unlock(&s->lock);
 }
 

@@ -44,6 +44,8 @@ if python3 -c 'import anthropic, gguf, openai' 2>/dev/null; then
     each dialects
     each logprobs
     each search
+    check "search: ThreadSanitizer" env INFER="$BUILD/tsan/infer" \
+        python3 tests/external/check_server_search.py test_requests_at_once test_leaving_and_stopping
 else
     skip "the official clients" "openai, anthropic or gguf is missing"
 fi
