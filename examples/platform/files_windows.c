@@ -6,7 +6,6 @@
 #include "platform/process.h"
 #include "platform/win32.h"
 
-#include <aclapi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -232,8 +231,7 @@ int platform_create_temporary(char *path) { return create_unique(path, FILE_FLAG
 void platform_make_private(const char *path) {
     const DWORD parts = DACL_SECURITY_INFORMATION | PROTECTED_DACL_SECURITY_INFORMATION;
     privacy p;
-    if (describe_privacy(&p))
-        SetNamedSecurityInfoA((char *)path, SE_FILE_OBJECT, parts, NULL, NULL, &p.list, NULL);
+    if (describe_privacy(&p)) SetFileSecurityA(path, parts, &p.descriptor);
 }
 
 // ---- Open files

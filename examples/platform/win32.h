@@ -2,6 +2,7 @@
 #ifndef PLATFORM_WIN32_H
 #define PLATFORM_WIN32_H
 
+#ifdef _WIN32
 #define WIN32_LEAN_AND_MEAN
 #include <winsock2.h>
 
@@ -20,5 +21,6 @@ int win32_descriptor(HANDLE handle, int flags);
 
 // Sets the console to UTF-8 and escape sequences, until the process ends.
 void win32_prepare_console(void);
+#endif
 
 #endif
