@@ -63,5 +63,5 @@ void bind_encoder_head(binder *b) {
     net->encoder.pooler = bind_matrix(b, "cls", net->n_embd, net->n_embd);
     net->encoder.classifier = bind_matrix(b, "cls.output", net->n_embd, 1);
     const weight *const both[] = {net->encoder.pooler, net->encoder.classifier};
-    bind_require_biases(b, both, COUNT_OF(both), true);
+    bind_require_biases(b, both, 2, true);
 }

@@ -2,6 +2,7 @@
 #include "embedders.h"
 #include "failing_allocator.h"
 #include "variants.h"
+#include "workers.h"
 
 #include <pthread.h>
 
@@ -47,7 +48,11 @@ static void check_each_alone(infer_model *model, const char *name, const embedde
 }
 
 static void test_same_bits(void) {
-    static const infer_model_options ways[] = {
+    static const struct {
+        const char *isa;
+        int n_threads, n_batch, n_sessions;
+        bool mmap;
+    } ways[] = {
         {.n_threads = 3},
         {.n_threads = 2, .n_batch = 7},
         {.n_threads = 1, .n_batch = 2048, .n_sessions = 16, .mmap = true},
@@ -60,8 +65,12 @@ static void test_same_bits(void) {
         check_each_alone(model, names[i], expected);
         infer_model_free(model);
         for (int way = 0; way < COUNT_OF(ways); way++) {
-            infer_model_options options = ways[way];
-            options.device = "cpu";
+            const infer_model_options options = {.isa = ways[way].isa,
+                                                 .n_threads = ways[way].n_threads,
+                                                 .n_batch = ways[way].n_batch,
+                                                 .n_sessions = ways[way].n_sessions,
+                                                 .mmap = ways[way].mmap,
+                                                 .device = "cpu"};
             model = open_named(names[i], options);
             embedder_case *c = embed_all(model, names[i]);
             CHECK(has_same_bits(c, expected), "%s: way %d", names[i], way);
@@ -111,6 +120,29 @@ static void check_callers(const char *name) {
 static void test_several_callers(void) {
     check_callers("bert-rank");
     check_callers("qwen3-last");
+}
+
+static embedder_case *load_and_embed(const char *name, infer_model_options options) {
+    infer_model *model = open_named(name, options);
+    embedder_case *c = embed_all(model, name);
+    infer_model_free(model);
+    return c;
+}
+
+// A split by layers keeps the bits, and one by tensors differs by rounding.
+static void test_decoder_on_two_machines(void) {
+    const char *name = "qwen3-mean";
+    test_worker *worker = worker_start((infer_worker_options){.n_threads = 1, .device = "cpu"});
+    embedder_case *alone = load_and_embed(name, (infer_model_options){.device = "cpu"});
+    embedder_case *by_layers = load_and_embed(name, halves(worker->address));
+    embedder_case *by_tensors = load_and_embed(name, tensor_halves(worker->address));
+    CHECK(has_same_bits(by_layers, alone), "by layers");
+    CHECK(model_nmse(by_tensors->results, alone->results, EMBEDDER_MAX_FLOATS) < 1e-5,
+          "by tensors");
+    embedder_case_free(alone);
+    embedder_case_free(by_layers);
+    embedder_case_free(by_tensors);
+    worker_stop(worker);
 }
 
 // ---- Failures
@@ -344,6 +376,7 @@ int main(void) {
     RUN(test_against_transformers);
     RUN(test_same_bits);
     RUN(test_several_callers);
+    RUN(test_decoder_on_two_machines);
     RUN(test_long_text);
     RUN(test_arguments);
     RUN(test_refused_options);
