@@ -249,7 +249,8 @@ static void test_only_dense(void) {
               "%s", name);
     }
     infer_error error = {0};
-    CHECK(!infer_model_load(DENSE_MODEL, &(infer_model_options){.replacement_path = copy.path},
+    CHECK(!infer_model_load(DENSE_MODEL,
+                            &(infer_model_options){.device = "cpu", .replacement_path = copy.path},
                             &error) &&
               strstr(error.message, "of this shape"),
           "the tensors of another model: %s", error.message);
@@ -268,9 +269,11 @@ static void test_stored_state(void) {
     infer_model *models[3];
     infer_session *sessions[3];
     for (int i = 0; i < 3; i++) {
-        models[i] = model_open(
-            WIDE_MODEL, (infer_model_options){
-                            .n_ctx = 64, .n_threads = 1, .replacement_path = i ? copy.path : NULL});
+        models[i] =
+            model_open(WIDE_MODEL, (infer_model_options){.n_ctx = 64,
+                                                         .n_threads = 1,
+                                                         .device = "cpu",
+                                                         .replacement_path = i ? copy.path : NULL});
         sessions[i] = model_session(models[i]);
     }
     dense_copy_close(&copy);

@@ -1,4 +1,4 @@
-"""Has llama.cpp run what `infer convert` makes of each folder in fixtures/hf, and of a GGUF file."""
+"""Has llama.cpp run what `infer convert` makes of each folder in fixtures/hf, and of a GGUF."""
 
 import argparse
 import csv
