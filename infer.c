@@ -43,16 +43,45 @@
 #define INFER_ASSERT(condition) ((void)sizeof(condition))
 #endif
 
+// The parts that -DINFER_MINIMAL leaves out. Code tests these with a plain `if`, so every build
+// checks all of it. In infer.c the compiler then drops the functions that nothing calls.
+#ifndef INFER_MINIMAL
+#define IS_FULL_BUILD 1
+#elif defined(INFER_VULKAN)
+#error "INFER_MINIMAL leaves the GPU out, so it cannot go with INFER_VULKAN"
+#else
+#define IS_FULL_BUILD 0
+#endif
+#define WITH_CLUSTER IS_FULL_BUILD
+#define WITH_GPU IS_FULL_BUILD
+#define WITH_DRAFT_NETWORKS IS_FULL_BUILD
+#define WITH_STATE_FILES IS_FULL_BUILD // saved sessions, and the prompt cache on disk
+#define WITH_RARE_FORMATS IS_FULL_BUILD
+#define WITH_ALL_KERNELS IS_FULL_BUILD  // every tier, and variants that gain a few percent
+#define WITH_LARGE_MODELS IS_FULL_BUILD // MoE, MLA, sparse attention, several streams
+
+// With INFER_MINIMAL, GCC compiles for size, except the functions that are marked INFER_HOT: the
+// kernels, and other loops that depend on being vectorized or on quick copies. It inlines nothing
+// between the two kinds unless it is forced to, so those loops' helpers are INFER_HOT_INLINE.
+#if !IS_FULL_BUILD && defined(__OPTIMIZE__) && !defined(__clang__)
+#pragma GCC optimize("Os")
+#define INFER_HOT __attribute__((optimize("O2")))
+#define INFER_HOT_INLINE INFER_INLINE __attribute__((always_inline))
+#else
+#define INFER_HOT
+#define INFER_HOT_INLINE INFER_INLINE
+#endif
+
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
 
 enum { CACHE_LINE = 64 };
 
-INFER_INLINE int min_int(int a, int b) { return a < b ? a : b; }
-INFER_INLINE int max_int(int a, int b) { return a > b ? a : b; }
-INFER_INLINE uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
+INFER_HOT_INLINE int min_int(int a, int b) { return a < b ? a : b; }
+INFER_HOT_INLINE int max_int(int a, int b) { return a > b ? a : b; }
+INFER_HOT_INLINE uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
 INFER_INLINE uint64_t max_u64(uint64_t a, uint64_t b) { return a > b ? a : b; }
-INFER_INLINE int divide_up(int n, int unit) { return n / unit + (n % unit > 0); }
-INFER_INLINE int round_up(int n, int unit) { return divide_up(n, unit) * unit; }
+INFER_HOT_INLINE int divide_up(int n, int unit) { return n / unit + (n % unit > 0); }
+INFER_HOT_INLINE int round_up(int n, int unit) { return divide_up(n, unit) * unit; }
 
 // ---- Errors. `err` may always be NULL.
 
@@ -65,6 +94,10 @@ INFER_PRIVATE void error_set(infer_error *err, infer_status code, const char *pa
 // see the false.
 #define FAIL(err, code, ...) (error_set(err, code, __VA_ARGS__), false)
 
+// The message for a part that the build lacks, and a failure with it. `part` is a string literal.
+#define LEFT_OUT(part) "this build has no " part " (INFER_MINIMAL)"
+#define FAIL_LEFT_OUT(err, part) FAIL(err, INFER_ERROR_UNSUPPORTED, LEFT_OUT(part))
+
 // Fails if a pointer that was passed to a public function is NULL.
 INFER_INLINE bool argument_is_given(const void *argument, const char *name, infer_error *err) {
     return argument || FAIL(err, INFER_ERROR_ARGUMENT, "%s is NULL", name);
@@ -72,9 +105,6 @@ INFER_INLINE bool argument_is_given(const void *argument, const char *name, infe
 
 // Puts "`context`: " before the message.
 INFER_PRIVATE void error_prefix(infer_error *err, const char *context);
-
-// Sets INFER_ERROR_SYSTEM with "cannot `action`: " and the description of an errno value.
-INFER_PRIVATE void error_set_system(infer_error *err, const char *action, int number);
 
 // Adds an item to a comma-separated list for a message, as far as it fits.
 INFER_PRIVATE void list_append(char *list, size_t capacity, const char *item);
@@ -228,24 +258,6 @@ void error_prefix(infer_error *err, const char *context) {
     error_set(err, cause.code, "%s%s: %s", cut ? "..." : "", context + cut, cause.message);
 }
 
-// strerror_r returns the description in glibc, and a status elsewhere.
-static const char *error_from_gnu(const char *result, const char *buffer) {
-    return result ? result : buffer;
-}
-
-static const char *error_from_posix(int result, const char *buffer) {
-    return result == 0 ? buffer : "unknown error";
-}
-
-void error_set_system(infer_error *err, const char *action, int number) {
-    char buffer[128] = "";
-    const char *description =
-        _Generic(strerror_r(number, buffer, sizeof buffer), int
-                 : error_from_posix, default
-                 : error_from_gnu)(strerror_r(number, buffer, sizeof buffer), buffer);
-    error_set(err, INFER_ERROR_SYSTEM, "cannot %s: %s", action, description);
-}
-
 void list_append(char *list, size_t capacity, const char *item) {
     size_t used = strlen(list);
     snprintf(list + used, capacity - used, "%s%s", used ? ", " : "", item);
@@ -366,1871 +378,6 @@ void hash_hmac(uint8_t mac[SHA256_BYTES], text key, text message) {
     sha256(inner, padded, message);
     for (int i = 0; i < SHA256_BLOCK; i++) padded[i] ^= 0x36 ^ 0x5c;
     sha256(mac, padded, (text){(const char *)inner, sizeof inner});
-}
-
-// ==== src/os/file.c
-// file.c: reads with pread unless asked to map, so a file that shrinks is an error, not a SIGBUS.
-
-// ==== src/os/file.h
-// file.h: bytes to read, from a path or from the caller's memory, and temporary files.
-#ifndef INFER_FILE_H
-#define INFER_FILE_H
-
-
-typedef struct file {
-    const char *name; // for messages
-    uint64_t size;
-    uint64_t modified;     // mtime in nanoseconds, when the file was opened
-    uint64_t touched;      // ctime, which unlike mtime no program can set
-    uint64_t revision;     // differs after any write to the file, and between copies; 0 for memory
-    const uint8_t *memory; // the caller's bytes, or the mapping; else NULL
-    int descriptor;
-    bool is_open, is_mapped;
-    bool is_missing; // file_open failed because there is no such file
-} file;
-
-// `path` must outlive the file. Error messages do not name the file: the caller adds the name.
-INFER_PRIVATE bool file_open(file *f, const char *path, infer_error *err);
-INFER_PRIVATE bool file_map(file *f, infer_error *err);
-
-// Returns whether the file's mtime has changed since it was opened.
-INFER_PRIVATE bool file_has_changed(const file *f);
-
-// Like file_has_changed, but also true after a change that may have hidden a write, such as setting
-// the mtime back.
-INFER_PRIVATE bool file_may_have_changed(const file *f);
-
-// The range must lie within the file. Safe from several threads.
-INFER_PRIVATE bool file_read(const file *f, void *to, uint64_t offset, size_t size,
-                             infer_error *err);
-
-// Makes a file with no name, which is gone once it is closed.
-INFER_PRIVATE bool file_open_temporary(file *f, const char *folder, infer_error *err);
-
-// The file must be open for writing.
-INFER_PRIVATE bool file_write(const file *f, const void *from, uint64_t offset, size_t size,
-                              infer_error *err);
-
-// Has the system start to read a range of the file into the page cache.
-INFER_PRIVATE void file_read_ahead(const file *f, uint64_t offset, uint64_t size);
-
-// Lets the system drop a range of the file from the page cache.
-INFER_PRIVATE void file_forget(const file *f, uint64_t offset, uint64_t size);
-INFER_PRIVATE void file_close(file *f);
-
-#endif
-
-
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <time.h>
-#include <unistd.h>
-
-static uint64_t file_time(struct timespec t) {
-    return (uint64_t)t.tv_sec * 1000000000 + (uint64_t)t.tv_nsec;
-}
-
-// Hashes the inode, size and times of a file. A file system's clock moves in steps: milliseconds,
-// or two seconds on FAT. A file that was changed within the current step can change again with the
-// same times, so its revision also includes the present time and never repeats.
-static uint64_t file_revision(const struct stat *status) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    uint64_t touched = file_time(status->st_ctim);
-    uint64_t clock_step = status->st_ctim.tv_nsec ? 20000000 : 2000000000;
-    bool is_recent = file_time(now) - touched < clock_step;
-    const uint64_t facts[] = {status->st_ino, (uint64_t)status->st_size, file_time(status->st_mtim),
-                              touched, is_recent ? file_time(now) : 0};
-    return hash_checksum(0, facts, sizeof facts);
-}
-
-bool file_open(file *f, const char *path, infer_error *err) {
-    // Without O_NONBLOCK, opening a pipe would wait for a writer.
-    *f = (file){.name = path, .descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-    f->is_open = f->descriptor >= 0;
-    f->is_missing = !f->is_open && errno == ENOENT;
-    struct stat status;
-    if (!f->is_open || fstat(f->descriptor, &status) != 0) {
-        error_set_system(err, "open it", errno);
-        return false;
-    }
-    if (!S_ISREG(status.st_mode))
-        return FAIL(err, INFER_ERROR_FORMAT, "it is %s, not a GGUF file",
-                    S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
-    f->size = (uint64_t)status.st_size;
-    f->modified = file_time(status.st_mtim);
-    f->touched = file_time(status.st_ctim);
-    f->revision = file_revision(&status);
-    return true;
-}
-
-bool file_has_changed(const file *f) {
-    struct stat now;
-    return f->is_open && (fstat(f->descriptor, &now) != 0 || file_time(now.st_mtim) != f->modified);
-}
-
-// Deleting a file, or renaming another over it, changes its ctime but not its bytes. Such a file
-// has no links left.
-bool file_may_have_changed(const file *f) {
-    struct stat now;
-    if (file_has_changed(f)) return true;
-    if (!f->is_open || fstat(f->descriptor, &now) != 0) return false;
-    return now.st_nlink > 0 && file_time(now.st_ctim) != f->touched;
-}
-
-bool file_map(file *f, infer_error *err) {
-    if (f->memory) return true;
-    void *mapping = mmap(NULL, (size_t)f->size, PROT_READ, MAP_SHARED, f->descriptor, 0);
-    if (mapping == MAP_FAILED) {
-        error_set_system(err, "map it", errno);
-        return false;
-    }
-    f->memory = mapping;
-    f->is_mapped = true;
-    return true;
-}
-
-bool file_read(const file *f, void *to, uint64_t offset, size_t size, infer_error *err) {
-    if (f->memory && !f->is_open) {
-        memcpy(to, f->memory + offset, size);
-        return true;
-    }
-    for (size_t done = 0; done < size;) {
-        ssize_t got = pread(f->descriptor, (char *)to + done, size - done, (off_t)(offset + done));
-        if (got == 0) return FAIL(err, INFER_ERROR_SYSTEM, "it shrank while it was being read");
-        if (got < 0 && errno != EINTR) {
-            error_set_system(err, "read it", errno);
-            return false;
-        }
-        if (got > 0) done += (size_t)got;
-    }
-    return true;
-}
-
-bool file_open_temporary(file *f, const char *folder, infer_error *err) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/infer-XXXXXX", folder);
-    *f = (file){.name = folder, .descriptor = mkostemp(path, O_CLOEXEC)};
-    f->is_open = f->descriptor >= 0;
-    if (f->is_open)
-        unlink(path);
-    else
-        error_set_system(err, "make it", errno);
-    return f->is_open;
-}
-
-bool file_write(const file *f, const void *from, uint64_t offset, size_t size, infer_error *err) {
-    for (size_t done = 0; done < size;) {
-        ssize_t put =
-            pwrite(f->descriptor, (const char *)from + done, size - done, (off_t)(offset + done));
-        if (put < 0 && errno != EINTR) {
-            error_set_system(err, "write to it", errno);
-            return false;
-        }
-        if (put > 0) done += (size_t)put;
-    }
-    return true;
-}
-
-// Linux cuts each request down to the disk's read-ahead window, which may be as small as this.
-void file_read_ahead(const file *f, uint64_t offset, uint64_t size) {
-#ifdef POSIX_FADV_WILLNEED
-    enum { WINDOW = 128 << 10 };
-    for (uint64_t at = 0; f->is_open && at < size; at += WINDOW)
-        posix_fadvise(f->descriptor, (off_t)(offset + at), (off_t)min_u64(WINDOW, size - at),
-                      POSIX_FADV_WILLNEED);
-#else
-    (void)f, (void)offset, (void)size;
-#endif
-}
-
-void file_forget(const file *f, uint64_t offset, uint64_t size) {
-#ifdef POSIX_FADV_DONTNEED
-    if (f->is_open) posix_fadvise(f->descriptor, (off_t)offset, (off_t)size, POSIX_FADV_DONTNEED);
-#else
-    (void)f, (void)offset, (void)size;
-#endif
-}
-
-void file_close(file *f) {
-    if (f->is_mapped) munmap((void *)f->memory, (size_t)f->size);
-    if (f->is_open) close(f->descriptor);
-    *f = (file){.name = f->name, .size = f->size};
-}
-
-// ==== src/os/machine.c
-// machine.c: reads limits from Linux's /proc and /sys. Where a file or a call is missing, as in an
-// empty chroot or on another system, POSIX's answers are used instead.
-
-// ==== src/os/machine.h
-// machine.h: what the operating system allows this process.
-#ifndef INFER_MACHINE_H
-#define INFER_MACHINE_H
-
-
-enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 2048 };
-
-// ---- Files. /proc and /sys are read under `root`, which is "" except in tests.
-
-// Reads a small file into `content`, which has room for MACHINE_TEXT bytes, and appends a NUL.
-INFER_PRIVATE bool machine_read(const char *folder, const char *name, char *content);
-
-// The number that follows `label` in a file; -1 if there is none, as when a limit says "max".
-INFER_PRIVATE double machine_number(const char *folder, const char *name, const char *label);
-
-// ---- CPUs
-
-// A set of CPUs, as the kernel takes it.
-typedef struct affinity {
-    uint64_t words[MACHINE_MAX_CPUS / 64];
-} affinity;
-
-INFER_INLINE void affinity_add(affinity *a, int i) { a->words[i / 64] |= UINT64_C(1) << i % 64; }
-
-INFER_INLINE bool affinity_has(const affinity *a, int i) {
-    return i >= 0 && i < MACHINE_MAX_CPUS && (a->words[i / 64] >> (i % 64) & 1);
-}
-
-// Advances `i` to the next CPU of the set, and returns false after the last. Start `i` at -1.
-INFER_INLINE bool affinity_next(const affinity *a, int *i) {
-    for (++*i; *i < MACHINE_MAX_CPUS; ++*i) {
-        if (affinity_has(a, *i)) return true;
-        if (!a->words[*i / 64]) *i |= 63; // skip the rest of an empty word
-    }
-    return false;
-}
-
-// The seconds that a thread has run, and has waited for a CPU. Both are 0 if the system does not
-// report them.
-typedef struct thread_times {
-    double ran, waited;
-} thread_times;
-
-// The next four functions read or set the state of the calling thread.
-INFER_PRIVATE affinity machine_affinity(void);
-INFER_PRIVATE bool machine_pin(const affinity *cpus);
-INFER_PRIVATE int machine_current_cpu(void);
-INFER_PRIVATE thread_times machine_thread_times(const char *root);
-
-// Returns the cgroups' CPU quota, in CPUs, or INFINITY if there is none.
-INFER_PRIVATE double machine_quota(const char *root);
-
-// ---- Memory
-
-// A limit on memory. Processes that see the same id share the limit; an id of 0 means that it
-// applies to this process alone.
-typedef struct memory_pool {
-    uint64_t id, free_bytes;
-} memory_pool;
-
-enum { POOL_OF_PROCESS, POOL_OF_CGROUP, POOL_OF_HOST, N_POOLS };
-
-// Finds the memory that is free under each limit. A `limit` other than 0 replaces all three.
-INFER_PRIVATE void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root);
-
-INFER_INLINE uint64_t machine_free_bytes(const memory_pool pools[N_POOLS]) {
-    return min_u64(min_u64(pools[0].free_bytes, pools[1].free_bytes), pools[2].free_bytes);
-}
-
-// Returns an id of this machine, which is the same in all containers on one kernel.
-INFER_PRIVATE uint64_t machine_host_id(const char *root);
-
-// Returns the free VRAM of the GPU behind a DRM render node, or 0 if it is unknown. For an
-// integrated GPU this is the memory that the firmware set aside.
-INFER_PRIVATE __attribute__((unused)) uint64_t machine_gpu_memory(int render_minor,
-                                                                  const char *root);
-
-// Fills `to` with up to 256 cryptographically random bytes.
-INFER_PRIVATE bool machine_random(void *to, size_t size, infer_error *err);
-
-// Asks for huge pages, which spare the TLB when weights and caches are streamed.
-INFER_PRIVATE void machine_prefer_huge_pages(void *memory, size_t size);
-
-// Asks for pages on a NUMA node; -1 restores the default. A policy from numactl is left alone.
-INFER_PRIVATE void machine_prefer_node(void *memory, size_t size, int node_id);
-
-#endif
-
-
-#include <fcntl.h>
-#include <sched.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#ifdef __linux__
-#include <sys/syscall.h>
-#endif
-
-bool machine_read(const char *folder, const char *name, char *content) {
-    char path[2 * MACHINE_PATH];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return false;
-    ssize_t size = read(descriptor, content, MACHINE_TEXT - 1);
-    close(descriptor);
-    content[size > 0 ? size : 0] = 0;
-    return size > 0;
-}
-
-double machine_number(const char *folder, const char *name, const char *label) {
-    char content[MACHINE_TEXT], *end = NULL;
-    const char *at = machine_read(folder, name, content) ? strstr(content, label) : NULL;
-    if (!at) return -1;
-    long long value = strtoll(at + strlen(label), &end, 10);
-    return end == at + strlen(label) ? -1 : (double)value;
-}
-
-static double machine_cpu_quota(const char *group) {
-    double quota = machine_number(group, "cpu.max", "");
-    double period = machine_number(group, "cpu.max", " ");
-    if (period <= 0) {
-        quota = machine_number(group, "cpu.cfs_quota_us", "");
-        period = machine_number(group, "cpu.cfs_period_us", "");
-    }
-    return quota > 0 && period > 0 ? quota / period : INFINITY;
-}
-
-// Returns the memory that a cgroup can still allocate. Its usage includes the page cache, which the
-// kernel gives back on demand. Above memory.high a process is not killed, but it is throttled so
-// hard that memory.high counts as a limit too.
-static double machine_cgroup_free_bytes(const char *group) {
-    static const struct {
-        const char *limit, *used, *active, *inactive;
-    } limits[] = {
-        {"memory.max", "memory.current", "\nactive_file ", "\ninactive_file "},
-        {"memory.high", "memory.current", "\nactive_file ", "\ninactive_file "},
-        {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file ",
-         "total_inactive_file "},
-    };
-    double free_bytes = INFINITY;
-    for (int i = 0; i < COUNT_OF(limits); i++) {
-        double limit = machine_number(group, limits[i].limit, "");
-        if (limit < 0) continue;
-        double cache = fmax(machine_number(group, "memory.stat", limits[i].active), 0) +
-                       fmax(machine_number(group, "memory.stat", limits[i].inactive), 0);
-        free_bytes =
-            fmin(free_bytes, limit - fmax(machine_number(group, limits[i].used, "") - cache, 0));
-    }
-    return free_bytes;
-}
-
-// Returns the value of a line of ZFS's statistics (name, type, value), or 0 if it is missing.
-static double machine_zfs_statistic(const char *content, const char *label) {
-    const char *line = strstr(content, label);
-    if (!line) return 0;
-    char *value = NULL;
-    strtol(line + strlen(label), &value, 10);
-    return (double)strtoull(value, NULL, 10);
-}
-
-// ZFS gives its cache back on demand, down to c_min, but MemAvailable does not count it.
-static double machine_zfs_cache(const char *root) {
-    char content[MACHINE_TEXT];
-    if (!machine_read(root, "proc/spl/kstat/zfs/arcstats", content)) return 0;
-    double size = machine_zfs_statistic(content, "\nsize ");
-    return fmax(size - machine_zfs_statistic(content, "\nc_min "), 0);
-}
-
-// Returns the least value that `measure` gives for this process's cgroup and its ancestors, in
-// cgroup v1 or v2. `folder` receives the stat of the cgroup that gave it.
-static double machine_cgroup_limit(const char *root, const char *controller,
-                                   double (*measure)(const char *group), struct stat *folder) {
-    char content[MACHINE_TEXT], group[MACHINE_PATH], *rest = NULL;
-    double least = INFINITY;
-    if (!machine_read(root, "proc/self/cgroup", content)) return least;
-    for (char *line = strtok_r(content, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
-        // A line is ID:CONTROLLERS:PATH, with no controllers in cgroup v2.
-        char *names = strchr(line, ':');
-        if (!names) continue;
-        names++;
-        char *path = strchr(names, ':');
-        if (!path) continue;
-        *path++ = 0;
-        if (*names && !strstr(names, controller)) continue;
-        size_t mount = (size_t)snprintf(group, sizeof group, "%s/sys/fs/cgroup/%s", root, names);
-        if (mount >= sizeof group) continue;
-        snprintf(group + mount, sizeof group - mount, "%s", path);
-        for (char *slash = group + strlen(group); slash; slash = strrchr(group + mount, '/')) {
-            *slash = 0;
-            double limit = measure(group);
-            if (limit < least) stat(group, folder);
-            least = fmin(least, limit);
-        }
-    }
-    return least;
-}
-
-double machine_quota(const char *root) {
-    return machine_cgroup_limit(root, "cpu", machine_cpu_quota, &(struct stat){0});
-}
-
-affinity machine_affinity(void) {
-    affinity set = {{0}};
-#ifdef __linux__
-    if (sched_getaffinity(0, sizeof set, (cpu_set_t *)&set) == 0) return set;
-#endif
-    int n_cpus = max_int((int)sysconf(_SC_NPROCESSORS_ONLN), 1);
-    for (int i = 0; i < min_int(n_cpus, MACHINE_MAX_CPUS); i++) affinity_add(&set, i);
-    return set;
-}
-
-thread_times machine_thread_times(const char *root) {
-    char content[MACHINE_TEXT], *rest = NULL;
-    if (!machine_read(root, "proc/thread-self/schedstat", content)) return (thread_times){0, 0};
-    double ran = 1e-9 * (double)strtoull(content, &rest, 10);
-    return (thread_times){ran, 1e-9 * (double)strtoull(rest, NULL, 10)};
-}
-
-#ifdef __linux__
-bool machine_pin(const affinity *cpus) {
-    return sched_setaffinity(0, sizeof *cpus, (const cpu_set_t *)cpus) == 0;
-}
-
-int machine_current_cpu(void) { return sched_getcpu(); }
-
-// Containers often refuse get_mempolicy and mbind. A page then goes to the NUMA node of the thread
-// that first touches it.
-void machine_prefer_node(void *memory, size_t size, int node_id) {
-    enum { POLICY_DEFAULT, POLICY_PREFERRED };
-    const size_t page = (size_t)sysconf(_SC_PAGESIZE), skip = -(uintptr_t)memory % page;
-    int policy = POLICY_DEFAULT;
-    affinity nodes = {{0}};
-    if (node_id >= 0) affinity_add(&nodes, node_id);
-    if (size < skip + page) return;
-    if (syscall(SYS_get_mempolicy, &policy, NULL, 0L, NULL, 0L) != 0) return;
-    if (policy != POLICY_DEFAULT) return;
-    long wanted_policy = node_id < 0 ? POLICY_DEFAULT : POLICY_PREFERRED;
-    syscall(SYS_mbind, (char *)memory + skip, (size - skip) / page * page, wanted_policy,
-            nodes.words, (long)MACHINE_MAX_CPUS, 0L);
-}
-#else
-bool machine_pin(const affinity *cpus) {
-    (void)cpus;
-    return false;
-}
-
-int machine_current_cpu(void) { return -1; }
-
-void machine_prefer_node(void *memory, size_t size, int node_id) {
-    (void)memory, (void)size, (void)node_id;
-}
-#endif
-
-// Holds back 1/32 of the free memory, up to 512 MiB, for page tables, stacks and the host program.
-static uint64_t machine_usable(double free_bytes) {
-    free_bytes = fmin(fmax(free_bytes, 0), 0x1p62);
-    return (uint64_t)(free_bytes - fmin(free_bytes / 32, 512 << 20));
-}
-
-uint64_t machine_host_id(const char *root) {
-    char name[MACHINE_TEXT] = "";
-    if (!machine_read(root, "proc/sys/kernel/random/boot_id", name)) gethostname(name, 256);
-    return hash_checksum(0, name, strlen(name));
-}
-
-uint64_t machine_gpu_memory(int render_minor, const char *root) {
-    char folder[MACHINE_PATH];
-    snprintf(folder, sizeof folder, "%s/sys/class/drm/renderD%d/device", root, render_minor);
-    double total = machine_number(folder, "mem_info_vram_total", "");
-    double used = fmax(machine_number(folder, "mem_info_vram_used", ""), 0);
-    return (uint64_t)fmax(total - used, 0);
-}
-
-void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root) {
-    for (int i = 0; i < N_POOLS; i++) pools[i] = (memory_pool){0, limit};
-    if (limit) return;
-    double page = (double)sysconf(_SC_PAGESIZE), own = INFINITY;
-    struct rlimit space;
-    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY)
-        own = (double)space.rlim_cur - page * fmax(machine_number(root, "proc/self/statm", ""), 0);
-    pools[POOL_OF_PROCESS].free_bytes = machine_usable(own);
-
-    uint64_t host = machine_host_id(root);
-    double free_bytes = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
-    free_bytes = free_bytes < 0 ? page * (double)sysconf(_SC_PHYS_PAGES)
-                                : free_bytes + machine_zfs_cache(root);
-    pools[POOL_OF_HOST] = (memory_pool){host, machine_usable(free_bytes)};
-
-    struct stat folder = {0};
-    free_bytes = machine_cgroup_limit(root, "memory", machine_cgroup_free_bytes, &folder);
-    // A cgroup's inode is the same in all containers, so it identifies the cgroup on this host.
-    uint64_t cgroup = hash_checksum(host, &folder.st_ino, sizeof folder.st_ino);
-    pools[POOL_OF_CGROUP] = (memory_pool){cgroup, machine_usable(free_bytes)};
-}
-
-bool machine_random(void *to, size_t size, infer_error *err) {
-    if (getentropy(to, size) == 0) return true;
-    error_set_system(err, "get random bytes", errno);
-    return false;
-}
-
-void machine_prefer_huge_pages(void *memory, size_t size) {
-#ifdef MADV_HUGEPAGE
-    const size_t huge = 2 << 20, skip = -(uintptr_t)memory % huge;
-    if (size >= skip + huge)
-        madvise((char *)memory + skip, (size - skip) / huge * huge, MADV_HUGEPAGE);
-#else
-    (void)memory, (void)size;
-#endif
-}
-
-// ==== src/os/pool.c
-// pool.c: the thread pool, with work stealing. A waiting thread spins for about as long as a caller
-// takes between two tokens, and then sleeps, so an idle pool uses no CPU.
-//
-// Each stage that the pool runs has a ticket. A thread claims a member's call for that ticket with
-// a compare-and-swap: first its own, and then those of the members after it, until it finds one
-// that is taken. Finished calls are counted in a tree, and the last of them opens the next stage.
-
-// ==== src/os/pool.h
-// pool.h: persistent threads that run one job together. A job is a list of steps, and a step has
-// one stage or more. Each stage is called once for each thread's index, and ends when those calls
-// have returned. A thread normally makes its own call, but if it is late, as when another program
-// has its CPU, another thread makes that call. So a stage never waits for a thread that has not
-// begun it, and a job must keep its scratch memory by index, and never wait for another call.
-#ifndef INFER_POOL_H
-#define INFER_POOL_H
-
-
-// ==== src/os/thread_layout.h
-// thread_layout.h: how many threads to run, and where.
-//
-// A thread is pinned to a zone, which is the cores of one size that share an L3 cache, and never to
-// one core. Within a zone the kernel knows best which core is idle, so processes need not agree.
-#ifndef INFER_THREAD_LAYOUT_H
-#define INFER_THREAD_LAYOUT_H
-
-
-// ==== src/os/topology.h
-// topology.h: which CPUs share a core, an L3 cache, a NUMA node and a socket.
-#ifndef INFER_TOPOLOGY_H
-#define INFER_TOPOLOGY_H
-
-
-// Where one CPU lies. Each id is below MACHINE_MAX_CPUS. An L3 cache that spans NUMA nodes counts
-// as one cache in each node.
-typedef struct topology_cpu {
-    int16_t core, cache, node, socket;
-    bool is_small; // an efficiency core, much slower than the fastest
-} topology_cpu;
-
-typedef struct topology {
-    affinity allowed;
-    topology_cpu cpus[MACHINE_MAX_CPUS]; // set only for the allowed CPUs
-    int current;                         // the CPU that this thread is on
-    double quota;                        // the cgroups' quota in CPUs, or INFINITY
-    int n_cpus, n_cores, n_small_cores, n_caches, n_nodes, n_sockets;
-} topology;
-
-// Reads the topology from sysfs under `root`. Where files are missing, the machine is taken to be
-// one socket of equal cores.
-INFER_PRIVATE void topology_read(topology *t, affinity allowed, const char *root);
-
-// Removes all CPUs but those of the current NUMA node.
-INFER_PRIVATE void topology_isolate(topology *t);
-
-#endif
-
-enum { THREAD_LAYOUT_MAX_THREADS = 1024, THREAD_LAYOUT_MAX_NODES = 16 };
-
-typedef enum numa_mode { NUMA_DISTRIBUTE, NUMA_ISOLATE, NUMA_NUMACTL } numa_mode;
-
-typedef struct thread_slot {
-    int16_t zone, cache;
-    int16_t node; // an index into thread_layout.node_ids
-} thread_slot;
-
-// A job of n threads takes the first n slots. A zeroed layout pins no thread.
-typedef struct thread_layout {
-    int n_threads, n_threads_batch; // for decode and for prefill
-    int n_cpus; // with more threads than this, some are always waiting for a CPU
-    bool is_pinned;
-    int n_nodes; // the NUMA nodes among which the weights are divided
-    // The kernel's number for each node, or -1 where a whole socket is treated as one node.
-    int node_ids[THREAD_LAYOUT_MAX_NODES];
-    thread_slot slots[THREAD_LAYOUT_MAX_THREADS];
-    int16_t zones[MACHINE_MAX_CPUS]; // each CPU's zone, or 0 if the CPU is not used
-} thread_layout;
-
-// Chooses the layout, and each thread count that is given as 0. NUMA_ISOLATE also narrows `t` to
-// the current NUMA node.
-INFER_PRIVATE void thread_layout_choose(thread_layout *s, topology *t, int n_threads,
-                                        int n_threads_batch, numa_mode mode);
-
-// The CPUs of a zone, or for 0 those of all zones.
-INFER_PRIVATE affinity thread_layout_cpus(const thread_layout *s, int zone);
-
-// Fills all of `info` but the kernel tier. /proc and /sys are read under `root`, which is "" except
-// in tests.
-INFER_PRIVATE void thread_layout_describe(infer_machine_info *info, const char *root);
-
-#endif
-
-enum { POOL_MAX_THREADS = THREAD_LAYOUT_MAX_THREADS };
-
-typedef struct pool pool;
-
-// What one call of a job is told.
-typedef struct pool_thread {
-    pool *pool;
-    int index, n_threads;
-    int rank;                            // threads are ranked by NUMA node, and then by L3 cache
-    int node, node_rank, n_node_threads; // its NUMA node, and its place among the threads there
-    int step, stage;
-    bool has_next_stage; // a job sets this, in all calls or in none, to give the step another stage
-
-    int parity;      // alternates from one stage to the next
-    int n_exhausted; // threads whose share of this stage's tasks this call has found empty
-} pool_thread;
-
-typedef void pool_job(pool_thread *thread, void *context);
-
-// Starts threads in the layout's first n_threads slots. The caller of pool_run takes slot 0, for
-// that call only.
-INFER_PRIVATE pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a,
-                                         infer_error *err);
-
-// Starts threads that are not pinned. `oversubscribed` says that there are more threads than CPUs,
-// so that a waiting thread must not spin.
-INFER_INLINE pool *pool_new(int n_threads, bool oversubscribed, arena *a, infer_error *err) {
-    const thread_layout unpinned = {.n_cpus = oversubscribed ? 0 : n_threads};
-    return pool_new_with_layout(n_threads, &unpinned, a, err);
-}
-
-INFER_PRIVATE uint64_t pool_bytes(int n_threads);
-
-// Ends the threads. The pool's memory is freed with its arena.
-INFER_PRIVATE void pool_stop(pool *p);
-
-// Runs `job` for each of `n_steps` steps, on the first n_threads, of which the caller is number 0.
-// Returns the number of stages in all.
-INFER_PRIVATE int pool_run_steps(pool *p, int n_threads, int n_steps, pool_job *job, void *context);
-
-INFER_INLINE void pool_run(pool *p, int n_threads, pool_job *job, void *context) {
-    pool_run_steps(p, n_threads, 1, job, context);
-}
-
-// Returns this thread's next task of the current stage, or -1. A thread takes its own run of
-// consecutive tasks, then steals from threads that share its L3 cache, then from its NUMA node.
-INFER_PRIVATE int pool_next(pool_thread *thread, int n_tasks);
-
-// Like pool_next, but each NUMA node has `n_tasks` tasks of its own.
-INFER_PRIVATE int pool_next_in_node(pool_thread *thread, int n_tasks);
-
-// The first of `n_tasks` that pool_next_in_node gives this thread or, with `ahead` of 1, the end of
-// its own run of them.
-INFER_INLINE int pool_node_share(const pool_thread *thread, int ahead, int n_tasks) {
-    return (int)((int64_t)n_tasks * (thread->node_rank + ahead) / thread->n_node_threads);
-}
-
-// Divides `n` items evenly among the threads, and returns the first item of thread `index`.
-INFER_INLINE int pool_share(const pool_thread *thread, int index, int n) {
-    return (int)((int64_t)n * index / thread->n_threads);
-}
-
-#endif
-
-
-// ==== src/os/soft_affinity.h
-// soft_affinity.h: keeps a thread pinned to its zone (see thread_layout.h), except while other
-// processes keep the zone's CPUs busy.
-#ifndef INFER_SOFT_AFFINITY_H
-#define INFER_SOFT_AFFINITY_H
-
-
-typedef struct soft_affinity {
-    affinity zone, everywhere;
-    bool is_loose;     // the thread may run everywhere
-    double due;        // the time of the next review; 0: there has been none
-    thread_times seen; // the thread's times at the last review
-} soft_affinity;
-
-// Sets is_loose from the thread's times so far. Returns whether is_loose has changed.
-INFER_PRIVATE bool soft_affinity_judge(soft_affinity *t, double now, thread_times times);
-
-// Calls soft_affinity_judge for the calling thread, if a review is due.
-INFER_PRIVATE bool soft_affinity_review(soft_affinity *t);
-
-INFER_INLINE const affinity *soft_affinity_cpus(const soft_affinity *t) {
-    return t->is_loose ? &t->everywhere : &t->zone;
-}
-
-#endif
-
-// ==== src/os/thread.h
-// thread.h: starting threads, the clock, a fair lock, and waking a thread that sleeps.
-#ifndef INFER_THREAD_H
-#define INFER_THREAD_H
-
-
-#include <pthread.h>
-
-// The thread starts with every signal blocked, so that the host's handlers run on its own threads.
-INFER_PRIVATE bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument,
-                                infer_error *err);
-
-// Returns the time in seconds on the monotonic clock.
-INFER_PRIVATE double thread_seconds(void);
-
-// A lock that serves threads in the order of their arrival, which a mutex does not.
-typedef struct fair_lock {
-    pthread_mutex_t mutex;
-    pthread_cond_t moved;
-    unsigned n_arrived, n_left;
-} fair_lock;
-
-#define FAIR_LOCK_INITIALIZER                                                                      \
-    { PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, 0 }
-
-INFER_PRIVATE void fair_lock_acquire(fair_lock *t);
-INFER_PRIVATE void fair_lock_release(fair_lock *t);
-INFER_PRIVATE bool fair_lock_has_queue(fair_lock *t);
-INFER_PRIVATE void fair_lock_destroy(fair_lock *t);
-
-// Lets one thread end another's sleep. wakeup_signal is safe to call in a signal handler.
-typedef struct wakeup {
-    int ends[2]; // a pipe; ends[0] can be polled
-    bool is_open;
-} wakeup;
-
-INFER_PRIVATE bool wakeup_open(wakeup *b, infer_error *err);
-INFER_PRIVATE void wakeup_signal(const wakeup *b);
-
-// Returns whether the wakeup was signalled, before the call or within `seconds`, and consumes the
-// signal.
-INFER_PRIVATE bool wakeup_wait(const wakeup *b, double seconds);
-INFER_PRIVATE void wakeup_close(wakeup *b);
-
-// Converts a timeout for poll, rounding up so that a wait does not end just short of its deadline.
-INFER_INLINE int thread_milliseconds(double seconds) {
-    return (int)fmin(ceil(fmax(seconds, 0) * 1000), INT_MAX);
-}
-
-#endif
-
-#include <sched.h>
-#include <semaphore.h>
-#include <stdatomic.h>
-
-enum { POOL_SPINS = 512, POOL_YIELDS = 2048 };
-// The most calls that one node of the tree counts.
-enum { POOL_FAN_OUT = 8 };
-
-// The tickets of stages are odd, and rise by two. Between jobs the ticket is even.
-enum { POOL_NEXT_STAGE = 2, POOL_NOT_IN_JOB = 0 };
-
-// The most threads that one thread takes tasks from: itself, and those that it steals from.
-enum { POOL_VICTIMS = 16 };
-
-// A node of a combining tree. The last call to finish at a node goes on to the node's parent.
-typedef struct pool_tree_node {
-    _Alignas(CACHE_LINE) atomic_int n_finished;
-    int n_expected;
-    struct pool_tree_node *parent;
-} pool_tree_node;
-
-// What other threads take from a member.
-typedef struct pool_cursor {
-    // Counts the tasks that were taken from its share. Even and odd stages have a counter each, so
-    // that one can be reset while the other is in use.
-    _Alignas(CACHE_LINE) atomic_int n_taken[2];
-    atomic_uint claimed; // the last ticket for which its call was claimed, or POOL_NOT_IN_JOB
-} pool_cursor;
-
-// One thread of the pool. Ranks order the threads of a job by NUMA node and then by L3 cache.
-typedef struct pool_member {
-    pool_cursor cursor;
-    sem_t wake; // not a condition variable, whose mutex a thread without a CPU could be holding
-    atomic_bool is_asleep;
-    pool *pool;
-    pool_tree_node *leaf; // where its calls are counted
-    int rank;
-    int node_first, node_end; // the range of ranks on this thread's NUMA node
-    int n_victims;
-    int16_t victims[POOL_VICTIMS]; // ranks to take tasks from, starting with this thread's own
-    thread_slot slot;
-    soft_affinity soft_affinity;
-    pthread_t handle; // for member 0, the thread that last called pool_run_steps
-} pool_member;
-
-// The open stage. Only a thread that holds a claim may read its step and its number.
-typedef struct pool_stage {
-    _Alignas(CACHE_LINE) atomic_uint ticket;
-    atomic_bool has_sleepers;
-    int step, stage;
-} pool_stage;
-
-struct pool {
-    pool_stage open;
-    pool_member *members, **ranked;
-    pool_tree_node *tree;
-    int n_members, n_tree_nodes, n_active, n_cpus;
-    bool is_pinned;
-    atomic_bool is_oversubscribed, is_stopping;
-    int n_steps;
-    pool_job *job;
-    void *context;
-};
-
-// ---- Waiting
-
-static void pool_pause(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb"); // "yield" does nothing on most cores
-#endif
-}
-
-// Sleeps unless the ticket has changed. It may also wake for no reason.
-static void pool_sleep(pool *p, pool_member *self, unsigned ticket) {
-    atomic_store(&self->is_asleep, true);
-    atomic_store(&p->open.has_sleepers, true);
-    if (atomic_load(&p->open.ticket) == ticket) sem_wait(&self->wake);
-    atomic_store(&self->is_asleep, false);
-}
-
-// Waits for the ticket to change: spins, then yields, then sleeps.
-static void pool_wait(pool *p, pool_member *self, unsigned ticket) {
-    const bool oversubscribed = atomic_load(&p->is_oversubscribed);
-    for (int i = 0; i < (oversubscribed ? 8 : POOL_SPINS + POOL_YIELDS); i++) {
-        if (atomic_load_explicit(&p->open.ticket, memory_order_acquire) != ticket) return;
-        if (i < POOL_SPINS && !oversubscribed)
-            pool_pause();
-        else
-            sched_yield();
-    }
-    pool_sleep(p, self, ticket);
-}
-
-static bool pool_is_in_job(pool_member *m) {
-    return atomic_load(&m->cursor.claimed) != POOL_NOT_IN_JOB;
-}
-
-// Raises the ticket and wakes the job's sleepers. This function and pool_sleep each write and then
-// read in one total order, so either this one sees the sleeper or the sleeper sees the new ticket.
-static void pool_raise_ticket(pool *p, unsigned amount) {
-    atomic_fetch_add(&p->open.ticket, amount);
-    if (!atomic_load(&p->open.has_sleepers)) return;
-    atomic_store(&p->open.has_sleepers, false);
-    for (pool_member *m = p->members; m < p->members + p->n_members; m++)
-        if (pool_is_in_job(m) && atomic_exchange(&m->is_asleep, false)) sem_post(&m->wake);
-}
-
-// ---- Tasks
-
-// Takes one task, or returns -1. The tasks are divided evenly among the `n` ranks from `first`.
-static int pool_take(pool_thread *thread, int n_tasks, int first, int n) {
-    const pool *p = thread->pool;
-    const pool_member *self = &p->members[thread->index];
-    for (; thread->n_exhausted < self->n_victims; thread->n_exhausted++) {
-        int rank = self->victims[thread->n_exhausted];
-        int begin = (int)((int64_t)n_tasks * (rank - first) / n);
-        int size = (int)((int64_t)n_tasks * (rank - first + 1) / n) - begin;
-        atomic_int *n_taken = &p->ranked[rank]->cursor.n_taken[thread->parity];
-        // A plain load first keeps the cache line of an exhausted share in every core's cache.
-        if (size == 0 || atomic_load_explicit(n_taken, memory_order_relaxed) >= size) continue;
-        int task = atomic_fetch_add_explicit(n_taken, 1, memory_order_relaxed);
-        if (task < size) return begin + task;
-    }
-    return -1;
-}
-
-int pool_next(pool_thread *thread, int n_tasks) {
-    return pool_take(thread, n_tasks, 0, thread->n_threads);
-}
-
-int pool_next_in_node(pool_thread *thread, int n_tasks) {
-    return pool_take(thread, n_tasks, thread->pool->members[thread->index].node_first,
-                     thread->n_node_threads);
-}
-
-// ---- Arranging the threads of a job
-
-typedef enum pool_level { POOL_NODE, POOL_CACHE, POOL_THREAD } pool_level;
-
-static int pool_key(const pool_member *m, pool_level level) {
-    return m->slot.node * MACHINE_MAX_CPUS + (level == POOL_CACHE ? m->slot.cache : 0);
-}
-
-// Returns the end of the run of ranks that share a NUMA node or an L3 cache with rank `first`.
-static int pool_group_end(const pool *p, int first, pool_level level) {
-    int end = first + 1, key = pool_key(p->ranked[first], level);
-    while (end < p->n_active && pool_key(p->ranked[end], level) == key) end++;
-    return end;
-}
-
-// Chooses the threads that `m` steals from: first among ranks [first, end), which share its L3
-// cache, then in its NUMA node. They lie at doubling distances, so that a few span the whole group.
-static void pool_choose_victims(pool_member *m, int first, int end) {
-    int n = end - first, n_node = m->node_end - m->node_first;
-    m->n_victims = 0;
-    for (int apart = 0; apart < n; apart = max_int(2 * apart, 1))
-        m->victims[m->n_victims++] = (int16_t)(first + (m->rank - first + apart) % n);
-    for (int apart = n; apart < n_node; apart *= 2) {
-        int rank = m->node_first + (m->rank - m->node_first + apart) % n_node;
-        if (rank < first || rank >= end) m->victims[m->n_victims++] = (int16_t)rank;
-    }
-}
-
-// Builds the part of the tree that joins `n` links, each a member's `leaf` or a node's `parent`,
-// and returns the link that leads out of its root.
-static pool_tree_node **pool_build_subtree(pool *p, pool_tree_node ***links, int n) {
-    while (n > 1) {
-        int n_parents = divide_up(n, POOL_FAN_OUT);
-        for (int i = 0; i < n_parents; i++) {
-            pool_tree_node *parent = &p->tree[p->n_tree_nodes++];
-            int first = n * i / n_parents, end = n * (i + 1) / n_parents;
-            parent->n_expected = end - first;
-            for (int at = first; at < end; at++) *links[at] = parent;
-            links[i] = &parent->parent;
-        }
-        n = n_parents;
-    }
-    return links[0];
-}
-
-// Builds the tree over ranks [first, end), which it divides into the groups of `level`. So calls
-// are counted within their L3 cache, then within their NUMA node, and then all together.
-static pool_tree_node **pool_build_tree(pool *p, int first, int end, pool_level level) {
-    pool_tree_node **links[POOL_MAX_THREADS];
-    int n_links = 0;
-    do {
-        if (level == POOL_THREAD) {
-            links[n_links++] = &p->ranked[first++]->leaf;
-        } else {
-            const int group_end = pool_group_end(p, first, level);
-            links[n_links++] = pool_build_tree(p, first, group_end, level + 1);
-            first = group_end;
-        }
-    } while (first < end);
-    return pool_build_subtree(p, links, n_links);
-}
-
-// Tells each member its rank, its NUMA node's ranks and its victims.
-static void pool_assign_ranks(pool *p) {
-    int node_first = 0, node_end = 0, cache_first = 0, cache_end = 0;
-    for (int rank = 0; rank < p->n_active; rank++) {
-        if (rank == node_end) {
-            node_first = rank;
-            node_end = pool_group_end(p, rank, POOL_NODE);
-        }
-        if (rank == cache_end) {
-            cache_first = rank;
-            cache_end = pool_group_end(p, rank, POOL_CACHE);
-        }
-        pool_member *m = p->ranked[rank];
-        m->rank = rank;
-        m->node_first = node_first;
-        m->node_end = node_end;
-        pool_choose_victims(m, cache_first, cache_end);
-    }
-}
-
-// Ranks the first `n_threads` members, by insertion sort, and rebuilds the tree for them. It lets
-// those members, and no others, be claimed for `next_ticket`.
-static void pool_arrange(pool *p, int n_threads, unsigned next_ticket) {
-    for (int i = n_threads; i < p->n_active; i++)
-        atomic_store(&p->members[i].cursor.claimed, POOL_NOT_IN_JOB);
-    p->n_active = n_threads;
-    atomic_store(&p->is_oversubscribed, n_threads > p->n_cpus);
-    for (int i = 0; i < n_threads; i++) {
-        pool_member *m = &p->members[i];
-        int at = i;
-        for (; at > 0 && pool_key(p->ranked[at - 1], POOL_CACHE) > pool_key(m, POOL_CACHE); at--)
-            p->ranked[at] = p->ranked[at - 1];
-        p->ranked[at] = m;
-        atomic_store(&m->cursor.n_taken[0], 0);
-        atomic_store(&m->cursor.n_taken[1], 0);
-        atomic_store(&m->cursor.claimed, next_ticket - POOL_NEXT_STAGE);
-    }
-    atomic_store(&p->open.has_sleepers, true); // those that were not in the last job
-    pool_assign_ranks(p);
-    p->n_tree_nodes = 0;
-    *pool_build_tree(p, 0, n_threads, POOL_NODE) = NULL; // the root has no parent
-}
-
-// ---- Jobs
-
-static bool pool_is_stage(unsigned ticket) { return ticket % 2 == 1; }
-
-// Fails if the ticket is out of date, since all calls of its stage were claimed before that ended.
-static bool pool_claim(pool_member *m, unsigned ticket) {
-    unsigned last = ticket - POOL_NEXT_STAGE;
-    return atomic_load_explicit(&m->cursor.claimed, memory_order_relaxed) == last &&
-           atomic_compare_exchange_strong(&m->cursor.claimed, &last, ticket);
-}
-
-// Counts a finished call, and returns whether it is the last of its stage.
-static bool pool_count_call(pool_tree_node *node) {
-    for (; node; node = node->parent) {
-        const int n_expected = node->n_expected; // once this call is counted, the tree may change
-        if (atomic_fetch_add(&node->n_finished, 1) + 1 < n_expected) return false;
-        atomic_store_explicit(&node->n_finished, 0, memory_order_relaxed);
-    }
-    return true;
-}
-
-// Opens the stage that follows the one that `last` was a call of, or ends the job.
-static void pool_advance(pool *p, const pool_thread *last) {
-    p->open.step = last->has_next_stage ? last->step : last->step + 1;
-    p->open.stage = last->has_next_stage ? last->stage + 1 : 0;
-    pool_raise_ticket(p, p->open.step < p->n_steps ? POOL_NEXT_STAGE : 1);
-}
-
-// Makes a call that this thread has claimed. Returns the member of the next rank.
-static pool_member *pool_call(pool *p, pool_member *m, unsigned ticket) {
-    pool_thread thread = {.pool = p,
-                          .index = (int)(m - p->members),
-                          .n_threads = p->n_active,
-                          .rank = m->rank,
-                          .node = m->slot.node,
-                          .node_rank = m->rank - m->node_first,
-                          .n_node_threads = m->node_end - m->node_first,
-                          .step = p->open.step,
-                          .stage = p->open.stage,
-                          .parity = (int)(ticket / POOL_NEXT_STAGE % 2)};
-    pool_member *next = p->ranked[(m->rank + 1) % p->n_active];
-    atomic_store_explicit(&m->cursor.n_taken[1 - thread.parity], 0, memory_order_relaxed);
-    p->job(&thread, p->context);
-    if (pool_count_call(m->leaf)) pool_advance(p, &thread);
-    return next;
-}
-
-// Does what this thread can of a stage, and waits for the next.
-static void pool_take_part(pool *p, pool_member *self, unsigned ticket) {
-    pool_member *m = self;
-    while (pool_is_stage(ticket) && pool_claim(m, ticket)) m = pool_call(p, m, ticket);
-    pool_wait(p, self, ticket);
-}
-
-static void *pool_main(void *argument) {
-    pool_member *self = argument;
-    pool *p = self->pool;
-    if (p->is_pinned) machine_pin(&self->soft_affinity.zone);
-    for (unsigned expected = 0;;) {
-        const unsigned ticket = atomic_load(&p->open.ticket);
-        if (atomic_load(&p->is_stopping)) return NULL;
-
-        // The affinity is reviewed between jobs, and when the thread has missed a stage.
-        if (p->is_pinned && ticket != expected && soft_affinity_review(&self->soft_affinity))
-            machine_pin(soft_affinity_cpus(&self->soft_affinity));
-        expected = ticket + POOL_NEXT_STAGE;
-        if (pool_is_in_job(self))
-            pool_take_part(p, self, ticket);
-        else
-            pool_sleep(p, self, ticket);
-    }
-}
-
-// Pins the thread that runs a job to the CPUs of slot 0 that its own mask allows, and saves
-// that mask in `before`. Returns whether the mask was changed.
-static bool pool_place_caller(pool_member *self, affinity *before) {
-    // The saved times are another thread's if the caller has changed, so measuring starts again.
-    if (!pthread_equal(self->handle, pthread_self())) self->soft_affinity.due = 0;
-    self->handle = pthread_self();
-    soft_affinity_review(&self->soft_affinity);
-    *before = machine_affinity();
-    affinity wanted = *before;
-    for (int i = 0; i < COUNT_OF(wanted.words); i++)
-        wanted.words[i] &= soft_affinity_cpus(&self->soft_affinity)->words[i];
-    return memcmp(&wanted, before, sizeof wanted) != 0 && machine_pin(&wanted);
-}
-
-int pool_run_steps(pool *p, int n_threads, int n_steps, pool_job *job, void *context) {
-    if (n_steps == 0) return 0;
-    affinity before;
-    bool has_moved = p->is_pinned && pool_place_caller(p->members, &before);
-    const unsigned first_ticket = atomic_load(&p->open.ticket) + 1;
-    if (n_threads != p->n_active) pool_arrange(p, n_threads, first_ticket);
-    p->job = job;
-    p->context = context;
-    p->n_steps = n_steps;
-    p->open.step = p->open.stage = 0;
-    pool_raise_ticket(p, 1);
-    unsigned ticket = atomic_load(&p->open.ticket);
-    for (; pool_is_stage(ticket); ticket = atomic_load(&p->open.ticket))
-        pool_take_part(p, p->members, ticket);
-    if (has_moved) machine_pin(&before);
-    return (int)((ticket + 1 - first_ticket) / POOL_NEXT_STAGE);
-}
-
-static bool pool_start(pool *p, int n_threads, const thread_layout *s, infer_error *err) {
-    for (int i = 0; i < n_threads; i++) {
-        pool_member *m = &p->members[i];
-        m->pool = p;
-        m->slot = s->slots[i];
-        if (s->is_pinned)
-            m->soft_affinity = (soft_affinity){.zone = thread_layout_cpus(s, m->slot.zone),
-                                               .everywhere = thread_layout_cpus(s, 0)};
-        sem_init(&m->wake, 0, 0);
-        if (i > 0 && !thread_start(&m->handle, pool_main, m, err)) return false;
-        p->n_members++;
-    }
-    return true;
-}
-
-pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a, infer_error *err) {
-    size_t n = (size_t)n_threads;
-    pool *p = arena_alloc(a, 1, sizeof *p, err);
-    pool_member *members = arena_alloc(a, n, sizeof *members, err);
-    pool_member **ranked = arena_alloc(a, n, sizeof(pool_member *), err);
-    pool_tree_node *tree = arena_alloc(a, n, sizeof *tree, err);
-    if (!p || !members || !ranked || !tree) return NULL;
-    *p = (pool){.members = members,
-                .ranked = ranked,
-                .tree = tree,
-                .n_cpus = s->n_cpus,
-                .is_pinned = s->is_pinned};
-    if (pool_start(p, n_threads, s, err)) return p;
-    pool_stop(p);
-    return NULL;
-}
-
-uint64_t pool_bytes(int n_threads) {
-    return (uint64_t)n_threads *
-           (sizeof(pool_member) + sizeof(pool_member *) + sizeof(pool_tree_node));
-}
-
-void pool_stop(pool *p) {
-    if (!p) return;
-    atomic_store(&p->is_stopping, true);
-    for (int i = 1; i < p->n_members; i++) sem_post(&p->members[i].wake);
-    pool_raise_ticket(p, POOL_NEXT_STAGE); // for those that spin
-    for (int i = 1; i < p->n_members; i++) pthread_join(p->members[i].handle, NULL);
-    for (int i = 0; i < p->n_members; i++) sem_destroy(&p->members[i].wake);
-}
-
-// ==== src/os/soft_affinity.c
-// soft_affinity.c: a pinned thread that waits for a CPU for over an eighth of its running time is
-// unpinned for ten seconds, and then pinned again.
-
-
-bool soft_affinity_judge(soft_affinity *t, double now, thread_times times) {
-    const double pinned_seconds = 0.25, unpinned_seconds = 10, min_wait = 0.02;
-    double ran = times.ran - t->seen.ran, waited = times.waited - t->seen.waited;
-    bool was_loose = t->is_loose, is_first = t->due == 0;
-    t->is_loose = !was_loose && !is_first && waited > fmax(ran / 8, min_wait);
-    t->due = now + (t->is_loose ? unpinned_seconds : pinned_seconds);
-    t->seen = times;
-    return t->is_loose != was_loose;
-}
-
-bool soft_affinity_review(soft_affinity *t) {
-    double now = thread_seconds();
-    return now >= t->due && soft_affinity_judge(t, now, machine_thread_times(""));
-}
-
-// ==== src/os/store.c
-// store.c: a file is written under a temporary name, locked with flock, and renamed when complete.
-
-// ==== src/os/store.h
-// store.h: the library's cache folders, and atomic writes of the files in them.
-#ifndef INFER_STORE_H
-#define INFER_STORE_H
-
-
-#include <dirent.h>
-
-enum { STORE_PATH_BYTES = 4096, STORE_NAME_BYTES = 64 };
-
-// Makes the folder and its parents, and fails if the folder cannot be written to. The message is
-// then "cannot `action`".
-INFER_PRIVATE bool store_prepare(const char *folder, const char *action, infer_error *err);
-
-// Returns the bytes that may still be written to the folder's disk, which leaves a twentieth of the
-// disk free, or 4 GiB if that is less.
-INFER_PRIVATE double store_free_bytes(const char *folder);
-
-// Returns whether `suffix`, the end of a file's name, marks a file that is still being written.
-INFER_PRIVATE bool store_is_partial(const char *suffix);
-
-// Removes a partial file that is not locked, which means that its writer died. Returns whether it
-// did.
-INFER_PRIVATE bool store_remove_if_abandoned(DIR *folder, const char *name);
-
-// Writes one file. After a failure, later calls do nothing and store_finish reports the error.
-typedef struct store_writer {
-    char path[STORE_PATH_BYTES], partial[STORE_PATH_BYTES + 32];
-    int descriptor;
-    int failure; // an errno value, or 0
-} store_writer;
-
-INFER_PRIVATE void store_begin(store_writer *w, const char *path);
-INFER_PRIVATE void store_append(store_writer *w, const void *data, size_t size);
-
-// If `keeps` is set and nothing failed, renames the file to its path, leaves it open and returns
-// true. Otherwise removes the file. A failure's message is "cannot `action`".
-INFER_PRIVATE bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err);
-
-#endif
-
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <sys/statvfs.h>
-#include <unistd.h>
-
-bool store_prepare(const char *folder, const char *action, infer_error *err) {
-    char path[STORE_PATH_BYTES - STORE_NAME_BYTES];
-    bool fits = (size_t)snprintf(path, sizeof path, "%s/", folder) < sizeof path;
-    int number = 0; // an errno value
-    if (!fits) number = ENAMETOOLONG;
-    if (!*folder) number = ENOENT;
-    for (char *slash = strchr(path + 1, '/'); slash && !number; slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        if (mkdir(path, 0700) != 0 && errno != EEXIST) number = errno;
-        *slash = '/';
-    }
-    if (!number && access(path, W_OK | X_OK) != 0) number = errno;
-    if (!number) return true;
-    error_set_system(err, action, number);
-    error_prefix(err, folder);
-    return false;
-}
-
-double store_free_bytes(const char *folder) {
-    struct statvfs disk;
-    if (statvfs(folder, &disk) != 0) return INFINITY;
-    double block = (double)disk.f_frsize;
-    return block * (double)disk.f_bavail - fmin(block * (double)disk.f_blocks / 20, 0x1p32);
-}
-
-bool store_is_partial(const char *suffix) { return strncmp(suffix, ".part-", 6) == 0; }
-
-bool store_remove_if_abandoned(DIR *folder, const char *name) {
-    int descriptor = openat(dirfd(folder), name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    bool is_abandoned = descriptor >= 0 && flock(descriptor, LOCK_EX | LOCK_NB) == 0;
-    if (is_abandoned) unlinkat(dirfd(folder), name, 0);
-    if (descriptor >= 0) close(descriptor);
-    return is_abandoned;
-}
-
-void store_begin(store_writer *w, const char *path) {
-    bool fits = (size_t)snprintf(w->path, sizeof w->path, "%s", path) < sizeof w->path;
-    snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
-    if (!fits) {
-        w->descriptor = -1;
-        w->failure = ENAMETOOLONG;
-        return;
-    }
-    w->descriptor = mkostemp(w->partial, O_CLOEXEC);
-    w->failure = w->descriptor < 0 ? errno : 0;
-    if (!w->failure) flock(w->descriptor, LOCK_EX);
-}
-
-void store_append(store_writer *w, const void *data, size_t size) {
-    for (size_t done = 0; done < size && !w->failure;) {
-        ssize_t n = write(w->descriptor, (const char *)data + done, size - done);
-        if (n < 0 && errno != EINTR) w->failure = errno;
-        if (n > 0) done += (size_t)n;
-    }
-}
-
-bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err) {
-    if (keeps && !w->failure && rename(w->partial, w->path) != 0) w->failure = errno;
-    if (keeps && !w->failure) return true;
-    if (w->failure) error_set_system(err, action, w->failure);
-    if (w->descriptor >= 0) {
-        unlink(w->partial);
-        close(w->descriptor);
-    }
-    return false;
-}
-
-// ==== src/os/tcp.c
-// tcp.c: the transport over sockets, none of which ever blocks or raises SIGPIPE.
-
-// ==== src/os/tcp.h
-// tcp.h: TCP, which is the one infer_transport that the library has.
-#ifndef INFER_TCP_H
-#define INFER_TCP_H
-
-
-#include <poll.h>
-
-typedef infer_transport transport;
-
-enum { TRANSPORT_MAX_PIECES = 5 }; // the most buffers that the library passes to one send
-
-enum { TCP_DEFAULT_PORT = 50052, TCP_NAME_BYTES = 272 };
-
-typedef struct tcp_socket {
-    transport transport;
-    int descriptor;
-    bool is_open, is_loopback;
-    char name[TCP_NAME_BYTES]; // the numeric address of the peer, or a listener's own
-} tcp_socket;
-
-// An address is HOST, HOST:PORT, IPV6 or [IPV6]:PORT.
-INFER_PRIVATE bool tcp_connect(tcp_socket *s, const char *address, double seconds,
-                               infer_error *err);
-
-// Binds the socket. Connections are refused until tcp_listen is called.
-INFER_PRIVATE bool tcp_bind(tcp_socket *s, const char *address, infer_error *err);
-INFER_PRIVATE bool tcp_listen(const tcp_socket *s, infer_error *err);
-
-// Accepts a connection without blocking. Returns false if none is waiting.
-INFER_PRIVATE bool tcp_accept(const tcp_socket *listener, tcp_socket *s);
-INFER_PRIVATE void tcp_close(tcp_socket *s);
-
-#endif
-
-#ifdef INFER_NO_NET
-
-static bool tcp_refuse(infer_error *err) {
-    return FAIL(err, INFER_ERROR_UNSUPPORTED, "this build has no sockets (INFER_NO_NET)");
-}
-
-bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
-    (void)s, (void)address, (void)seconds;
-    return tcp_refuse(err);
-}
-
-bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
-    (void)s, (void)address;
-    return tcp_refuse(err);
-}
-
-bool tcp_listen(const tcp_socket *s, infer_error *err) {
-    (void)s;
-    return tcp_refuse(err);
-}
-
-bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
-    (void)listener, (void)s;
-    return false;
-}
-
-void tcp_close(tcp_socket *s) { (void)s; }
-
-#else
-
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
-enum { TCP_FLAGS = SOCK_NONBLOCK | SOCK_CLOEXEC, TCP_BACKLOG = 64 };
-
-static bool tcp_fail(const char *action, int number, infer_error *err) {
-    error_set_system(err, action, number);
-    if (err) err->code = INFER_ERROR_NETWORK;
-    return false;
-}
-
-// Turns the result of a socket call into a transport's: the bytes moved, 0 to try again, or -1.
-static ptrdiff_t tcp_outcome(ptrdiff_t n_moved, const char *action, infer_error *err) {
-    if (n_moved >= 0) return n_moved;
-    if (errno == EAGAIN || errno == EINTR) return 0;
-    tcp_fail(action, errno, err);
-    return -1;
-}
-
-static ptrdiff_t tcp_send(transport *t, const infer_bytes *pieces, int n_pieces, infer_error *err) {
-    struct iovec vectors[TRANSPORT_MAX_PIECES];
-    for (int i = 0; i < n_pieces; i++)
-        vectors[i] = (struct iovec){(void *)pieces[i].data, pieces[i].size};
-    struct msghdr message = {.msg_iov = vectors, .msg_iovlen = (size_t)n_pieces};
-    return tcp_outcome(sendmsg(((tcp_socket *)t)->descriptor, &message, MSG_NOSIGNAL), "send", err);
-}
-
-static ptrdiff_t tcp_receive(transport *t, void *to, size_t size, infer_error *err) {
-    ptrdiff_t n_moved = recv(((tcp_socket *)t)->descriptor, to, size, 0);
-    if (n_moved != 0) return tcp_outcome(n_moved, "receive", err);
-    error_set(err, INFER_ERROR_NETWORK, "it closed the connection");
-    return -1;
-}
-
-static int tcp_wait(transport *t, int events, double seconds) {
-    int wanted =
-        (events & INFER_CAN_RECEIVE ? POLLIN : 0) | (events & INFER_CAN_SEND ? POLLOUT : 0);
-    struct pollfd watched = {((tcp_socket *)t)->descriptor, (short)wanted, 0};
-    if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
-    if (watched.revents & ~wanted) return events; // the next send or receive reports the error
-    return (watched.revents & POLLIN ? INFER_CAN_RECEIVE : 0) |
-           (watched.revents & POLLOUT ? INFER_CAN_SEND : 0);
-}
-
-static void tcp_shutdown(transport *t) { shutdown(((tcp_socket *)t)->descriptor, SHUT_RDWR); }
-
-static void tcp_set_option(const tcp_socket *s, int level, int option, int value) {
-    setsockopt(s->descriptor, level, option, &value, sizeof value);
-}
-
-static bool tcp_adopt(tcp_socket *s, int descriptor) {
-    *s = (tcp_socket){
-        .transport = {.send = tcp_send,
-                      .receive = tcp_receive,
-                      .wait = tcp_wait,
-                      .cut = tcp_shutdown},
-        .descriptor = descriptor,
-        .is_open = descriptor >= 0,
-    };
-    if (s->is_open) tcp_set_option(s, IPPROTO_TCP, TCP_NODELAY, 1);
-    return s->is_open;
-}
-
-static void tcp_set_name(tcp_socket *s, const struct sockaddr *address, socklen_t size) {
-    static const char mapped[] = "::ffff:"; // how an IPv6 listener sees IPv4
-    char numbers[128] = "?", port[8] = "?", *host = numbers;
-    getnameinfo(address, size, numbers, sizeof numbers, port, sizeof port,
-                NI_NUMERICHOST | NI_NUMERICSERV);
-    if (strncmp(host, mapped, strlen(mapped)) == 0 && strchr(host, '.')) host += strlen(mapped);
-    s->is_loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
-    snprintf(s->name, sizeof s->name, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
-}
-
-void tcp_close(tcp_socket *s) {
-    if (s->is_open) close(s->descriptor);
-    s->is_open = false;
-}
-
-// Splits HOST, HOST:PORT, IPV6 or [IPV6]:PORT. Returns false if the address is none of these.
-static bool tcp_split_address(const char *address, text *host, uint16_t *port) {
-    const char *rest;
-    if (address[0] == '[') {
-        *host = (text){address + 1, strcspn(address + 1, "]")};
-        if (!host->data[host->size]) return false;
-        rest = host->data + host->size + 1;
-    } else {
-        bool is_ipv6 = strchr(address, ':') != strrchr(address, ':');
-        *host = (text){address, is_ipv6 ? strlen(address) : strcspn(address, ":")};
-        rest = address + host->size;
-    }
-    if (host->size == 0 || host->size >= TCP_NAME_BYTES) return false;
-    *port = TCP_DEFAULT_PORT;
-    if (!*rest) return true;
-
-    if (*rest != ':') return false;
-    const char *digits = rest + 1;
-    if (!*digits || digits[strspn(digits, "0123456789")]) return false;
-    long number = strtol(digits, NULL, 10);
-    *port = (uint16_t)number;
-    return number <= UINT16_MAX;
-}
-
-static struct addrinfo *tcp_resolve(const char *address, infer_error *err) {
-    text name;
-    uint16_t number;
-    if (!tcp_split_address(address, &name, &number)) {
-        error_set(err, INFER_ERROR_ARGUMENT,
-                  "it is not HOST, HOST:PORT or [IPV6]:PORT with a port up to 65535");
-        return NULL;
-    }
-    char host[TCP_NAME_BYTES], port[8];
-    snprintf(host, sizeof host, "%.*s", (int)name.size, name.data);
-    snprintf(port, sizeof port, "%u", number);
-    struct addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM}, *found = NULL;
-    int status = getaddrinfo(host, port, &hints, &found);
-    if (status == 0) return found;
-    error_set(err, INFER_ERROR_NETWORK, "cannot find that host: %s", gai_strerror(status));
-    return NULL;
-}
-
-// Connects to one resolved address. Returns 0 or an errno value.
-static int tcp_connect_to(tcp_socket *s, const struct addrinfo *to, double deadline) {
-    if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
-    tcp_set_name(s, to->ai_addr, to->ai_addrlen);
-    if (connect(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 && errno != EINPROGRESS)
-        return errno;
-    while (!tcp_wait(&s->transport, INFER_CAN_SEND, deadline - thread_seconds()))
-        if (thread_seconds() >= deadline) return ETIMEDOUT;
-    int number = 0;
-    socklen_t size = sizeof number;
-    return getsockopt(s->descriptor, SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
-}
-
-// A host name may have several addresses. Each but the last gets half of the time that is left.
-bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
-    double deadline = thread_seconds() + seconds;
-    struct addrinfo *found = tcp_resolve(address, err);
-    if (!found) return false;
-    int number = ENOENT;
-    for (const struct addrinfo *to = found; to && number != 0; to = to->ai_next) {
-        number = tcp_connect_to(s, to, to->ai_next ? (thread_seconds() + deadline) / 2 : deadline);
-        if (number != 0) tcp_close(s);
-    }
-    freeaddrinfo(found);
-    return number == 0 || tcp_fail("connect", number, err);
-}
-
-// Binds to one resolved address. Returns 0 or an errno value.
-static int tcp_bind_to(tcp_socket *s, const struct addrinfo *to) {
-    if (!tcp_adopt(s, socket(to->ai_family, SOCK_STREAM | TCP_FLAGS, 0))) return errno;
-    tcp_set_option(s, SOL_SOCKET, SO_REUSEADDR, 1); // so that a worker can restart at once
-    if (to->ai_family == AF_INET6) tcp_set_option(s, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    struct sockaddr_storage own;
-    socklen_t size = sizeof own;
-    if (bind(s->descriptor, to->ai_addr, to->ai_addrlen) != 0 ||
-        getsockname(s->descriptor, (struct sockaddr *)&own, &size) != 0)
-        return errno;
-    tcp_set_name(s, (struct sockaddr *)&own, size);
-    return 0;
-}
-
-bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
-    struct addrinfo *found = tcp_resolve(address, err);
-    if (!found) return false;
-    int number = ENOENT;
-    for (const struct addrinfo *to = found; to && number != 0 && number != EADDRINUSE;
-         to = to->ai_next) {
-        number = tcp_bind_to(s, to);
-        if (number != 0) tcp_close(s);
-    }
-    freeaddrinfo(found);
-    return number == 0 || tcp_fail("listen", number, err);
-}
-
-bool tcp_listen(const tcp_socket *s, infer_error *err) {
-    return listen(s->descriptor, TCP_BACKLOG) == 0 || tcp_fail("listen", errno, err);
-}
-
-bool tcp_accept(const tcp_socket *listener, tcp_socket *s) {
-    struct sockaddr_storage peer;
-    socklen_t size = sizeof peer;
-    int descriptor = accept4(listener->descriptor, (struct sockaddr *)&peer, &size, TCP_FLAGS);
-    if (!tcp_adopt(s, descriptor)) return false;
-    tcp_set_name(s, (struct sockaddr *)&peer, size);
-    return true;
-}
-
-#endif
-
-// ==== src/os/thread.c
-// thread.c: the fair lock is a ticket lock, and a wakeup is a pipe.
-
-#include <fcntl.h>
-#include <poll.h>
-#include <signal.h>
-#include <time.h>
-#include <unistd.h>
-
-enum { THREAD_STACK = 1 << 20 };
-
-bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument, infer_error *err) {
-    pthread_attr_t attributes;
-    int status = pthread_attr_init(&attributes);
-    if (status == 0) {
-        sigset_t all, before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        pthread_attr_setstacksize(&attributes, THREAD_STACK);
-        status = pthread_create(handle, &attributes, function, argument);
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-        pthread_attr_destroy(&attributes);
-    }
-    if (status != 0) error_set_system(err, "start a thread", status);
-    return status == 0;
-}
-
-double thread_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
-void fair_lock_acquire(fair_lock *t) {
-    pthread_mutex_lock(&t->mutex);
-    unsigned ticket = t->n_arrived++;
-    while (t->n_left != ticket) pthread_cond_wait(&t->moved, &t->mutex);
-    pthread_mutex_unlock(&t->mutex);
-}
-
-void fair_lock_release(fair_lock *t) {
-    pthread_mutex_lock(&t->mutex);
-    t->n_left++;
-    pthread_cond_broadcast(&t->moved);
-    pthread_mutex_unlock(&t->mutex);
-}
-
-bool fair_lock_has_queue(fair_lock *t) {
-    pthread_mutex_lock(&t->mutex);
-    bool has_queue = t->n_arrived - t->n_left > 1;
-    pthread_mutex_unlock(&t->mutex);
-    return has_queue;
-}
-
-void fair_lock_destroy(fair_lock *t) {
-    pthread_mutex_destroy(&t->mutex);
-    pthread_cond_destroy(&t->moved);
-}
-
-bool wakeup_open(wakeup *b, infer_error *err) {
-    b->is_open = pipe2(b->ends, O_CLOEXEC | O_NONBLOCK) == 0;
-    if (!b->is_open) error_set_system(err, "make a pipe", errno);
-    return b->is_open;
-}
-
-void wakeup_signal(const wakeup *b) {
-    int before = errno;
-    if (write(b->ends[1], "", 1) < 0) errno = before; // a full pipe holds a signal already
-}
-
-bool wakeup_wait(const wakeup *b, double seconds) {
-    char signals[64];
-    poll(&(struct pollfd){b->ends[0], POLLIN, 0}, 1, thread_milliseconds(seconds));
-    return read(b->ends[0], signals, sizeof signals) > 0;
-}
-
-void wakeup_close(wakeup *b) {
-    for (int i = 0; i < 2 && b->is_open; i++) close(b->ends[i]);
-    b->is_open = false;
-}
-
-// ==== src/os/thread_layout.c
-// thread_layout.c: chooses the thread counts for decode and prefill, and spreads the threads evenly
-// over cores, L3 caches, sockets and NUMA nodes.
-
-// Decode is bound by memory bandwidth, which this many cores of a socket saturate. More threads
-// only take longer to meet after each op.
-enum { THREAD_LAYOUT_DECODE_THREADS = 64 };
-
-// With fewer big cores than this, decode needs the small ones too.
-enum { THREAD_LAYOUT_FEW_CORES = 4 };
-
-// The number of threads that each CPU, core, cache, socket and NUMA node has been given so far.
-typedef struct thread_layout_loads {
-    uint16_t cpus[MACHINE_MAX_CPUS], cores[MACHINE_MAX_CPUS], caches[MACHINE_MAX_CPUS],
-        sockets[MACHINE_MAX_CPUS], nodes[MACHINE_MAX_CPUS];
-} thread_layout_loads;
-
-static int16_t thread_layout_zone(const topology_cpu *c) {
-    return (int16_t)(1 + 2 * c->cache + c->is_small);
-}
-
-// Chooses the CPU for the next thread: big cores first, then small cores, then SMT siblings. Among
-// equals, the emptiest cache, socket and NUMA node wins. Remaining ties go to the CPUs from the
-// current one on, so that two processes start in different places.
-static const topology_cpu *thread_layout_take(thread_layout_loads *l, const topology *t) {
-    uint64_t least = UINT64_MAX;
-    int best = t->current;
-    for (int i = -1; affinity_next(&t->allowed, &i);) {
-        const topology_cpu *c = &t->cpus[i];
-        const int loads[] = {l->cores[c->core], c->is_small, l->caches[c->cache],
-                             l->sockets[c->socket], l->nodes[c->node]};
-        // The cost has one digit for each criterion, with the most important first.
-        uint64_t cost = l->cpus[i] > 0;
-        for (int k = 0; k < COUNT_OF(loads); k++)
-            cost = cost * THREAD_LAYOUT_MAX_THREADS + loads[k];
-        cost = 2 * cost + (i < t->current);
-        if (cost < least) {
-            least = cost;
-            best = i;
-        }
-    }
-    const topology_cpu *c = &t->cpus[best];
-    l->cpus[best]++;
-    l->cores[c->core]++;
-    l->caches[c->cache]++;
-    l->sockets[c->socket]++;
-    l->nodes[c->node]++;
-    return c;
-}
-
-// Gives each thread its slot. Weights are divided among NUMA nodes only if both decode and prefill
-// have a thread on every one of those nodes; otherwise the machine is treated as one node.
-static void thread_layout_fill(thread_layout *s, const topology *t) {
-    thread_layout_loads loads = {.cpus = {0}};
-    int least = min_int(s->n_threads, s->n_threads_batch);
-    int most = max_int(s->n_threads, s->n_threads_batch), n_nodes = 0;
-    bool by_socket = t->n_nodes > THREAD_LAYOUT_MAX_NODES, is_placed = true;
-    for (int i = 0; i < most; i++) {
-        const topology_cpu *c = thread_layout_take(&loads, t);
-        int id = by_socket ? c->socket : c->node, at = 0;
-        while (at < n_nodes && s->node_ids[at] != id) at++;
-        if (at == n_nodes) { // the first thread on this node
-            if (i >= least || at >= THREAD_LAYOUT_MAX_NODES) is_placed = false;
-            if (is_placed) s->node_ids[n_nodes++] = id;
-        }
-        s->slots[i] =
-            (thread_slot){.zone = thread_layout_zone(c), .cache = c->cache, .node = (int16_t)at};
-    }
-    s->n_nodes = is_placed ? n_nodes : 1;
-    if (!is_placed)
-        for (int i = 0; i < most; i++) s->slots[i].node = 0;
-    if (by_socket)
-        for (int i = 0; i < n_nodes; i++) s->node_ids[i] = -1;
-}
-
-static void thread_layout_count(thread_layout *s, const topology *t, int n_threads,
-                                int n_threads_batch) {
-    // The quota is rounded down, since threads that exceed it are all stopped until its next
-    // period.
-    s->n_cpus = max_int((int)fmin(t->n_cpus, t->quota), 1);
-    int n_cores = min_int(min_int(t->n_cores, s->n_cpus), THREAD_LAYOUT_MAX_THREADS);
-    int n_big = t->n_cores - t->n_small_cores;
-    int n_decode = min_int(n_big < THREAD_LAYOUT_FEW_CORES ? n_cores : min_int(n_big, n_cores),
-                           THREAD_LAYOUT_DECODE_THREADS * t->n_sockets);
-    s->n_threads = n_threads ? n_threads : n_decode;
-    if (!n_threads_batch) n_threads_batch = n_threads;
-    s->n_threads_batch = n_threads_batch ? n_threads_batch : n_cores;
-}
-
-void thread_layout_choose(thread_layout *s, topology *t, int n_threads, int n_threads_batch,
-                          numa_mode mode) {
-    bool is_confined = mode == NUMA_ISOLATE && t->n_nodes > 1, has_zones = false;
-    if (is_confined) topology_isolate(t);
-    *s = (thread_layout){.n_nodes = 1};
-    thread_layout_count(s, t, n_threads, n_threads_batch);
-    for (int i = -1; affinity_next(&t->allowed, &i);) {
-        s->zones[i] = thread_layout_zone(&t->cpus[i]);
-        has_zones |= s->zones[i] != thread_layout_zone(&t->cpus[t->current]);
-    }
-    // A small quota on a large machine suggests other tenants. Only the kernel knows which cores
-    // they use, so threads are then not pinned.
-    int most = max_int(s->n_threads, s->n_threads_batch);
-    bool pinning_helps = has_zones && most > 1 && most <= s->n_cpus && 2 * t->quota >= t->n_cores;
-    if (pinning_helps && mode != NUMA_NUMACTL) thread_layout_fill(s, t);
-    s->is_pinned = s->slots[0].zone || is_confined;
-}
-
-affinity thread_layout_cpus(const thread_layout *s, int zone) {
-    affinity set = {{0}};
-    for (int i = 0; i < MACHINE_MAX_CPUS; i++)
-        if (zone ? s->zones[i] == zone : s->zones[i] != 0) affinity_add(&set, i);
-    return set;
-}
-
-void thread_layout_describe(infer_machine_info *info, const char *root) {
-    memory_pool pools[N_POOLS];
-    topology t;
-    thread_layout s;
-    machine_find_pools(pools, 0, root);
-    topology_read(&t, machine_affinity(), root);
-    thread_layout_count(&s, &t, 0, 0);
-    *info = (infer_machine_info){.n_cpus = t.n_cpus,
-                                 .n_cores = t.n_cores,
-                                 .cpu_quota = isinf(t.quota) ? 0 : t.quota,
-                                 .n_threads = s.n_threads,
-                                 .available_bytes = machine_free_bytes(pools),
-                                 .n_threads_batch = s.n_threads_batch,
-                                 .n_small_cores = t.n_small_cores,
-                                 .n_l3_caches = t.n_caches,
-                                 .n_numa_nodes = t.n_nodes,
-                                 .n_sockets = t.n_sockets};
-}
-
-// ==== src/os/topology.c
-// topology.c: reads the topology from sysfs. It cannot be inferred from CPU numbers, which vendors
-// interleave in different ways.
-
-// Reads a list such as "0-3,8-11". The set is empty if the file is missing.
-static affinity topology_list(const char *folder, const char *name) {
-    affinity set = {{0}};
-    char content[MACHINE_TEXT], *at = content;
-    if (!machine_read(folder, name, content)) return set;
-    while (*at >= '0' && *at <= '9') {
-        long first = strtol(at, &at, 10);
-        long last = *at == '-' ? strtol(at + 1, &at, 10) : first;
-        for (long i = first; i <= last && i < MACHINE_MAX_CPUS; i++) affinity_add(&set, (int)i);
-        if (*at == ',') at++;
-    }
-    return set;
-}
-
-static int16_t topology_id(const char *folder, const char *name, int fallback) {
-    double id = machine_number(folder, name, "");
-    return (int16_t)(id >= 0 && id < MACHINE_MAX_CPUS ? id : fallback);
-}
-
-static void topology_read_nodes(topology *t, const char *root) {
-    const affinity online = topology_list(root, "sys/devices/system/node/online");
-    for (int id = -1; affinity_next(&online, &id);) {
-        char name[64];
-        snprintf(name, sizeof name, "sys/devices/system/node/node%d/cpulist", id);
-        const affinity members = topology_list(root, name);
-        for (int i = -1; affinity_next(&members, &i);) t->cpus[i].node = (int16_t)id;
-    }
-}
-
-static void topology_folder(char folder[MACHINE_PATH], const char *root, int number) {
-    snprintf(folder, MACHINE_PATH, "%s/sys/devices/system/cpu/cpu%d", root, number);
-}
-
-// A core or a socket is identified by its first CPU, and a cache by its first allowed CPU in the
-// same NUMA node. physical_package_id may be any number on Arm, so it is used only where
-// package_cpus_list is missing, before Linux 5.3.
-static void topology_read_cpu(topology *t, int number, const char *root) {
-    char folder[MACHINE_PATH];
-    topology_folder(folder, root, number);
-    topology_cpu *c = &t->cpus[number];
-    c->core = topology_id(folder, "topology/thread_siblings_list", number);
-    int package_id = topology_id(folder, "topology/physical_package_id", 0);
-    c->socket = topology_id(folder, "topology/package_cpus_list", package_id);
-    affinity sharers = topology_list(folder, "cache/index3/shared_cpu_list");
-    if (!affinity_has(&sharers, number)) sharers = t->allowed;
-    int first = -1;
-    while (affinity_next(&sharers, &first))
-        if (affinity_has(&t->allowed, first) && t->cpus[first].node == c->node) break;
-    c->cache = (int16_t)first;
-}
-
-// Marks as small the CPUs whose rating in the sysfs file `name` is below 80% of the best. Cores of
-// one kind differ by a few percent, and big and small cores by more than a fifth.
-static void topology_mark_small(topology *t, const char *root, const char *name) {
-    float ratings[MACHINE_MAX_CPUS] = {0}, best = 0;
-    for (int i = -1; affinity_next(&t->allowed, &i);) {
-        char folder[MACHINE_PATH];
-        topology_folder(folder, root, i);
-        ratings[i] = (float)machine_number(folder, name, "");
-        if (ratings[i] <= 0) return;
-        best = fmaxf(best, ratings[i]);
-    }
-    for (int i = -1; affinity_next(&t->allowed, &i);)
-        if (ratings[i] < 0.8F * best) t->cpus[i].is_small = true;
-}
-
-static bool topology_is_new(affinity *seen, int id) {
-    bool is_new = !affinity_has(seen, id);
-    affinity_add(seen, id);
-    return is_new;
-}
-
-static void topology_count(topology *t) {
-    affinity cores = {{0}}, caches = {{0}}, nodes = {{0}}, sockets = {{0}};
-    t->n_cpus = t->n_cores = t->n_small_cores = t->n_caches = t->n_nodes = t->n_sockets = 0;
-    for (int i = -1; affinity_next(&t->allowed, &i);) {
-        const topology_cpu *c = &t->cpus[i];
-        t->n_cpus++;
-        if (topology_is_new(&cores, c->core)) {
-            t->n_cores++;
-            if (c->is_small) t->n_small_cores++;
-        }
-        if (topology_is_new(&caches, c->cache)) t->n_caches++;
-        if (topology_is_new(&nodes, c->node)) t->n_nodes++;
-        if (topology_is_new(&sockets, c->socket)) t->n_sockets++;
-    }
-}
-
-void topology_read(topology *t, affinity allowed, const char *root) {
-    *t = (topology){
-        .allowed = allowed, .current = machine_current_cpu(), .quota = machine_quota(root)};
-    if (!affinity_has(&allowed, t->current)) {
-        t->current = -1;
-        affinity_next(&allowed, &t->current);
-    }
-    topology_read_nodes(t, root);
-    const affinity e_cores = topology_list(root, "sys/devices/cpu_atom/cpus"); // Intel's E-cores
-    for (int i = -1; affinity_next(&allowed, &i);) {
-        topology_read_cpu(t, i, root);
-        t->cpus[i].is_small = affinity_has(&e_cores, i);
-    }
-    topology_mark_small(t, root, "cpu_capacity");
-    topology_mark_small(t, root, "cpufreq/cpuinfo_max_freq");
-    topology_count(t);
-}
-
-void topology_isolate(topology *t) {
-    affinity kept = {{0}};
-    for (int i = -1; affinity_next(&t->allowed, &i);)
-        if (t->cpus[i].node == t->cpus[t->current].node) affinity_add(&kept, i);
-    t->allowed = kept;
-    topology_count(t);
 }
 
 // ==== src/model/architecture.c
@@ -2394,6 +541,14 @@ enum { GROUP = 32 };
 typedef enum format_id { ALL_FORMATS(FORMAT_ID) FORMAT_I32 = 26 } format_id;
 #undef FORMAT_ID
 
+// Whether this build runs a format. It is a macro so that for a constant id, a kernel that it rules
+// out is never compiled.
+#define FORMAT_IS_BUILT(id) (WITH_RARE_FORMATS || (FORMAT_COMMON_IDS >> (id)&1))
+#define FORMAT_BIT(name) (UINT64_C(1) << FORMAT_##name)
+#define FORMAT_COMMON_IDS                                                                          \
+    (FORMAT_BIT(F32) | FORMAT_BIT(F16) | FORMAT_BIT(BF16) | FORMAT_BIT(Q4_0) | FORMAT_BIT(Q5_0) |  \
+     FORMAT_BIT(Q8_0) | FORMAT_BIT(Q4_K) | FORMAT_BIT(Q5_K) | FORMAT_BIT(Q6_K))
+
 enum { FORMAT_ID_LIMIT = 64 }; // the size of a table by id
 #define FORMAT_FITS(name, id, ...) _Static_assert((id) < FORMAT_ID_LIMIT, #name);
 ALL_FORMATS(FORMAT_FITS)
@@ -2462,9 +617,636 @@ INFER_INLINE size_t format_bytes(const format *f, int n_weights) {
 // much memory and CPU time the process may take. topology.h reads which cores share a cache or a
 // NUMA node, thread_layout.h decides from that how many threads run and where, and pool.h runs
 // them. thread.h has the clock, a fair lock and a wakeup, and tcp.h is the workers' transport.
+//
+// All that differs between operating systems is in this folder. system.h and socket.h have the
+// calls that the rest is written with. A file whose name ends in _posix, _linux, _macos or _windows
+// is empty on other systems.
 #ifndef INFER_OS_H
 #define INFER_OS_H
 
+
+// ==== src/os/file.h
+// file.h: bytes to read, from a path or from the caller's memory, and temporary files.
+#ifndef INFER_FILE_H
+#define INFER_FILE_H
+
+
+// ==== src/os/system.h
+// system.h: the calls on files, folders and shared libraries that differ between operating systems.
+// system_posix.c and system_windows.c each define all of them.
+//
+// Paths are UTF-8 on Windows, and the system's own bytes elsewhere. A function that returns an int
+// returns 0 or an error number: an errno value, or the negative of a Windows code that has none.
+#ifndef INFER_SYSTEM_H
+#define INFER_SYSTEM_H
+
+
+#ifdef _WIN32
+#ifndef __clang__
+#error "on Windows, build infer with clang or zig cc: gcc misaligns AVX registers on the stack"
+#endif
+typedef intptr_t system_handle; // a HANDLE or a SOCKET
+#define SYSTEM_SEPARATORS "/\\"
+#else
+typedef int system_handle;
+#define SYSTEM_SEPARATORS "/"
+#endif
+
+// SYSTEM_MAX_TRANSFER is the most that one read or write may be asked to move.
+enum { SYSTEM_NO_HANDLE = -1, SYSTEM_PATH_BYTES = 4096, SYSTEM_MAX_TRANSFER = 1 << 30 };
+
+// Sets INFER_ERROR_SYSTEM with "cannot `action`: " and the description of an error number.
+INFER_PRIVATE void error_set_system(infer_error *err, const char *action, int number);
+
+// ---- Files. An open file may be renamed or removed, and no child process inherits it.
+
+typedef struct system_status {
+    bool is_regular, is_folder;
+    bool has_name; // false once the file has been removed or replaced
+    uint64_t id, size;
+    uint64_t modified, touched; // mtime and ctime, in nanoseconds since 1970
+} system_status;
+
+INFER_PRIVATE int system_open(system_handle *h, const char *path, bool is_for_writing);
+
+// Makes a new file to read and write, and replaces the XXXXXX that ends `path` to give it a name of
+// its own. A temporary file is gone once it is closed, however the process ends.
+INFER_PRIVATE int system_create(system_handle *h, char *path, bool is_temporary);
+INFER_PRIVATE void system_close(system_handle h);
+
+INFER_PRIVATE int system_describe(system_handle h, system_status *status);
+INFER_PRIVATE int system_describe_path(const char *path, system_status *status);
+
+// These may move fewer bytes than `*size`, which they update. A read moves none at the file's end.
+// Several threads may call them at once.
+INFER_PRIVATE int system_read(system_handle h, void *to, uint64_t offset, size_t *size);
+INFER_PRIVATE int system_write(system_handle h, const void *from, uint64_t offset, size_t *size);
+
+INFER_PRIVATE int system_resize(system_handle h, uint64_t size);
+INFER_PRIVATE int system_sync(system_handle h);
+
+// Takes an advisory lock until the file is closed. Without `waits`, returns false if it is taken.
+INFER_PRIVATE bool system_lock(system_handle h, bool waits);
+
+INFER_PRIVATE int system_map(system_handle h, uint64_t size, const uint8_t **memory);
+INFER_PRIVATE void system_unmap(const uint8_t *memory, uint64_t size);
+
+// Tells the page cache that a range will be needed soon, or not again. A system may ignore it.
+INFER_PRIVATE void system_advise(system_handle h, uint64_t offset, uint64_t size, bool is_needed);
+
+// Replaces any file at `to` in one step.
+INFER_PRIVATE int system_rename(const char *from, const char *to);
+INFER_PRIVATE int system_remove(const char *path);
+
+// Sets a file's mtime, in nanoseconds since 1970. 0 means now.
+INFER_PRIVATE int system_set_time(const char *path, uint64_t modified);
+
+// ---- Folders
+
+// Succeeds if the name exists already.
+INFER_PRIVATE int system_make_folder(const char *path);
+
+// Fails unless this process may make files in the folder.
+INFER_PRIVATE int system_check_folder(const char *path);
+
+// Gives the bytes of the folder's disk that this user may still write, and the size of that disk.
+INFER_PRIVATE int system_measure_disk(const char *path, double *free_bytes, double *total_bytes);
+
+// A folder that is open for listing. One thread of all processes has it at a time.
+typedef struct locked_folder {
+    const char *path; // NULL if it is not open
+    void *listing;
+#ifdef _WIN32
+    void *mutex;
+    char name[800]; // of the current entry
+#endif
+} locked_folder;
+
+// Waits for the lock. `path` must last until folder_unlock, which the same thread must call.
+INFER_PRIVATE bool folder_lock(locked_folder *f, const char *path);
+
+// Returns the next name, which lasts until the following call, or NULL after the last.
+INFER_PRIVATE const char *folder_next(locked_folder *f);
+INFER_PRIVATE void folder_rewind(locked_folder *f);
+
+// Does nothing if the folder is not open.
+INFER_PRIVATE void folder_unlock(locked_folder *f);
+
+// ---- Shared libraries
+
+#ifdef INFER_VULKAN
+#if defined(_WIN32)
+#define SYSTEM_VULKAN_LOADER "vulkan-1.dll"
+#elif defined(__APPLE__)
+#define SYSTEM_VULKAN_LOADER "libvulkan.1.dylib"
+#else
+#define SYSTEM_VULKAN_LOADER "libvulkan.so.1"
+#endif
+
+typedef void system_function(void);
+
+// Returns NULL if either is missing. The library stays loaded until the process ends.
+INFER_PRIVATE system_function *system_load_function(const char *library, const char *name);
+
+// Keeps the library that holds a function loaded until the process ends.
+INFER_PRIVATE void system_keep_library(system_function *function);
+#endif
+
+#endif
+
+typedef struct file {
+    const char *name; // for messages
+    uint64_t size;
+    uint64_t modified;     // mtime in nanoseconds, when the file was opened
+    uint64_t touched;      // ctime, which unlike mtime no program can set
+    uint64_t revision;     // differs after any write to the file, and between copies; 0 for memory
+    const uint8_t *memory; // the caller's bytes, or the mapping; else NULL
+    system_handle descriptor;
+    bool is_open, is_mapped;
+    bool is_missing; // file_open failed because there is no such file
+} file;
+
+// `path` must outlive the file. Error messages do not name the file: the caller adds the name.
+INFER_PRIVATE bool file_open(file *f, const char *path, infer_error *err);
+INFER_PRIVATE bool file_map(file *f, infer_error *err);
+
+// Returns whether the file's mtime has changed since it was opened.
+INFER_PRIVATE bool file_has_changed(const file *f);
+
+// Like file_has_changed, but also true after a change that may have hidden a write, such as setting
+// the mtime back.
+INFER_PRIVATE bool file_may_have_changed(const file *f);
+
+// The range must lie within the file. Safe from several threads.
+INFER_PRIVATE bool file_read(const file *f, void *to, uint64_t offset, size_t size,
+                             infer_error *err);
+
+// Makes a file with no name, which is gone once it is closed.
+INFER_PRIVATE bool file_open_temporary(file *f, const char *folder, infer_error *err);
+
+// The file must be open for writing.
+INFER_PRIVATE bool file_write(const file *f, const void *from, uint64_t offset, size_t size,
+                              infer_error *err);
+
+// Like file_write, but returns 0 or an error number.
+INFER_PRIVATE int file_write_all(system_handle h, const void *from, uint64_t offset, size_t size);
+
+// Has the system start to read a range of the file into the page cache.
+INFER_PRIVATE void file_read_ahead(const file *f, uint64_t offset, uint64_t size);
+
+// Lets the system drop a range of the file from the page cache.
+INFER_PRIVATE void file_forget(const file *f, uint64_t offset, uint64_t size);
+INFER_PRIVATE void file_close(file *f);
+
+// Returns the part of a path after its folders.
+INFER_PRIVATE const char *file_base_name(const char *path);
+
+#endif
+
+// ==== src/os/machine.h
+// machine.h: what the operating system allows this process.
+#ifndef INFER_MACHINE_H
+#define INFER_MACHINE_H
+
+
+enum { MACHINE_PATH = 1024, MACHINE_TEXT = 4096, MACHINE_MAX_CPUS = 2048 };
+
+// ---- Files. /proc and /sys are read under `root`, which is "" except in tests. Windows and
+// macOS have neither, and ignore `root`.
+
+#if !defined(_WIN32) && !defined(__APPLE__)
+#define MACHINE_READS_PROC
+
+// Reads a small file into `content`, which has room for MACHINE_TEXT bytes, and appends a NUL.
+INFER_PRIVATE bool machine_read(const char *folder, const char *name, char *content);
+
+// The number that follows `label` in a file; -1 if there is none, as when a limit says "max".
+INFER_PRIVATE double machine_number(const char *folder, const char *name, const char *label);
+
+// Returns the cgroups' CPU quota, in CPUs, or INFINITY if there is none.
+INFER_PRIVATE double machine_quota(const char *root);
+#endif
+
+// ---- CPUs
+
+// A set of CPUs, as the kernel takes it.
+typedef struct affinity {
+    uint64_t words[MACHINE_MAX_CPUS / 64];
+} affinity;
+
+INFER_INLINE void affinity_add(affinity *a, int i) { a->words[i / 64] |= UINT64_C(1) << i % 64; }
+
+INFER_INLINE bool affinity_has(const affinity *a, int i) {
+    return i >= 0 && i < MACHINE_MAX_CPUS && (a->words[i / 64] >> (i % 64) & 1);
+}
+
+// Advances `i` to the next CPU of the set, and returns false after the last. Start `i` at -1.
+INFER_INLINE bool affinity_next(const affinity *a, int *i) {
+    for (++*i; *i < MACHINE_MAX_CPUS; ++*i) {
+        if (affinity_has(a, *i)) return true;
+        if (!a->words[*i / 64]) *i |= 63; // skip the rest of an empty word
+    }
+    return false;
+}
+
+// The seconds that a thread has run, and has waited for a CPU. Both are 0 if the system does not
+// report them.
+typedef struct thread_times {
+    double ran, waited;
+} thread_times;
+
+// The next four functions read or set the state of the calling thread.
+INFER_PRIVATE affinity machine_affinity(void);
+INFER_PRIVATE bool machine_pin(const affinity *cpus);
+INFER_PRIVATE int machine_current_cpu(void);
+INFER_PRIVATE thread_times machine_thread_times(const char *root);
+
+#ifdef __APPLE__
+enum { MACHINE_CAN_PIN = false };
+#else
+enum { MACHINE_CAN_PIN = true };
+#endif
+
+#ifdef __aarch64__
+typedef struct arm_features {
+    bool has_dotprod, has_i8mm;
+} arm_features;
+
+INFER_PRIVATE arm_features machine_arm_features(void);
+#endif
+
+// ---- Memory
+
+// A limit on memory. Processes that see the same id share the limit; an id of 0 means that it
+// applies to this process alone.
+typedef struct memory_pool {
+    uint64_t id, free_bytes;
+} memory_pool;
+
+enum { POOL_OF_PROCESS, POOL_OF_CGROUP, POOL_OF_HOST, N_POOLS };
+
+// Holds back 1/32 of the free memory, up to 512 MiB, for page tables, stacks and the host program.
+INFER_INLINE memory_pool machine_pool(uint64_t id, double free_bytes) {
+    free_bytes = fmin(fmax(free_bytes, 0), 0x1p62);
+    return (memory_pool){id, (uint64_t)(free_bytes - fmin(free_bytes / 32, 512 << 20))};
+}
+
+// Finds the memory that is free under each limit.
+INFER_PRIVATE void machine_measure_pools(memory_pool pools[N_POOLS], const char *root);
+
+// Like machine_measure_pools, but a `limit` other than 0 replaces all three.
+INFER_INLINE void machine_find_pools(memory_pool pools[N_POOLS], uint64_t limit, const char *root) {
+    for (int i = 0; i < N_POOLS; i++) pools[i] = (memory_pool){0, limit};
+    if (!limit) machine_measure_pools(pools, root);
+}
+
+INFER_INLINE uint64_t machine_free_bytes(const memory_pool pools[N_POOLS]) {
+    return min_u64(min_u64(pools[0].free_bytes, pools[1].free_bytes), pools[2].free_bytes);
+}
+
+// Returns an id of this machine, which is the same in all containers on one kernel.
+INFER_PRIVATE uint64_t machine_host_id(const char *root);
+
+// Fills `to` with up to 256 cryptographically random bytes.
+INFER_PRIVATE bool machine_random(void *to, size_t size, infer_error *err);
+
+// Asks for huge pages, which spare the TLB when weights and caches are streamed.
+INFER_PRIVATE void machine_prefer_huge_pages(void *memory, size_t size);
+
+// Asks for pages on a NUMA node; -1 restores the default. A policy from numactl is left alone.
+INFER_PRIVATE void machine_prefer_node(void *memory, size_t size, int node_id);
+
+// ---- GPUs
+
+// Returns whether the system shows signs of a GPU, without asking Vulkan.
+INFER_PRIVATE bool machine_has_gpu(void);
+
+#ifdef INFER_VULKAN
+// What the system calls a GPU.
+typedef struct machine_gpu {
+    int render_minor;    // of its DRM render node on Linux, or -1
+    const uint8_t *luid; // its 8 bytes on Windows, or NULL
+} machine_gpu;
+
+// Returns the most VRAM that the GPU has free, or 0 if it is unknown. For an integrated GPU this is
+// the memory that the firmware set aside.
+INFER_PRIVATE uint64_t machine_gpu_memory(const machine_gpu *which);
+#endif
+
+#endif
+
+// ==== src/os/pool.h
+// pool.h: persistent threads that run one job together. A job is a list of steps, and a step has
+// one stage or more. Each stage is called once for each thread's index, and ends when those calls
+// have returned. A thread normally makes its own call, but if it is late, as when another program
+// has its CPU, another thread makes that call. So a stage never waits for a thread that has not
+// begun it, and a job must keep its scratch memory by index, and never wait for another call.
+#ifndef INFER_POOL_H
+#define INFER_POOL_H
+
+
+// ==== src/os/thread_layout.h
+// thread_layout.h: how many threads to run, and where.
+//
+// A thread is pinned to a zone, which is the cores of one size that share an L3 cache, and never to
+// one core. Within a zone the kernel knows best which core is idle, so processes need not agree.
+#ifndef INFER_THREAD_LAYOUT_H
+#define INFER_THREAD_LAYOUT_H
+
+
+// ==== src/os/topology.h
+// topology.h: which CPUs share a core, an L3 cache, a NUMA node and a socket.
+#ifndef INFER_TOPOLOGY_H
+#define INFER_TOPOLOGY_H
+
+
+// Where one CPU lies. Each id is below MACHINE_MAX_CPUS. An L3 cache that spans NUMA nodes counts
+// as one cache in each node.
+typedef struct topology_cpu {
+    int16_t core, cache, node, socket;
+    bool is_small; // an efficiency core, much slower than the fastest
+} topology_cpu;
+
+typedef struct topology {
+    affinity allowed;
+    topology_cpu cpus[MACHINE_MAX_CPUS]; // set only for the allowed CPUs
+    int current;                         // the CPU that this thread is on
+    double quota;                        // the cgroups' quota in CPUs, or INFINITY
+    int n_cpus, n_cores, n_small_cores, n_caches, n_nodes, n_sockets;
+} topology;
+
+// Reads the topology, on Linux from sysfs under `root`. Where the system does not tell, the machine
+// is taken to be one socket of equal cores.
+INFER_PRIVATE void topology_read(topology *t, affinity allowed, const char *root);
+
+// Each system's part of topology_read: fills in `cpus` and `quota`.
+INFER_PRIVATE void topology_describe_cpus(topology *t, const char *root);
+
+// Removes all CPUs but those of the current NUMA node.
+INFER_PRIVATE void topology_isolate(topology *t);
+
+#endif
+
+enum { THREAD_LAYOUT_MAX_THREADS = 1024, THREAD_LAYOUT_MAX_NODES = 16 };
+
+typedef enum numa_mode { NUMA_DISTRIBUTE, NUMA_ISOLATE, NUMA_NUMACTL } numa_mode;
+
+typedef struct thread_slot {
+    int16_t zone, cache;
+    int16_t node; // an index into thread_layout.node_ids
+} thread_slot;
+
+// A job of n threads takes the first n slots. A zeroed layout pins no thread.
+typedef struct thread_layout {
+    int n_threads, n_threads_batch; // for decode and for prefill
+    int n_cpus; // with more threads than this, some are always waiting for a CPU
+    bool is_pinned;
+    int n_nodes; // the NUMA nodes among which the weights are divided
+    // The kernel's number for each node, or -1 where a whole socket is treated as one node.
+    int node_ids[THREAD_LAYOUT_MAX_NODES];
+    thread_slot slots[THREAD_LAYOUT_MAX_THREADS];
+    int16_t zones[MACHINE_MAX_CPUS]; // each CPU's zone, or 0 if the CPU is not used
+} thread_layout;
+
+// Chooses the layout, and each thread count that is given as 0. NUMA_ISOLATE also narrows `t` to
+// the current NUMA node.
+INFER_PRIVATE void thread_layout_choose(thread_layout *s, topology *t, int n_threads,
+                                        int n_threads_batch, numa_mode mode);
+
+// The CPUs of a zone, or for 0 those of all zones.
+INFER_PRIVATE affinity thread_layout_cpus(const thread_layout *s, int zone);
+
+// Fills all of `info` but the kernel tier. /proc and /sys are read under `root`, which is "" except
+// in tests.
+INFER_PRIVATE void thread_layout_describe(infer_machine_info *info, const char *root);
+
+#endif
+
+enum { POOL_MAX_THREADS = THREAD_LAYOUT_MAX_THREADS };
+
+typedef struct pool pool;
+
+// What one call of a job is told.
+typedef struct pool_thread {
+    pool *pool;
+    int index, n_threads;
+    int rank;                            // threads are ranked by NUMA node, and then by L3 cache
+    int node, node_rank, n_node_threads; // its NUMA node, and its place among the threads there
+    int step, stage;
+    bool has_next_stage; // a job sets this, in all calls or in none, to give the step another stage
+
+    int parity;      // alternates from one stage to the next
+    int n_exhausted; // threads whose share of this stage's tasks this call has found empty
+} pool_thread;
+
+typedef void pool_job(pool_thread *thread, void *context);
+
+// Starts threads in the layout's first n_threads slots. The caller of pool_run takes slot 0, for
+// that call only.
+INFER_PRIVATE pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a,
+                                         infer_error *err);
+
+// Starts threads that are not pinned. `oversubscribed` says that there are more threads than CPUs,
+// so that a waiting thread must not spin.
+INFER_INLINE pool *pool_new(int n_threads, bool oversubscribed, arena *a, infer_error *err) {
+    const thread_layout unpinned = {.n_cpus = oversubscribed ? 0 : n_threads};
+    return pool_new_with_layout(n_threads, &unpinned, a, err);
+}
+
+INFER_PRIVATE uint64_t pool_bytes(int n_threads);
+
+// Ends the threads. The pool's memory is freed with its arena.
+INFER_PRIVATE void pool_stop(pool *p);
+
+// Runs `job` for each of `n_steps` steps, on the first n_threads, of which the caller is number 0.
+// Returns the number of stages in all.
+INFER_PRIVATE int pool_run_steps(pool *p, int n_threads, int n_steps, pool_job *job, void *context);
+
+INFER_INLINE void pool_run(pool *p, int n_threads, pool_job *job, void *context) {
+    pool_run_steps(p, n_threads, 1, job, context);
+}
+
+// Returns this thread's next task of the current stage, or -1. A thread takes its own run of
+// consecutive tasks, then steals from threads that share its L3 cache, then from its NUMA node.
+INFER_PRIVATE int pool_next(pool_thread *thread, int n_tasks);
+
+// Like pool_next, but each NUMA node has `n_tasks` tasks of its own.
+INFER_PRIVATE int pool_next_in_node(pool_thread *thread, int n_tasks);
+
+// The first of `n_tasks` that pool_next_in_node gives this thread or, with `ahead` of 1, the end of
+// its own run of them.
+INFER_INLINE int pool_node_share(const pool_thread *thread, int ahead, int n_tasks) {
+    return (int)((int64_t)n_tasks * (thread->node_rank + ahead) / thread->n_node_threads);
+}
+
+// Divides `n` items evenly among the threads, and returns the first item of thread `index`.
+INFER_INLINE int pool_share(const pool_thread *thread, int index, int n) {
+    return (int)((int64_t)n * index / thread->n_threads);
+}
+
+#endif
+
+// ==== src/os/store.h
+// store.h: the library's cache folders, and atomic writes of the files in them.
+#ifndef INFER_STORE_H
+#define INFER_STORE_H
+
+
+enum { STORE_PATH_BYTES = SYSTEM_PATH_BYTES, STORE_NAME_BYTES = 64 };
+
+// Makes the folder and its parents, and fails if the folder cannot be written to. The message is
+// then "cannot `action`".
+INFER_PRIVATE bool store_prepare(const char *folder, const char *action, infer_error *err);
+
+// Returns the bytes that may still be written to the folder's disk, which leaves a twentieth of the
+// disk free, or 4 GiB if that is less.
+INFER_PRIVATE double store_free_bytes(const char *folder);
+
+// Returns whether `suffix`, the end of a file's name, marks a file that is still being written.
+INFER_PRIVATE bool store_is_partial(const char *suffix);
+
+// Gives the path of a file in the folder, or "" if that is too long.
+INFER_PRIVATE void store_join(char path[STORE_PATH_BYTES], const locked_folder *folder,
+                              const char *name);
+
+// Removes a partial file that is not locked, which means that its writer died. Returns whether it
+// did.
+INFER_PRIVATE bool store_remove_if_abandoned(const locked_folder *folder, const char *name);
+
+// Writes one file. After a failure, later calls do nothing and store_finish reports the error.
+typedef struct store_writer {
+    char path[STORE_PATH_BYTES], partial[STORE_PATH_BYTES + 32];
+    system_handle descriptor;
+    uint64_t size; // of what has been appended
+    int failure;   // an error number, or 0
+} store_writer;
+
+INFER_PRIVATE void store_begin(store_writer *w, const char *path);
+INFER_PRIVATE void store_append(store_writer *w, const void *data, size_t size);
+
+// If `keeps` is set and nothing failed, renames the file to its path, leaves it open and returns
+// true. Otherwise removes the file. A failure's message is "cannot `action`".
+INFER_PRIVATE bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err);
+
+#endif
+
+// ==== src/os/tcp.h
+// tcp.h: TCP, which is the one infer_transport that the library has.
+#ifndef INFER_TCP_H
+#define INFER_TCP_H
+
+
+// ==== src/os/thread.h
+// thread.h: starting threads, the clock, a fair lock, and waking a thread that sleeps.
+#ifndef INFER_THREAD_H
+#define INFER_THREAD_H
+
+
+#include <pthread.h> // on Windows, MinGW-w64's
+#include <sched.h>
+#ifdef __APPLE__
+#include <dispatch/dispatch.h>
+#else
+#include <semaphore.h>
+#endif
+
+// The thread starts with every signal blocked, so that the host's handlers run on its own threads.
+INFER_PRIVATE bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument,
+                                infer_error *err);
+
+// Returns the time in seconds on the monotonic clock.
+INFER_PRIVATE double thread_seconds(void);
+
+// Returns the time in nanoseconds since 1970, by the clock that dates files.
+INFER_PRIVATE uint64_t thread_calendar_nanoseconds(void);
+
+// A counting semaphore that starts at 0. macOS has no sem_init.
+#ifdef __APPLE__
+typedef dispatch_semaphore_t thread_semaphore;
+
+INFER_INLINE void thread_semaphore_init(thread_semaphore *s) { *s = dispatch_semaphore_create(0); }
+INFER_INLINE void thread_semaphore_post(thread_semaphore *s) { dispatch_semaphore_signal(*s); }
+INFER_INLINE void thread_semaphore_wait(thread_semaphore *s) {
+    dispatch_semaphore_wait(*s, DISPATCH_TIME_FOREVER);
+}
+INFER_INLINE void thread_semaphore_destroy(thread_semaphore *s) { dispatch_release(*s); }
+#else
+typedef sem_t thread_semaphore;
+
+INFER_INLINE void thread_semaphore_init(thread_semaphore *s) { sem_init(s, 0, 0); }
+INFER_INLINE void thread_semaphore_post(thread_semaphore *s) { sem_post(s); }
+INFER_INLINE void thread_semaphore_wait(thread_semaphore *s) { sem_wait(s); }
+INFER_INLINE void thread_semaphore_destroy(thread_semaphore *s) { sem_destroy(s); }
+#endif
+
+// A lock that serves threads in the order of their arrival, which a mutex does not.
+typedef struct fair_lock {
+    pthread_mutex_t mutex;
+    pthread_cond_t moved;
+    unsigned n_arrived, n_left;
+} fair_lock;
+
+#define FAIR_LOCK_INITIALIZER                                                                      \
+    { PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0, 0 }
+
+INFER_PRIVATE void fair_lock_acquire(fair_lock *t);
+INFER_PRIVATE void fair_lock_release(fair_lock *t);
+INFER_PRIVATE bool fair_lock_has_queue(fair_lock *t);
+INFER_PRIVATE void fair_lock_destroy(fair_lock *t);
+
+// Lets one thread end another's sleep. wakeup_signal is safe to call in a signal handler.
+typedef struct wakeup {
+    system_handle ends[2]; // a pipe, or on Windows one event
+    bool is_open;
+} wakeup;
+
+INFER_PRIVATE bool wakeup_open(wakeup *b, infer_error *err);
+INFER_PRIVATE void wakeup_signal(const wakeup *b);
+
+// Returns whether the wakeup was signalled, before the call or within `seconds`, and consumes the
+// signal.
+INFER_PRIVATE bool wakeup_wait(const wakeup *b, double seconds);
+INFER_PRIVATE void wakeup_close(wakeup *b);
+
+// Converts a timeout for the system, rounding up so that a wait does not end just short of its
+// deadline.
+INFER_INLINE int thread_milliseconds(double seconds) {
+    return (int)fmin(ceil(fmax(seconds, 0) * 1000), INT_MAX);
+}
+
+#endif
+
+typedef infer_transport transport;
+
+enum { TRANSPORT_MAX_PIECES = 5 }; // the most buffers that the library passes to one send
+
+enum { TCP_DEFAULT_PORT = 50052, TCP_NAME_BYTES = 272, TCP_MAX_WATCHED = 64 };
+
+typedef struct tcp_socket {
+    transport transport;
+    system_handle descriptor;
+    bool is_open, is_loopback;
+    char name[TCP_NAME_BYTES]; // the numeric address of the peer, or a listener's own
+} tcp_socket;
+
+// An address is HOST, HOST:PORT, IPV6 or [IPV6]:PORT.
+INFER_PRIVATE bool tcp_connect(tcp_socket *s, const char *address, double seconds,
+                               infer_error *err);
+
+// Binds the socket. Connections are refused until tcp_listen is called.
+INFER_PRIVATE bool tcp_bind(tcp_socket *s, const char *address, infer_error *err);
+INFER_PRIVATE bool tcp_listen(const tcp_socket *s, infer_error *err);
+
+// Accepts a connection without blocking. Returns false if none is waiting.
+INFER_PRIVATE bool tcp_accept(const tcp_socket *bound, tcp_socket *s);
+INFER_PRIVATE void tcp_close(tcp_socket *s);
+
+// Sleeps until the wakeup is signalled, an open one of up to TCP_MAX_WATCHED sockets has bytes or a
+// connection to take, or `seconds` pass. It leaves the signal. Returns whether sockets[0] is ready.
+INFER_PRIVATE bool tcp_wait_for_any(const wakeup *b, const tcp_socket *const *sockets, int n,
+                                    double seconds);
+
+#endif
 
 #endif
 
@@ -2531,7 +1313,7 @@ typedef struct gguf_source {
 INFER_PRIVATE bool gguf_open(gguf *g, const gguf_source *source, arena *a, infer_error *err);
 
 // Adds one more file, whose tensors take the place of those of the same names. Call it at most
-// once.
+// once. With no path, it does nothing.
 INFER_PRIVATE bool gguf_replace(gguf *g, const char *path, arena *a, infer_error *err);
 
 // The size of the files, without the tensors that were replaced.
@@ -2673,7 +1455,7 @@ INFER_PRIVATE bool weight_read_vector(const weight *w, float *values, uint8_t *s
 
 #endif
 
-enum { POOLING_MAX_RATIO = 256, RELATIVE_MAX_SIZE = 64 };
+enum { POOLING_MAX_RATIO = 256, RELATIVE_MAX_SIZE = 64, CONV_MAX_TAPS = 8 };
 enum { CONV_TAPS = 4, MAX_EXPERTS_USED = 64, INDEXER_MAX_HEADS = 64, MAX_CONTEXT = 1 << 24 };
 
 // Rotary position embedding (RoPE): at position p, pair i of a head turns by p * frequencies[i].
@@ -2691,6 +1473,7 @@ typedef struct rope {
 typedef struct short_conv {
     const weight *taps[CONV_TAPS]; // the oldest token's first; all NULL: there is no convolution
     int n_taps;
+    bool is_stacked; // taps[0] has an expert for each tap, of which there may be CONV_MAX_TAPS
     const weight *dynamic; // makes more taps for each token, which a head's channels share
     int dilation;          // the tokens from one tap to the next
     float scale;
@@ -2698,6 +1481,12 @@ typedef struct short_conv {
     bool is_within_span; // as in DFlash 2: it sees nothing before its span, and so has no history
     int state_slot;      // which of a session's states is the history of its input
 } short_conv;
+
+// LFM's gated short convolution, which takes the place of attention. plan.c has the equations.
+typedef struct gated_conv {
+    const weight *in, *in_gate, *out_gate, *out;
+    short_conv conv;
+} gated_conv;
 
 // How a compressed KV cache pools each `ratio` tokens into one key. plan_attention.c has the
 // equation.
@@ -2722,7 +1511,8 @@ typedef struct relative_bias {
 // GQA or MLA. plan_attention.c has the equations.
 typedef struct attention {
     int n_heads, n_kv_heads, head_dim, value_head_dim;
-    const weight *q, *k, *v, *gate, *out; // without v, the k projection also gives the values
+    const weight *q, *k, *v, *out; // without v, the k projection also gives the values
+    const weight *gate; // has a row for each value of the heads' results, or for each head
     const weight *q_norm, *k_norm;
     const weight *k_norm_bias; // if present, k_norm is a LayerNorm and not an RMSNorm
     bool norms_all_heads;      // the QK norms are over all heads together, not over each head
@@ -2737,8 +1527,9 @@ typedef struct attention {
     const format *key_format, *value_format; // in the KV cache
     bool is_int16;                           // the CPU holds that F16 cache as scaled integers
     int state_slot;                          // which of a session's states is its KV cache
-    bool is_ring;                            // the KV cache keeps little more than the window
-    bool sees_span;                          // not causal within a span, as in DFlash
+    bool shares_cache; // that is an earlier block's, and this one has neither k nor v
+    bool is_ring;      // the KV cache keeps little more than the window
+    bool sees_span;    // not causal within a span, as in DFlash
 
     // MLA. It is run as GQA with one KV head, whose key is the latent and then the rotated part,
     // and whose value is the latent. `absorb` takes each head's unrotated query into the latent
@@ -2771,16 +1562,19 @@ typedef struct attention {
 } attention;
 
 // The tokens that each key of the cache stands for.
-INFER_INLINE int attention_ratio(const attention *a) { return max_int(a->pooling.ratio, 1); }
+INFER_INLINE int attention_ratio(const attention *a) {
+    return WITH_LARGE_MODELS ? max_int(a->pooling.ratio, 1) : 1;
+}
 
 // Whether the values are rotated with the keys, so that RoPE must be undone on the result.
 INFER_INLINE bool attention_rotates_values(const attention *a) {
-    return a->is_latent && a->rope->n_pairs > 0 && a->first_rotated < a->value_head_dim;
+    return WITH_LARGE_MODELS && a->is_latent && a->rope->n_pairs > 0 &&
+           a->first_rotated < a->value_head_dim;
 }
 
 // Whether each query has a list of keys of its own, and does not attend to a range of positions.
 INFER_INLINE bool attention_lists_keys(const attention *a) {
-    return a->n_selected || (a->is_latent && a->window);
+    return WITH_LARGE_MODELS && (a->n_selected || (a->is_latent && a->window));
 }
 
 // The keys that the last of `n` tokens attends to. A list has the window and then the compressed
@@ -2788,9 +1582,10 @@ INFER_INLINE bool attention_lists_keys(const attention *a) {
 INFER_INLINE int attention_count_keys(const attention *a, int n) {
     const int most = a->n_selected ? a->n_selected : INT_MAX;
     if (a->window)
-        return min_int(n, a->window) +
-               (a->compressed ? min_int(n / a->compressed->pooling.ratio, most) : 0);
-    if (!a->n_selected) return n / attention_ratio(a);
+        return min_int(n, a->window) + (WITH_LARGE_MODELS && a->compressed
+                                            ? min_int(n / a->compressed->pooling.ratio, most)
+                                            : 0);
+    if (!WITH_LARGE_MODELS || !a->n_selected) return n / attention_ratio(a);
     return min_int(n / a->selected_run, most) * a->selected_run + n % a->selected_run;
 }
 
@@ -2837,7 +1632,9 @@ typedef struct delta_net {
     float least_log_decay;
 } delta_net;
 
-INFER_INLINE bool delta_net_decays_by_channel(const delta_net *d) { return d->alpha_down != NULL; }
+INFER_INLINE bool delta_net_decays_by_channel(const delta_net *d) {
+    return WITH_LARGE_MODELS && d->alpha_down != NULL;
+}
 
 // The number of heads that are convolved: the q heads, then the k heads, then the v heads.
 INFER_INLINE int delta_net_heads(const delta_net *d) {
@@ -2855,7 +1652,7 @@ INFER_INLINE size_t delta_net_floats(const delta_net *d) {
            (size_t)delta_net_heads(d) * (CONV_TAPS - 1) * (size_t)d->head_size;
 }
 
-// A gated linear unit: down(activation(gate x, up x)).
+// A gated linear unit: down(activation(gate x, up x)). Without a gate, it is down(gelu(up x)).
 typedef struct glu {
     const weight *gate, *up, *down;
 } glu;
@@ -2899,6 +1696,7 @@ enum { NGRAM_MAX_SIZE = 4, NGRAM_MAX_HEADS = 64, NGRAM_MAX_WIDTH = 1024 };
 // to `size` has heads_per_length heads, and each head looks up one row in its part of the table.
 typedef struct ngram_table {
     const weight *rows;
+    float scale; // multiplies the rows
     int size, heads_per_length;
     infer_token boundary; // stands for the tokens before the start, and before an earlier boundary
     uint64_t multipliers[NGRAM_MAX_SIZE];
@@ -2912,6 +1710,14 @@ typedef struct ngram_gate {
     const weight *key, *value, *key_norm, *query_norm, *conv_norm;
     short_conv conv;
 } ngram_gate;
+
+// Gemma 4's per-layer inputs. Their table is the network's table of n-grams. plan.c has the
+// equations.
+typedef struct layer_input {
+    const weight *projection, *projection_norm; // in the first block, which makes all the inputs
+    const weight *gate, *out, *out_norm, *out_scale; // in a layer's last, which takes its input in
+    int index;                                       // of that input
+} layer_input;
 
 // Mixes a message from the loop's previous pass into a block's input.
 typedef struct message_gate {
@@ -2954,12 +1760,18 @@ typedef enum block_kind {
     BLOCK_EMBEDDING,
     BLOCK_ATTENTION,
     BLOCK_DELTA_NET,
+    BLOCK_CONVOLUTION,
     BLOCK_FEED_FORWARD,
     BLOCK_CONNECTION,
     BLOCK_LM_HEAD,
     BLOCK_CONTEXT, // fills a drafter's KV caches from the target's hidden states
     BLOCK_JOIN,    // makes an MTP layer's input from a token's embedding and a hidden state
 } block_kind;
+
+// scales * (x - mean(x)) / sqrt(variance(x) + epsilon) + biases
+typedef struct layer_norm {
+    const weight *scales, *biases;
+} layer_norm;
 
 // One update of the residual stream: x += f(rmsnorm(x)), or between connections x = f(rmsnorm(x)).
 // A layer is any number of blocks.
@@ -2969,13 +1781,18 @@ typedef struct residual_block {
     const weight *norm;      // the RMSNorm of the input
     const weight *out_norm;  // an RMSNorm of the result, before it is added
     const weight *out_scale; // multiplies the whole residual afterwards; it needs out_norm
+    layer_norm sum_norm;     // of the whole residual afterwards, as in BERT
     short_conv in_conv;      // of the normed input, in GQA or a dense feed-forward
     short_conv out_conv;     // of the result
-    int first_visit;         // in a loop: the earlier block whose weights it uses; 0: none
+    layer_input layer_input;
+    // The earlier block whose KV cache it uses, or in a loop whose weights; 0: none. The two must
+    // run on one device.
+    int lender;
     union {
         const weight *vocabulary; // of the embedding or the LM head; a tied model has one for both
         attention attention;
         delta_net delta_net;
+        gated_conv gated_conv;
         feed_forward feed_forward;
         residual_connection connection;
     };
@@ -3037,6 +1854,21 @@ typedef struct draft_parts {
     int n_first_tokens, n_skipped;
 } draft_parts;
 
+// How a text's hidden states become one embedding. The values are those of the key pooling_type.
+typedef enum text_pooling {
+    TEXT_POOLING_NONE, // the model generates text
+    TEXT_POOLING_MEAN,
+    TEXT_POOLING_CLS, // the first token's
+    TEXT_POOLING_LAST,
+    TEXT_POOLING_RANK, // the first token's, of which a classifier makes a score
+} text_pooling;
+
+// What an encoder has besides its layers and its vocabulary.
+typedef struct encoder_parts {
+    const weight *positions, *token_types; // tables, whose rows are added to a token's
+    const weight *pooler, *classifier;     // of a reranker
+} encoder_parts;
+
 typedef struct network {
     const gguf *gguf;
     int n_embd, n_vocab, n_layers, n_ctx_train;
@@ -3061,6 +1893,12 @@ typedef struct network {
     bool is_shard;                // see shard.h
     network_draft_inputs draft_inputs; // set this before building a plan
     draft_parts draft;
+    text_pooling pooling;
+
+    // An encoder reads each text whole, with attention in both directions. It has no KV cache and
+    // no logits, and its head gives one result for each text. Only a CPU runs it.
+    bool is_encoder;
+    encoder_parts encoder;
 } network;
 
 // The network lives in the arena, and points into `g`. No matrix is read yet.
@@ -3175,9 +2013,10 @@ typedef struct tensor_name {
 
 INFER_PRIVATE tensor_name bind_name(const char *pattern, ...) INFER_PRINTF(1);
 
-// Tensor names leave out "blk.N.", and also ".weight" except for a vector. bind_find only looks.
+// Tensor names leave out "blk.N.", and also ".weight" except for a vector. The first two only look.
 // The other functions require the tensor, check its shape, and add a weight to the last block.
 INFER_PRIVATE const gguf_tensor *bind_find(const binder *b, const char *name);
+INFER_PRIVATE bool bind_any_layer_has(const binder *b, const char *name);
 INFER_PRIVATE const weight *bind_vector(binder *b, const char *name, int size);
 INFER_PRIVATE const weight *bind_vector_part(binder *b, const char *name, int size, int first,
                                              int n);
@@ -3194,6 +2033,9 @@ INFER_PRIVATE const weight *bind_rows(binder *b, const char *name, int n_in, int
 // Fails unless all `n` matrices have a bias. If `is_needed` is false, they may also all lack one.
 INFER_PRIVATE void bind_require_biases(binder *b, const weight *const *group, int n,
                                        bool is_needed);
+
+// Multiplies the products of a matrix that has no experts by `factor`.
+INFER_PRIVATE const weight *bind_scaled(binder *b, const weight *matrix, float factor);
 
 // Swaps the rows and columns of each expert of the matrix that was bound last.
 INFER_PRIVATE const weight *bind_transposed(binder *b, const weight *matrix);
@@ -3232,6 +2074,7 @@ INFER_PRIVATE const float *bind_values(binder *b, const char *name, int size);
 typedef struct architecture {
     const char *name;              // general.architecture, which is also the prefix of its keys
     const char *feed_forward_norm; // the tensor of the RMSNorm before the feed-forward
+    const char *output_norm;       // and of that before the LM head; NULL: output_norm.weight
 
     // Required keys, separated by spaces: the ones whose defaults are wrong for this architecture.
     const char *keys;
@@ -3244,6 +2087,7 @@ typedef struct architecture {
     int no_rope_period; // every nth layer of GQA has no RoPE (NoPE); 0: all have it
 
     // The whole model
+    bool encoder;          // see network.is_encoder
     bool scaled_embedding; // the embedding is multiplied by sqrt(n_embd)
     bool untied_output;    // `output` is required; otherwise a file without it uses token_embd
     bool biases;           // attention, the router and the feed-forward require biases
@@ -3252,14 +2096,19 @@ typedef struct architecture {
     bool miscounts_mtp;    // a file may count an MTP layer that it does not have
 
     // A layer
-    bool delta_nets;         // most layers have a gated delta net in place of attention
-    bool tiled_value_heads;  // see delta_net.tiled
-    bool sigmoid_delta_gate; // see delta_net.has_sigmoid_gate
-    bool channel_decay;      // the delta nets are KDA, and are the layers that have no KV heads
-    bool short_convs;        // keys, values and each block's result have short convolutions
-    bool span_convs;         // each block's input and result have convolutions within the span
-    bool post_norms;         // each block's result is normed: post_attention_norm, post_ffw_norm
-    bool layer_scale;        // the residual is multiplied by layer_output_scale after each layer
+    bool delta_nets;          // most layers have a gated delta net in place of attention
+    bool tiled_value_heads;   // see delta_net.tiled
+    bool sigmoid_delta_gate;  // see delta_net.has_sigmoid_gate
+    bool channel_decay;       // the delta nets are KDA, and are the layers that have no KV heads
+    bool short_convs;         // keys, values and each block's result have short convolutions
+    bool span_convs;          // each block's input and result have convolutions within the span
+    bool post_norms;          // each block's result is normed: post_attention_norm, post_ffw_norm
+    bool sum_norms;           // a LayerNorm after each block takes the place of the norm before it
+    bool ungated;             // the feed-forward has no gate matrix, and the exact GELU
+    bool layer_scale;         // the residual is multiplied by layer_output_scale after each layer
+    bool gated_convs;         // the layers that have no KV heads have a gated convolution instead
+    bool layer_inputs;        // each layer may have an input of its own, as in Gemma 4 E2B
+    bool optional_post_norms; // the file has the post_norms in every layer or in none
 
     // Attention
     bool latent;               // MLA instead of GQA
@@ -3273,6 +2122,8 @@ typedef struct architecture {
     bool value_norm;           // an RMSNorm of values, with no weight
     bool values_from_keys;     // the full-attention layers may all lack attn_v, and use attn_k
     bool gated_attention;      // attn_q also has the rows of a gate on each head's result
+    bool head_gates;           // attn_gate has one gate for each head's result
+    bool shared_caches;        // the last layers may read earlier layers' KV caches
     bool unscaled_scores;      // scores are not divided by sqrt(head_dim)
     bool sinks;                // attention sinks: attn_sinks
     bool own_window_head_dims; // sliding-window layers read key_length_swa and value_length_swa
@@ -3319,8 +2170,8 @@ INFER_PRIVATE int network_begin(binder *b, const architecture *arch);
 // A layer can have any number of blocks. The result is never NULL, even after a failure.
 INFER_PRIVATE residual_block *network_add(binder *b, block_kind kind, const char *norm);
 
-// Appends the usual layer: attention or, if `may_recur`, a delta net; and then a feed-forward. Each
-// comes after its connection, if the model has those.
+// Appends the usual layer: attention, a gated convolution or, if `may_recur`, a delta net; and then
+// a feed-forward. Each comes after its connection, if the model has those.
 INFER_PRIVATE void network_add_layer(binder *b, const architecture *arch, bool may_recur);
 
 // Appends all the layers, and the connection that follows them.
@@ -3328,6 +2179,10 @@ INFER_PRIVATE void network_add_layers(binder *b, const architecture *arch);
 
 // Appends the LM head, without its matrix.
 INFER_PRIVATE residual_block *network_add_lm_head(binder *b, const char *norm);
+
+INFER_INLINE const char *architecture_output_norm(const architecture *arch) {
+    return arch->output_norm ? arch->output_norm : "output_norm.weight";
+}
 
 // Fails if a tensor is left over, other than those of the MTP layers below `n_declared`.
 INFER_PRIVATE void network_check_unused(binder *b, int n_declared);
@@ -3351,6 +2206,27 @@ INFER_PRIVATE void bind_latent_indexer(binder *b, attention *a, const architectu
 INFER_PRIVATE void bind_grouped_indexer(binder *b, attention *a);
 INFER_PRIVATE void bind_compressed_cache(binder *b, attention *a, int ratio, int q_rank);
 
+// ---- bind_pooling.c
+
+// Reads how the model pools a text's hidden states, if it does.
+INFER_PRIVATE void bind_text_pooling(binder *b, const architecture *arch);
+INFER_PRIVATE layer_norm bind_layer_norm(binder *b, const char *stem);
+
+// The first adds an encoder's tables to the embedding, and the second appends its head.
+INFER_PRIVATE void bind_encoder_embedding(binder *b, residual_block *embedding);
+INFER_PRIVATE void bind_encoder_head(binder *b);
+
+// ---- bind_layer_input.c
+
+// Binds the table of per-layer inputs, if the model has them, to the embedding. That must be the
+// last block so far.
+INFER_PRIVATE void bind_layer_input_table(binder *b, const architecture *arch, int n_tokens);
+
+// These add to the last block, which must be the model's first after the embedding, and a layer's
+// last.
+INFER_PRIVATE void bind_layer_input_projection(binder *b, layer_input *l);
+INFER_PRIVATE void bind_layer_input_gate(binder *b, layer_input *l);
+
 // ---- bind_connection.c
 
 // The layers [first, end) that run several times.
@@ -3365,6 +2241,9 @@ INFER_PRIVATE void bind_streams(binder *b, const architecture *arch);
 
 // Binds the table of n-grams to the embedding, which must be the last block so far.
 INFER_PRIVATE void bind_ngram_table(binder *b);
+
+// Binds the rows of such a table, whose hash is complete, and makes it the network's.
+INFER_PRIVATE void bind_ngram_rows(binder *b, ngram_table *t, int width, int n_rows);
 
 // The block that a connection makes the input of.
 typedef enum connection_place {
@@ -3430,6 +2309,8 @@ static const architecture architecture_table[] = {
      .scaled_embedding = true,
      .post_norms = true,
      .layer_scale = true,
+     .layer_inputs = true,
+     .shared_caches = true,
      .qk_norm = true,
      .value_norm = true,
      .values_from_keys = true,
@@ -3455,6 +2336,12 @@ static const architecture architecture_table[] = {
      .keys = "rope.freq_base",
      .adjacent_rope = true,
      .no_rope_period = 4},
+    {.name = "bert",
+     .encoder = true,
+     .biases = true,
+     .sum_norms = true,
+     .ungated = true,
+     .no_rope = true},
     {.name = "qwen4exp",
      .keys = "rope.freq_base rope.dimension_count",
      .residual = RESIDUAL_GATED,
@@ -3510,19 +2397,56 @@ static const architecture architecture_table[] = {
      .qkv_biases = true,
      .choice_bias = true,
      .shared_expert = true},
+    {.name = "qwen2",
+     .feed_forward_norm = "ffn_norm.weight",
+     .keys = "rope.freq_base",
+     .qkv_biases = true},
+    {.name = "lfm2",
+     .feed_forward_norm = "ffn_norm.weight",
+     .output_norm = "token_embd_norm.weight",
+     .keys = "rope.freq_base",
+     .gated_convs = true,
+     .qk_norm = true},
+    {.name = "lfm3",
+     .feed_forward_norm = "ffn_norm.weight",
+     .keys = "rope.freq_base rope.freq_base_swa attention.sliding_window_pattern",
+     .window_period = NETWORK_MAX_LAYERS,
+     .gated_convs = true,
+     .optional_post_norms = true,
+     .qk_norm = true,
+     .head_gates = true,
+     .own_window_rope = true,
+     .rope_divisors = true},
 };
 
 #undef ARCHITECTURE_QWEN_HYBRID
 #undef ARCHITECTURE_DEEPSEEK
 #undef ARCHITECTURE_GLM5_NEXT
 
+// Every flag whose code is behind WITH_LARGE_MODELS must be here. Experts are refused by the
+// binder.
+static bool architecture_is_built(const architecture *a) {
+    const bool has_limits = a->activation == ACTIVATION_CLAMPED ||
+                            a->activation == ACTIVATION_LIMITED ||
+                            a->activation == ACTIVATION_CAPPED;
+    const bool has_rare_mixers = a->latent || a->compressed || a->indexed || a->short_convs ||
+                                 a->relative_positions || a->channel_decay;
+    return (a->residual == RESIDUAL_PLAIN && !has_limits && !has_rare_mixers) || WITH_LARGE_MODELS;
+}
+
 const architecture *architecture_find(const gguf *g, infer_error *err) {
     const char *name = "";
     char known[256] = "";
     if (!gguf_get_string(g, "general.architecture", &name, err)) return NULL;
     for (int i = 0; i < COUNT_OF(architecture_table); i++) {
-        if (strcmp(name, architecture_table[i].name) == 0) return &architecture_table[i];
-        list_append(known, sizeof known, architecture_table[i].name);
+        const architecture *a = &architecture_table[i];
+        if (strcmp(name, a->name) != 0) {
+            if (architecture_is_built(a)) list_append(known, sizeof known, a->name);
+            continue;
+        }
+        if (architecture_is_built(a)) return a;
+        error_set(err, INFER_ERROR_UNSUPPORTED, LEFT_OUT("architecture %s"), name);
+        return NULL;
     }
     error_set(err, INFER_ERROR_UNSUPPORTED, "architecture '%.80s' is not one of %s", name, known);
     return NULL;
@@ -3701,10 +2625,8 @@ int bind_window(binder *b, const architecture *arch) {
 
 // Where the norms are optional, a file that has either in any layer needs both in all.
 static bool bind_has_qk_norms(const binder *b, const architecture *arch) {
-    binder any = *b;
-    for (any.layer = 0; arch->optional_qk_norm && any.layer <= b->net->n_layers; any.layer++)
-        if (bind_find(&any, "attn_q_norm") || bind_find(&any, "attn_k_norm")) return true;
-    return arch->qk_norm;
+    if (!arch->optional_qk_norm) return arch->qk_norm;
+    return bind_any_layer_has(b, "attn_q_norm") || bind_any_layer_has(b, "attn_k_norm");
 }
 
 // In global layers each token adds taps of its own, and the scale counts them too.
@@ -3755,21 +2677,57 @@ static void bind_grouped(binder *b, attention *a, const architecture *arch) {
     a->value_head_dim =
         bind_int(b, is_own ? "attention.value_length_swa" : "attention.value_length", 1,
                  NETWORK_MAX_HEAD_SIZE, usual_size);
+    bind_require(
+        b, !arch->encoder || (a->n_kv_heads == a->n_heads && a->value_head_dim == a->head_dim),
+        INFER_ERROR_UNSUPPORTED, "an encoder's queries, keys and values must be of one shape");
     bind_projections(b, a, arch);
     a->out = bind_matrix(b, "attn_output", a->n_heads * a->value_head_dim, b->net->n_embd);
     bind_require_biases(b, &a->out, 1, arch->biases);
     if (bind_has_qk_norms(b, arch)) bind_qk_norms(b, a);
+    if (arch->head_gates) a->gate = bind_matrix(b, "attn_gate", b->net->n_embd, a->n_heads);
     if (arch->sinks) a->sinks = bind_vector(b, "attn_sinks.weight", a->n_heads);
     a->norms_values = arch->value_norm;
     a->rope = bind_rope(b, arch, a->head_dim, a->window > 0 && arch->own_window_rope);
     if (arch->no_rope_period && (b->layer + 1) % arch->no_rope_period == 0) a->rope = &bind_no_rope;
     a->score_scale = arch->unscaled_scores ? 1 : 1 / sqrtf((float)a->head_dim);
-    if (arch->short_convs) {
+    if (WITH_LARGE_MODELS && arch->short_convs) {
         a->k_conv = bind_head_conv(b, a, "attn_k_conv", "attn_k_conv_proj", a->head_dim);
         a->v_conv = bind_head_conv(b, a, "attn_v_conv", "attn_v_conv_proj", a->value_head_dim);
     }
-    if (arch->relative_positions) bind_relative_positions(b, a);
-    if (arch->indexed) bind_grouped_indexer(b, a);
+    if (WITH_LARGE_MODELS && arch->relative_positions) bind_relative_positions(b, a);
+    if (WITH_LARGE_MODELS && arch->indexed) bind_grouped_indexer(b, a);
+}
+
+static bool bind_shares_cache(binder *b, const architecture *arch) {
+    const int n_layers = b->net->n_layers;
+    return arch->shared_caches &&
+           b->layer >= n_layers - bind_int(b, "attention.shared_kv_layers", 0, n_layers - 1, 0);
+}
+
+// The block reads the last KV cache of its kind, windowed or global, and has the shape of the block
+// that fills it. Some files keep the K and V tensors that it does not use.
+static attention bind_shared_cache(binder *b, const architecture *arch) {
+    residual_block *blocks = b->net->blocks, *own = &blocks[b->net->n_blocks - 1];
+    const int n_embd = b->net->n_embd, window = bind_window(b, arch);
+    for (int i = 0; &blocks[i] < own; i++)
+        if (blocks[i].kind == BLOCK_ATTENTION && !blocks[i].lender &&
+            blocks[i].attention.window == window)
+            own->lender = i;
+    bind_require(b, own->lender, INFER_ERROR_FORMAT,
+                 "layer %d shares a KV cache, but no earlier layer of its kind has one", b->layer);
+    if (b->failed) return (attention){0};
+    attention a = blocks[own->lender].attention;
+    a.shares_cache = true;
+    a.k = a.v = a.k_norm = NULL;
+    a.q = bind_matrix(b, "attn_q", n_embd, a.n_heads * a.head_dim);
+    if (a.q_norm) a.q_norm = bind_vector(b, "attn_q_norm.weight", a.q_norm->n_out);
+    a.out = bind_matrix(b, "attn_output", a.n_heads * a.value_head_dim, n_embd);
+    bind_require(b, !a.norms_all_heads, INFER_ERROR_UNSUPPORTED,
+                 "a shared KV cache with QK norms over all heads is not supported");
+    bind_ignore(b, "attn_k.");
+    bind_ignore(b, "attn_v.");
+    bind_ignore(b, "attn_k_norm.");
+    return a;
 }
 
 // ---- Multi-head latent attention (MLA)
@@ -3870,14 +2828,15 @@ static void bind_compressed(binder *b, attention *a, const architecture *arch) {
 }
 
 attention bind_attention(binder *b, const architecture *arch) {
+    if (bind_shares_cache(b, arch)) return bind_shared_cache(b, arch);
     attention a = {.key_format = format_find(FORMAT_F16),
                    .value_format = format_find(FORMAT_F16),
-                   .state_slot = bind_state_slot(b),
+                   .state_slot = arch->encoder ? 0 : bind_state_slot(b),
                    .is_latent = arch->latent || arch->compressed};
     a.n_heads = bind_int(b, "attention.head_count", 1, NETWORK_MAX_HEADS, BIND_REQUIRED);
-    if (arch->compressed)
+    if (WITH_LARGE_MODELS && arch->compressed)
         bind_compressed(b, &a, arch);
-    else if (arch->latent)
+    else if (WITH_LARGE_MODELS && arch->latent)
         bind_latent(b, &a, arch);
     else
         bind_grouped(b, &a, arch);
@@ -3924,11 +2883,23 @@ static int bind_ngram_heads(binder *b, ngram_table *t) {
     return end;
 }
 
-// The table may be padded with rows that no head reaches. It stays on disk, unless the model comes
-// from the caller's memory, which may be freed after the load.
+// The table stays on disk, unless the model comes from the caller's memory, which may be freed
+// after the load.
+void bind_ngram_rows(binder *b, ngram_table *t, int width, int n_rows) {
+    t->rows = bind_matrix(b, "per_layer_token_embd", width, n_rows);
+    if (!t->rows) return;
+    bind_require(b, !t->rows->scales && !t->rows->bias, INFER_ERROR_UNSUPPORTED,
+                 "per_layer_token_embd may have neither a scale nor a bias");
+    const bool is_in_memory = !t->rows->tensor->file->is_open && !b->gguf->fetch;
+    b->net->weights[t->rows->id].role = is_in_memory ? WEIGHT_TABLE : WEIGHT_ON_DISK;
+    b->net->ngrams = t;
+}
+
+// The table may be padded with rows that no head reaches.
 void bind_ngram_table(binder *b) {
     ngram_table *t = bind_key(b, "ple.layers") ? bind_alloc(b, 1, sizeof *t) : NULL;
     if (!t) return;
+    t->scale = 1;
     t->size = bind_int(b, "ple.ngram_size", 2, NGRAM_MAX_SIZE, BIND_REQUIRED);
     t->heads_per_length =
         bind_int(b, "ple.heads_per_ngram", 1, NGRAM_MAX_HEADS / (t->size - 1), BIND_REQUIRED);
@@ -3938,13 +2909,7 @@ void bind_ngram_table(binder *b) {
     int n_rows = bind_ngram_heads(b, t);
     const gguf_tensor *stored = bind_find(b, "per_layer_token_embd");
     if (stored) n_rows = max_int(n_rows, (int)min_u64(stored->dims[1], NGRAM_MAX_ROWS));
-    t->rows = bind_matrix(b, "per_layer_token_embd", width, n_rows);
-    if (!t->rows) return;
-    bind_require(b, !t->rows->scales && !t->rows->bias, INFER_ERROR_UNSUPPORTED,
-                 "per_layer_token_embd may have neither a scale nor a bias");
-    const bool is_in_memory = !t->rows->tensor->file->is_open && !b->gguf->fetch;
-    b->net->weights[t->rows->id].role = is_in_memory ? WEIGHT_TABLE : WEIGHT_ON_DISK;
-    b->net->ngrams = t;
+    bind_ngram_rows(b, t, width, n_rows);
 }
 
 static bool bind_takes_ngrams(binder *b) {
@@ -4012,7 +2977,7 @@ static int bind_depth_period(binder *b) {
 }
 
 layer_loop bind_loop(binder *b) {
-    if (b->net->residual != RESIDUAL_DEPTH) return (layer_loop){0, 0, 1};
+    if (!WITH_LARGE_MODELS || b->net->residual != RESIDUAL_DEPTH) return (layer_loop){0, 0, 1};
     layer_loop loop;
     loop.first = bind_int(b, "loop.start", 1, b->net->n_layers - 1, BIND_REQUIRED);
     loop.end = bind_int(b, "loop.end", loop.first + 1, b->net->n_layers, BIND_REQUIRED);
@@ -4072,7 +3037,7 @@ static void bind_depth_streams(binder *b, residual_connection *c, const architec
 void bind_streams(binder *b, const architecture *arch) {
     network *net = b->net;
     net->residual = arch->residual;
-    if (net->residual == RESIDUAL_PLAIN) return;
+    if (!WITH_LARGE_MODELS || net->residual == RESIDUAL_PLAIN) return;
     bind_require(b,
                  net->n_embd % GROUP == 0 && net->n_embd <= NETWORK_MAX_WIDTH / DEPTH_MAX_STREAMS,
                  INFER_ERROR_UNSUPPORTED, "streams of %d are not a multiple of %d, or are too wide",
@@ -4092,7 +3057,7 @@ void bind_streams(binder *b, const architecture *arch) {
 
 void network_connect(binder *b, const architecture *arch, connection_place place) {
     const network *net = b->net;
-    if (net->residual == RESIDUAL_PLAIN) return;
+    if (!WITH_LARGE_MODELS || net->residual == RESIDUAL_PLAIN) return;
     residual_block *added = network_add(b, BLOCK_CONNECTION, NULL);
     residual_connection *c = &added->connection;
     *c = (residual_connection){0};
@@ -4177,7 +3142,7 @@ delta_net bind_delta_net(binder *b, const architecture *arch) {
     delta_net d = {.tiled = arch->tiled_value_heads,
                    .has_sigmoid_gate = arch->sigmoid_delta_gate,
                    .state_slot = bind_state_slot(b)};
-    if (arch->channel_decay)
+    if (WITH_LARGE_MODELS && arch->channel_decay)
         bind_kda(b, &d);
     else
         bind_gated_delta_net(b, &d);
@@ -4204,8 +3169,10 @@ static glu bind_glu(binder *b, const architecture *arch, const char *suffix, int
     snprintf(both, sizeof both, "ffn_gate_up%s", suffix);
     snprintf(down, sizeof down, "ffn_down%s", suffix);
     int n_embd = b->net->n_embd;
-    glu g;
-    if (bind_find(b, both)) {
+    glu g = {0};
+    if (arch->ungated) {
+        g.up = bind_matrix(b, up, n_embd, size);
+    } else if (bind_find(b, both)) {
         g.gate =
             bind_rows(b, both, n_embd, 2 * size, n_experts, (row_view){0, size, 2 * size}, size);
         g.up =
@@ -4300,10 +3267,12 @@ static void bind_shared_expert(binder *b, feed_forward *f, const architecture *a
 feed_forward bind_feed_forward(binder *b, const architecture *arch) {
     int n_embd = b->net->n_embd;
     feed_forward f = {.activation = arch->activation};
-    bind_activation_limits(b, &f);
+    if (WITH_LARGE_MODELS) bind_activation_limits(b, &f);
     if (b->layer >= bind_int(b, "leading_dense_block_count", 0, NETWORK_MAX_LAYERS, 0))
-        f.n_experts = bind_int(b, "expert_count", 0, NETWORK_MAX_EXPERTS, 0);
-    if (f.n_experts == 0) {
+        f.n_experts = bind_int(b, "expert_count", 0, arch->ungated ? 0 : NETWORK_MAX_EXPERTS, 0);
+    bind_require(b, WITH_LARGE_MODELS || f.n_experts == 0, INFER_ERROR_UNSUPPORTED,
+                 LEFT_OUT("mixture of experts"));
+    if (!WITH_LARGE_MODELS || f.n_experts == 0) {
         f.dense = bind_glu(b, arch, "", bind_width(b, "feed_forward_length"), 1);
         return f;
     }
@@ -4319,6 +3288,117 @@ feed_forward bind_feed_forward(binder *b, const architecture *arch) {
         f.routed_out_norm = bind_vector(b, "post_ffw_norm_2.weight", n_embd);
     }
     return f;
+}
+
+// ==== src/model/bind_layer_input.c
+// bind_layer_input.c: describes the per-layer inputs of Gemma 4 E2B and E4B.
+
+static int bind_layer_input_width(binder *b) {
+    return bind_int(b, "embedding_length_per_layer_input", 0, NGRAM_MAX_WIDTH, 0);
+}
+
+// A token's row holds its inputs to all the layers. The table is nearly half of the model, and so
+// is read from disk as a table of n-grams: one whose only head hashes a token to itself.
+void bind_layer_input_table(binder *b, const architecture *arch, int n_tokens) {
+    const int width = arch->layer_inputs ? bind_layer_input_width(b) : 0;
+    if (width == 0) return;
+    bind_require_keys(b, "attention.shared_kv_layers");
+    bind_require(b, width % GROUP == 0, INFER_ERROR_UNSUPPORTED,
+                 "per-layer inputs of %d are not a multiple of %d", width, GROUP);
+    ngram_table *t = bind_alloc(b, 1, sizeof *t);
+    if (!t) return;
+    *t = (ngram_table){.scale = sqrtf((float)width),
+                       .size = 2,
+                       .heads_per_length = 1,
+                       .multipliers = {1, 0},
+                       .n_rows = {n_tokens}};
+    bind_ngram_rows(b, t, b->net->n_layers * width, n_tokens);
+}
+
+void bind_layer_input_projection(binder *b, layer_input *l) {
+    const int n_embd = b->net->n_embd, layer = b->layer;
+    b->layer = -1; // these tensors belong to the whole model
+    const int width = bind_layer_input_width(b);
+    l->projection = bind_matrix(b, "per_layer_model_proj", n_embd, b->net->n_layers * width);
+    l->projection = bind_scaled(b, l->projection, 1 / sqrtf((float)n_embd));
+    l->projection_norm = bind_vector(b, "per_layer_proj_norm.weight", width);
+    b->layer = layer;
+}
+
+void bind_layer_input_gate(binder *b, layer_input *l) {
+    const int n_embd = b->net->n_embd, width = b->net->ngrams->rows->n_in / b->net->n_layers;
+    l->index = b->layer;
+    l->gate = bind_matrix(b, "inp_gate", n_embd, width);
+    l->out = bind_scaled(b, bind_matrix(b, "proj", width, n_embd), sqrtf(0.5F));
+    l->out_norm = bind_vector(b, "post_norm.weight", n_embd);
+}
+
+// ==== src/model/bind_pooling.c
+// bind_pooling.c: what embedding models and rerankers have besides layers: their pooling, and the
+// two ends of an encoder (BERT).
+
+// A file of an encoder may name no pooling. It then ranks if it has a classifier, and otherwise
+// takes the mean, as sentence-transformers does.
+void bind_text_pooling(binder *b, const architecture *arch) {
+    network *net = b->net;
+    const bool has_classifier = bind_find(b, "cls.output") != NULL;
+    int pooling_type = bind_int(b, "pooling_type", TEXT_POOLING_NONE, TEXT_POOLING_RANK, 0);
+    if (arch->encoder && pooling_type == TEXT_POOLING_NONE)
+        pooling_type = has_classifier ? TEXT_POOLING_RANK : TEXT_POOLING_MEAN;
+    net->pooling = (text_pooling)pooling_type;
+    net->is_encoder = arch->encoder;
+    if (net->pooling == TEXT_POOLING_NONE) return;
+    bind_require(b, arch->encoder || net->pooling != TEXT_POOLING_RANK, INFER_ERROR_UNSUPPORTED,
+                 "a %s reranker is not supported; a bert one is", arch->name);
+    bind_require(b, bind_int(b, "attention.causal", 0, 1, !arch->encoder) != arch->encoder,
+                 INFER_ERROR_UNSUPPORTED, "%s with %s attention is not supported", arch->name,
+                 arch->encoder ? "causal" : "bidirectional");
+}
+
+layer_norm bind_layer_norm(binder *b, const char *stem) {
+    const int n_embd = b->net->n_embd;
+    const weight *scales = bind_vector(b, bind_name("%s.weight", stem).letters, n_embd);
+    return (layer_norm){scales, bind_vector(b, bind_name("%s.bias", stem).letters, n_embd)};
+}
+
+static const weight *bind_lookup_table(binder *b, const char *name, int n_rows) {
+    const weight *table = bind_matrix(b, name, b->net->n_embd, n_rows);
+    if (!table) return NULL;
+    bind_require(b, !table->bias && !table->scales, INFER_ERROR_UNSUPPORTED,
+                 "tensor %s.weight may not have a bias or a scale", name);
+    b->net->weights[table->id].role = WEIGHT_TABLE;
+    return table;
+}
+
+// DistilBERT has no token types, and its files count one.
+void bind_encoder_embedding(binder *b, residual_block *embedding) {
+    network *net = b->net;
+    int n_types = 2;
+    if (b->failed || !gguf_get_int(b->gguf, "tokenizer.ggml.token_type_count", 1, NETWORK_MAX_VOCAB,
+                                   &n_types, b->err)) {
+        b->failed = true;
+        return;
+    }
+    net->weights[embedding->vocabulary->id].role = WEIGHT_TABLE;
+    net->encoder.positions = bind_lookup_table(b, "position_embd", net->n_ctx_train);
+    if (n_types > 1 || bind_find(b, "token_types"))
+        net->encoder.token_types = bind_lookup_table(b, "token_types", n_types);
+    bind_require(b, n_types > 1 || net->pooling != TEXT_POOLING_RANK, INFER_ERROR_UNSUPPORTED,
+                 "a reranker without token types, such as DistilBERT or RoBERTa, is not supported");
+    embedding->sum_norm = bind_layer_norm(b, "token_embd_norm");
+}
+
+void bind_encoder_head(binder *b) {
+    network *net = b->net;
+    network_add(b, BLOCK_LM_HEAD, NULL);
+    if (net->pooling != TEXT_POOLING_RANK) return;
+    bind_require(b, bind_find(b, "cls"), INFER_ERROR_FORMAT,
+                 "tensor cls.weight is missing: llama.cpp's converter drops a reranker's pooler, "
+                 "which changes its scores; make the file with infer convert");
+    net->encoder.pooler = bind_matrix(b, "cls", net->n_embd, net->n_embd);
+    net->encoder.classifier = bind_matrix(b, "cls.output", net->n_embd, 1);
+    const weight *const both[] = {net->encoder.pooler, net->encoder.classifier};
+    bind_require_biases(b, both, 2, true);
 }
 
 // ==== src/model/bind_sparse.c
@@ -4588,6 +3668,13 @@ const gguf_tensor *bind_find(const binder *b, const char *name) {
     return bind_lookup(b, name, ".weight", NULL, full_name);
 }
 
+bool bind_any_layer_has(const binder *b, const char *name) {
+    binder any = *b;
+    for (any.layer = 0; any.layer <= b->net->n_layers; any.layer++)
+        if (bind_find(&any, name)) return true;
+    return false;
+}
+
 static const gguf_tensor *bind_tensor(binder *b, const char *name, const char *suffix, int n0,
                                       int n1, int n2) {
     char full_name[BINDER_NAME];
@@ -4664,6 +3751,14 @@ void bind_ignore(binder *b, const char *prefix) {
         text name = b->gguf->tensors[i].name;
         b->tensor_used[i] |= name.size > size && memcmp(name.data, start, size) == 0;
     }
+}
+
+const weight *bind_scaled(binder *b, const weight *matrix, float factor) {
+    float *scale = matrix ? bind_alloc(b, 1, sizeof *scale) : NULL;
+    if (!scale) return NULL;
+    *scale = matrix->scales ? factor * matrix->scales[0] : factor;
+    b->net->weights[matrix->id].scales = scale;
+    return matrix;
 }
 
 const weight *bind_transposed(binder *b, const weight *matrix) {
@@ -5175,7 +4270,7 @@ static void draft_add_layers(binder *b, const architecture *arch, const network 
     bind_require(b, b->net->residual == RESIDUAL_PLAIN, INFER_ERROR_UNSUPPORTED,
                  "a model of %s cannot be a drafter", arch->name);
     network_add_layers(b, arch);
-    residual_block *lm_head = network_add_lm_head(b, "output_norm.weight");
+    residual_block *lm_head = network_add_lm_head(b, architecture_output_norm(arch));
     if (arch->untied_output || bind_find(b, "output"))
         lm_head->vocabulary = draft_bind_lm_head(b, "output", n_all, n_wanted);
     else if (b->net->draft.kind == DRAFT_MODEL)
@@ -5195,6 +4290,7 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
                                          .keeps_rows = kind != DRAFT_MODEL};
     bind_require(&b, !bind_find(&b, "markov_w1"), INFER_ERROR_UNSUPPORTED,
                  "it is a DSpark drafter, which is not supported");
+    bind_require(&b, !arch->encoder, INFER_ERROR_ARGUMENT, "it is an encoder, which cannot draft");
     int n_declared = network_begin(&b, arch);
     if (kind == DRAFT_MODEL) draft_check_vocabulary(&b, target);
     bind_require(&b, kind == DRAFT_MODEL || net->n_embd == target->n_embd, INFER_ERROR_ARGUMENT,
@@ -5206,6 +4302,7 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
         .kind = kind, .first_block = kind == DRAFT_MODEL ? 1 : 2, .n_most = INFER_MAX_DRAFT};
     if (kind != DRAFT_MODEL) net->embedding_scale = target->embedding_scale;
     int n_all = draft_add_embedding(&b, target);
+    if (kind == DRAFT_MODEL) bind_layer_input_table(&b, arch, n_all);
     if (kind == DRAFT_MTP) {
         draft_add_mtp(&b, arch, target, n_vocab);
     } else {
@@ -5232,13 +4329,13 @@ bool network_load_draft(network *net, const gguf *g, draft_kind kind, int n_voca
 #define INFER_NUMBER_H
 
 
-INFER_INLINE float float_from_bits(uint32_t bits) {
+INFER_HOT_INLINE float float_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
     return value;
 }
 
-INFER_INLINE uint32_t float_to_bits(float value) {
+INFER_HOT_INLINE uint32_t float_to_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
@@ -5711,7 +4808,7 @@ const format *format_find(uint32_t id) {
     static const format integers = {"I32", FORMAT_I32, .block_weights = 1, .block_bytes = 4};
     if (id == FORMAT_I32) return &integers;
     for (int i = 0; i < COUNT_OF(format_table); i++)
-        if ((uint32_t)format_table[i].id == id) return &format_table[i];
+        if ((uint32_t)format_table[i].id == id && FORMAT_IS_BUILT(id)) return &format_table[i];
     return NULL;
 }
 
@@ -5721,8 +4818,12 @@ void format_refuse(uint32_t id, infer_error *err) {
     const char *name = id >= IK_FIRST && id <= IK_LAST ? "only for ik_llama.cpp" : "unknown";
     if (id < (uint32_t)COUNT_OF(names) && *names[id]) name = names[id];
     char known[256] = "";
-    for (int i = 0; i < COUNT_OF(format_table); i++)
-        list_append(known, sizeof known, format_table[i].name);
+    for (const format *f = format_table; f < format_table + COUNT_OF(format_table); f++) {
+        if (FORMAT_IS_BUILT(f->id)) list_append(known, sizeof known, f->name);
+        if ((uint32_t)f->id != id) continue;
+        error_set(err, INFER_ERROR_UNSUPPORTED, LEFT_OUT("weight type %s"), f->name);
+        return;
+    }
     error_set(err, INFER_ERROR_UNSUPPORTED, "weight type %" PRIu32 " (%s) is not one of %s", id,
               name, known);
 }
@@ -5963,7 +5064,9 @@ weight_group format_decode(const format *f, const uint8_t *block, int index) {
     case FORMAT_IQ2_XS:
     case FORMAT_IQ2_S:
     case FORMAT_IQ3_XXS:
-    case FORMAT_IQ3_S: format_decode_codebook(&g, f, block, index); break;
+    case FORMAT_IQ3_S:
+        if (WITH_RARE_FORMATS) format_decode_codebook(&g, f, block, index);
+        break;
     case FORMAT_I32:
     case FORMAT_F32:
     case FORMAT_F16:
@@ -6399,10 +5502,9 @@ static bool parts_open_rest(gguf *g, const gguf_source *source, arena *a, infer_
             if (f->name) error_prefix(&cause, f->name);
             return FAIL(err, cause.code, "%s", cause.message);
         }
-        const char *slash = strrchr(f->name, '/');
         char number[16];
         snprintf(number, sizeof number, "%05d", i + 1);
-        list_append(names, sizeof names, slash ? slash + 1 : f->name);
+        list_append(names, sizeof names, file_base_name(f->name));
         list_append(numbers, sizeof numbers, number);
         n_missing++;
     }
@@ -6495,6 +5597,7 @@ static bool parts_replace_tensor(gguf *g, const gguf_tensor *t, infer_error *err
 }
 
 bool gguf_replace(gguf *g, const char *path, arena *a, infer_error *err) {
+    if (!path) return true;
     file *f = &g->files[g->n_files++];
     gguf other = {0};
     bool ok = parts_open(f, &(gguf_source){.path = path}, 0, 1, a, err) &&
@@ -6700,7 +5803,7 @@ static bool network_layer_recurs(binder *b, const architecture *arch) {
 static residual_block *network_add_attention(binder *b, const architecture *arch,
                                              const char *norm) {
     const int n_embd = b->net->n_embd;
-    const bool has_inputs = b->net->residual == RESIDUAL_DEPTH;
+    const bool has_inputs = WITH_LARGE_MODELS && b->net->residual == RESIDUAL_DEPTH;
     const bool has_norms = has_inputs && !bind_window(b, arch);
     residual_block *added =
         network_add(b, BLOCK_ATTENTION, has_norms ? "attn_q_inp_norm.weight" : norm);
@@ -6713,6 +5816,34 @@ static residual_block *network_add_attention(binder *b, const architecture *arch
         a->k_input_norm = a->v_input_norm = added->norm;
     }
     return added;
+}
+
+static bool network_layer_convolves(binder *b, const architecture *arch) {
+    return arch->gated_convs &&
+           bind_int(b, "attention.head_count_kv", 0, NETWORK_MAX_HEADS, BIND_REQUIRED) == 0;
+}
+
+// The rows of in_proj are those of the input's gate, of the output's gate and of the input.
+static gated_conv network_bind_gated_conv(binder *b) {
+    const int n = b->net->n_embd;
+    bind_require(b, bind_int(b, "attention.causal", 0, 1, 1), INFER_ERROR_UNSUPPORTED,
+                 "bidirectional convolutions, as in LFM's encoders, are not supported");
+    bind_require(b, n % GROUP == 0, INFER_ERROR_UNSUPPORTED,
+                 "a convolution of %d channels is not a multiple of %d", n, GROUP);
+    gated_conv g = {.conv = {.is_stacked = true, .dilation = 1, .scale = 1}};
+    g.in_gate = bind_rows(b, "shortconv.in_proj", n, 3 * n, 1, (row_view){0, n, n}, n);
+    g.out_gate = bind_rows(b, "shortconv.in_proj", n, 3 * n, 1, (row_view){n, n, n}, n);
+    g.in = bind_rows(b, "shortconv.in_proj", n, 3 * n, 1, (row_view){2 * n, n, n}, n);
+    g.conv.n_taps = bind_int(b, "shortconv.l_cache", 2, CONV_MAX_TAPS, BIND_REQUIRED);
+    g.conv.taps[0] = bind_columns(b, "shortconv.conv", g.conv.n_taps, n, (row_view){0, n, n});
+    g.conv.state_slot = bind_history_slot(b);
+    g.out = bind_matrix(b, "shortconv.out_proj", n, n);
+    return g;
+}
+
+static bool network_has_post_norms(const binder *b, const architecture *arch) {
+    if (!arch->optional_post_norms) return arch->post_norms;
+    return bind_any_layer_has(b, "post_attention_norm") || bind_any_layer_has(b, "post_ffw_norm");
 }
 
 static short_conv network_bind_out_conv(binder *b, const char *name) {
@@ -6732,26 +5863,40 @@ static void network_bind_span_convs(binder *b, residual_block *block, const char
 
 // Gated streams are normed as they are read, so their blocks have no norms.
 void network_add_layer(binder *b, const architecture *arch, bool may_recur) {
-    const char *norm = b->net->residual == RESIDUAL_GATED ? NULL : "attn_norm.weight";
+    const char *norm =
+        b->net->residual == RESIDUAL_GATED || arch->sum_norms ? NULL : "attn_norm.weight";
+    const bool has_post_norms = network_has_post_norms(b, arch);
+    const bool has_input = arch->layer_inputs && b->net->ngrams;
+    residual_block *mixer;
     network_connect(b, arch, BEFORE_MIXER);
     if (may_recur && network_layer_recurs(b, arch)) {
-        residual_block *mixer = network_add(b, BLOCK_DELTA_NET, norm);
+        mixer = network_add(b, BLOCK_DELTA_NET, norm);
         mixer->delta_net = bind_delta_net(b, arch);
         b->net->is_recurrent = true;
+    } else if (network_layer_convolves(b, arch)) {
+        mixer = network_add(b, BLOCK_CONVOLUTION, norm);
+        mixer->gated_conv = network_bind_gated_conv(b);
     } else {
-        residual_block *mixer = network_add_attention(b, arch, norm);
-        if (arch->post_norms)
-            mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
-        if (arch->short_convs) mixer->out_conv = network_bind_out_conv(b, "attn_post_conv");
-        if (arch->span_convs) network_bind_span_convs(b, mixer, "attn");
+        mixer = network_add_attention(b, arch, norm);
+        if (arch->sum_norms) mixer->sum_norm = bind_layer_norm(b, "attn_output_norm");
+        if (WITH_LARGE_MODELS && arch->short_convs)
+            mixer->out_conv = network_bind_out_conv(b, "attn_post_conv");
+        if (WITH_DRAFT_NETWORKS && arch->span_convs) network_bind_span_convs(b, mixer, "attn");
     }
+    if (has_post_norms)
+        mixer->out_norm = bind_vector(b, "post_attention_norm.weight", b->net->n_embd);
+    if (has_input && b->layer == 0) bind_layer_input_projection(b, &mixer->layer_input);
     network_connect(b, arch, BEFORE_FEED_FORWARD);
     residual_block *last = network_add(b, BLOCK_FEED_FORWARD, arch->feed_forward_norm);
     last->feed_forward = bind_feed_forward(b, arch);
-    if (arch->post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
-    if (arch->layer_scale) last->out_scale = bind_vector(b, "layer_output_scale.weight", 1);
-    if (arch->short_convs) last->out_conv = network_bind_out_conv(b, "ffn_post_conv");
-    if (arch->span_convs) network_bind_span_convs(b, last, "ffn");
+    if (has_post_norms) last->out_norm = bind_vector(b, "post_ffw_norm.weight", b->net->n_embd);
+    if (has_input) bind_layer_input_gate(b, &last->layer_input);
+    const weight **scale = has_input ? &last->layer_input.out_scale : &last->out_scale;
+    if (arch->layer_scale) *scale = bind_vector(b, "layer_output_scale.weight", 1);
+    if (arch->sum_norms) last->sum_norm = bind_layer_norm(b, "layer_output_norm");
+    if (WITH_LARGE_MODELS && arch->short_convs)
+        last->out_conv = network_bind_out_conv(b, "ffn_post_conv");
+    if (WITH_DRAFT_NETWORKS && arch->span_convs) network_bind_span_convs(b, last, "ffn");
     b->net->is_routed |= last->feed_forward.n_experts > 0;
 }
 
@@ -6773,7 +5918,7 @@ void network_add_layers(binder *b, const architecture *arch) {
         b->is_revisiting = pass > 0;
         network_add_range(b, arch, loop.first, loop.end);
         for (int i = first; i < net->n_blocks && pass > 0; i++)
-            net->blocks[i].first_visit = first_visit + i - first;
+            net->blocks[i].lender = first_visit + i - first;
     }
     b->is_revisiting = false;
     network_add_range(b, arch, loop.end, net->n_layers);
@@ -6800,9 +5945,15 @@ static void network_add_blocks(binder *b, const architecture *arch) {
     embedding->vocabulary = network_bind_vocabulary(b, "token_embd", n_rows);
     if (arch->normed_embedding)
         embedding->out_norm = bind_vector(b, "token_embd_norm.weight", net->n_embd);
-    if (net->residual == RESIDUAL_GATED) bind_ngram_table(b);
+    if (WITH_LARGE_MODELS && net->residual == RESIDUAL_GATED) bind_ngram_table(b);
+    bind_layer_input_table(b, arch, n_rows);
+    if (arch->encoder) bind_encoder_embedding(b, embedding);
     network_add_layers(b, arch);
-    residual_block *lm_head = network_add_lm_head(b, "output_norm.weight");
+    if (arch->encoder) {
+        bind_encoder_head(b);
+        return;
+    }
+    residual_block *lm_head = network_add_lm_head(b, architecture_output_norm(arch));
     lm_head->vocabulary = embedding->vocabulary;
     if (!b->failed && (arch->untied_output || bind_find(b, "output"))) {
         lm_head->vocabulary = network_bind_vocabulary(b, "output", n_rows);
@@ -6850,34 +6001,39 @@ int network_begin(binder *b, const architecture *arch) {
     net->n_layers = n_declared - network_count_mtp_layers(b, arch, n_declared);
     net->n_embd = bind_int(b, "embedding_length", 1, NETWORK_MAX_WIDTH, BIND_REQUIRED);
     net->n_ctx_train = bind_int(b, "context_length", 1, INT_MAX, BIND_REQUIRED);
-    net->norm_epsilon = (float)bind_real(b, "attention.layer_norm_rms_epsilon", BIND_REQUIRED);
+    const char *epsilon =
+        arch->sum_norms ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon";
+    net->norm_epsilon = (float)bind_real(b, epsilon, BIND_REQUIRED);
     net->logit_cap = (float)bind_real(b, "final_logit_softcapping", 0);
-    bind_require(b,
-                 (arch->residual == RESIDUAL_GATED ||
-                  !bind_int(b, "embedding_length_per_layer_input", 0, INT_MAX, 0)) &&
-                     !bind_int(b, "attention.shared_kv_layers", 0, INT_MAX, 0),
-                 INFER_ERROR_UNSUPPORTED,
-                 "per-layer inputs and shared KV layers, as in Gemma 4 E2B and E4B, are not "
-                 "supported; the 12B, the 26B-A4B and the 31B are");
+    if (arch->gated_convs && !arch->window_period) bind_int(b, "attention.sliding_window", 0, 0, 0);
+    if (!arch->shared_caches) bind_int(b, "attention.shared_kv_layers", 0, 0, 0);
     bind_require_keys(b, arch->keys);
     net->embedding_scale = arch->scaled_embedding ? sqrtf((float)net->n_embd) : 1;
+    bind_text_pooling(b, arch);
     bind_streams(b, arch);
     network_allocate(b);
     return n_declared;
 }
 
-// All passes of a loop must run where its weights are, so from here on the loop counts as one
-// layer.
-static void network_fold_loop(network *net, layer_loop loop) {
-    const int n_folded = max_int(loop.end - loop.first - 1, 0);
-    for (residual_block *at = net->blocks; at < net->blocks + net->n_blocks; at++)
-        if (at->layer > loop.first) at->layer = max_int(at->layer - n_folded, loop.first);
+// A block must run where its lender does. So from here on, all layers from the first that lends to
+// the last that borrows count as one: a loop, or the layers that share KV caches.
+static void network_fold_layers(network *net) {
+    residual_block *const end = net->blocks + net->n_blocks;
+    int first = net->n_layers, last = 0;
+    for (const residual_block *at = net->blocks; at < end; at++) {
+        if (!at->lender) continue;
+        first = min_int(first, net->blocks[at->lender].layer);
+        last = max_int(last, at->layer);
+    }
+    const int n_folded = max_int(last - first, 0);
+    for (residual_block *at = net->blocks; at < end; at++)
+        if (at->layer > first) at->layer = max_int(at->layer - n_folded, first);
     net->n_layers -= n_folded;
 }
 
 bool network_finish(binder *b) {
     network *net = b->net;
-    network_fold_loop(net, bind_loop(b));
+    if (!b->failed) network_fold_layers(net);
     int *starts = bind_alloc(b, (size_t)net->n_layers + 1, sizeof *starts);
     if (!starts) return false;
     const int lm_head = net->n_blocks - 1;
@@ -6904,16 +6060,22 @@ bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
 
 const char *block_name(const residual_block *b) {
     static const char names[][16] = {
-        [BLOCK_EMBEDDING] = "embedding", [BLOCK_ATTENTION] = "attention",
-        [BLOCK_DELTA_NET] = "delta net", [BLOCK_FEED_FORWARD] = "feed-forward",
-        [BLOCK_LM_HEAD] = "head",        [BLOCK_CONTEXT] = "context",
-        [BLOCK_JOIN] = "join",           [BLOCK_CONNECTION] = "connection",
+        [BLOCK_EMBEDDING] = "embedding",
+        [BLOCK_ATTENTION] = "attention",
+        [BLOCK_DELTA_NET] = "delta net",
+        [BLOCK_FEED_FORWARD] = "feed-forward",
+        [BLOCK_LM_HEAD] = "head",
+        [BLOCK_CONTEXT] = "context",
+        [BLOCK_JOIN] = "join",
+        [BLOCK_CONNECTION] = "connection",
+        [BLOCK_CONVOLUTION] = "convolution",
     };
     return block_is_routed(b) ? "experts" : names[b->kind];
 }
 
 bool network_describe(const network *net, infer_model_info *info, infer_block_info **blocks,
                       arena *a, infer_error *err) {
+    static const char poolings[][8] = {"none", "mean", "cls", "last", "rank"};
     const size_t n_blocks = (size_t)net->n_blocks;
     infer_block_info *all = arena_alloc(a, n_blocks, sizeof *all, err);
     const infer_block_info **list = arena_alloc(a, n_blocks, sizeof(void *), err);
@@ -6934,6 +6096,7 @@ bool network_describe(const network *net, infer_model_info *info, infer_block_in
     info->n_layers = net->n_layers;
     info->n_hidden = net->n_embd;
     info->n_ctx_train = net->n_ctx_train;
+    info->pooling = poolings[net->pooling];
     return true;
 }
 
@@ -7043,6 +6206,8 @@ bool shard_check(const network *net, int n_ranks, infer_error *err) {
         if (b->out_norm) reason = "it norms each block's result, of which no machine has all";
         if (b->out_conv.taps[0])
             reason = "it convolves each block's result, of which no machine has all";
+        if (b->kind == BLOCK_CONVOLUTION)
+            reason = "its gated convolutions have one history for all channels";
         if (b->kind == BLOCK_ATTENTION && b->attention.is_latent)
             reason = "its latent attention has one cache for all heads";
     }
@@ -7110,7 +6275,7 @@ static bool shard_attention(cutter *c, attention *a) {
     }
     if (q.n == 0) return false;
     shard_rows(c, a->q, &q, 1, a->head_dim);
-    shard_rows(c, a->gate, &q, 1, a->value_head_dim);
+    if (a->gate) shard_rows(c, a->gate, &q, 1, a->gate->n_out / a->n_heads);
     shard_rows(c, a->sinks, &q, 1, 1);
     shard_rows(c, a->k, &kv, 1, a->head_dim);
     shard_rows(c, a->v, &kv, 1, a->value_head_dim);
@@ -7411,6 +6576,7 @@ enum { VOCABULARY_MAX_TOKENS = 1 << 24, VOCABULARY_MAX_TOKEN_BYTES = 4096 };
 typedef struct vocabulary_style {
     bool byte_level; // merges start from bytes; if not, from characters, with <0xNN> for the rest
     bool scored;     // merges are ranked by their result's score; if not, by a list of pairs
+    bool wordpiece;  // there are no merges; see wordpiece.h
     const char *stops[3]; // stop tokens that are particular to this model family
     const char *not_stop; // a token that never stops generation, whatever the file says
 } vocabulary_style;
@@ -7889,7 +7055,7 @@ size_t pretokenizer_next(pretokenizer kind, text rest) {
 // special tokens. pretokenizer.c splits the text between them into pieces, as the model's regex
 // would, with the character classes of unicode.c. merge.c then runs byte-pair encoding (BPE) on
 // each piece. SentencePiece vocabularies take the same path, with no splitting and with merges
-// ranked by score.
+// ranked by score. For BERT, wordpiece.c takes the place of the last two stages.
 #ifndef INFER_TOKENIZER_H
 #define INFER_TOKENIZER_H
 
@@ -7911,11 +7077,39 @@ INFER_PRIVATE int tokenizer_encode(const tokenizer *t, text input, unsigned flag
 INFER_PRIVATE text tokenizer_text(const tokenizer *t, infer_token token);
 INFER_PRIVATE unsigned tokenizer_flags(const tokenizer *t, infer_token token);
 
+// Returns the token that ends a text which is to be embedded, such as [SEP], or -1.
+INFER_PRIVATE infer_token tokenizer_added_eos(const tokenizer *t);
+
 // Returns the tokens that must never be sampled (tokenizer.ggml.suppress_tokens).
 INFER_PRIVATE const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens);
 
 #endif
 
+
+// ==== src/tokenizer/wordpiece.h
+// wordpiece.h: BERT's tokenizer, as Hugging Face runs it. Text is normalized and split into words,
+// and each word is covered from the left with the longest tokens that match.
+#ifndef INFER_WORDPIECE_H
+#define INFER_WORDPIECE_H
+
+
+// As in SentencePiece, a token that begins a word has a leading space. The others are those that
+// BERT spells with "##".
+typedef struct wordpiece {
+    const vocabulary *vocabulary;
+    infer_token start, separator, unknown; // [CLS], [SEP] and [UNK]
+    bool lowers_case, strips_accents;
+    size_t longest_token; // in bytes
+} wordpiece;
+
+INFER_PRIVATE bool wordpiece_load(wordpiece *w, const vocabulary *v, const gguf *g,
+                                  infer_error *err);
+
+// Passes each token of the text to `emit`. Bytes that are not UTF-8 are dropped.
+INFER_PRIVATE void wordpiece_encode(const wordpiece *w, text input,
+                                    void emit(void *user, infer_token token), void *user);
+
+#endif
 
 enum { TOKENIZER_MAX_INPUT = 1 << 29 }; // bytes; keeps every count within an int
 
@@ -7963,13 +7157,16 @@ static const tokenizer_kind tokenizer_kinds[] = {
     {"gemma4", NULL, "", PRETOKENIZER_NONE,
      .style = {.stops = {"<eos>", "<turn|>", "<|tool_response>"}, .not_stop = "</s>"},
      .force_bos = true},
+    {"bert", NULL, "", PRETOKENIZER_NONE, .style.wordpiece = true},
 };
 
 struct tokenizer {
     const tokenizer_kind *kind;
     vocabulary vocabulary;
+    wordpiece wordpiece;
     allocator allocator;
     infer_token added_bos; // what INFER_TOKENIZE_BOS adds, or -1
+    infer_token added_eos; // see tokenizer_added_eos
     infer_token unknown;   // for bytes that have no token, or -1
     bool add_space_prefix; // text gets a leading space, and again after each special token
     bool ignore_merges;    // see tokenizer_kind
@@ -8021,7 +7218,7 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
                                     infer_error *err) {
     vocabulary *v = &t->vocabulary;
     int last = v->n_tokens - 1, unknown = -1, bos = -1, eos = -1, eot = -1, eom = -1;
-    int add_bos = t->kind->add_bos, add_space_prefix = v->style.scored;
+    int add_bos = t->kind->add_bos, add_eos = 0, add_space_prefix = v->style.scored;
     if (v->style.scored && last >= 2) { // SentencePiece's defaults
         unknown = 0;
         bos = 1;
@@ -8035,6 +7232,7 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
         !gguf_get_int(g, VOCABULARY_KEY("eot_token_id"), 0, last, &eot, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("eom_token_id"), 0, last, &eom, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("add_bos_token"), 0, 1, &add_bos, err) ||
+        !gguf_get_int(g, VOCABULARY_KEY("add_eos_token"), 0, 1, &add_eos, err) ||
         !gguf_get_int(g, VOCABULARY_KEY("add_space_prefix"), 0, 1, &add_space_prefix, err))
         return false;
 
@@ -8044,12 +7242,22 @@ static bool tokenizer_read_settings(tokenizer *t, const gguf *g, tokenizer_info 
         if (stops[i] >= 0 && !(not_stop && text_is(vocabulary_text(v, stops[i]), not_stop)))
             v->flags[stops[i]] |= INFER_TOKEN_STOP;
     t->added_bos = add_bos || t->kind->force_bos ? bos : -1;
+    t->added_eos = add_eos ? eos : -1;
     t->unknown = unknown;
     t->add_space_prefix = add_space_prefix;
     // llama.cpp's converter takes SmolLM3's tokenizer for smaug-bpe, which merges every piece. But
     // its tokenizer.json sets ignore_merges, and its merges cannot make 588 of its tokens.
     t->ignore_merges = t->kind->ignore_merges || strcmp(arch_name, "smollm3") == 0;
     *info = (tokenizer_info){.n_tokens = v->n_tokens, .bos = bos, .eos = eos};
+    return true;
+}
+
+// BERT's texts always begin with [CLS] and end with [SEP].
+static bool tokenizer_read_wordpiece(tokenizer *t, const gguf *g, tokenizer_info *info,
+                                     infer_error *err) {
+    if (!wordpiece_load(&t->wordpiece, &t->vocabulary, g, err)) return false;
+    info->bos = t->added_bos = t->wordpiece.start;
+    info->eos = t->added_eos = t->wordpiece.separator;
     return true;
 }
 
@@ -8075,6 +7283,7 @@ const tokenizer *tokenizer_load(const gguf *g, arena *a, tokenizer_info *info, i
     if (!t || !tokenizer_choose(t, g, err)) return NULL;
     if (!vocabulary_load(&t->vocabulary, g, t->kind->style, a, err)) return NULL;
     if (!tokenizer_read_settings(t, g, info, err)) return NULL;
+    if (t->kind->style.wordpiece && !tokenizer_read_wordpiece(t, g, info, err)) return NULL;
     if (!tokenizer_read_suppressed(t, g, a, err)) return NULL;
     t->allocator = a->allocator;
     return t;
@@ -8090,7 +7299,8 @@ typedef struct tokenizer_job {
     infer_token last;
 } tokenizer_job;
 
-static void tokenizer_emit(tokenizer_job *job, infer_token token) {
+static void tokenizer_emit(void *user, infer_token token) {
+    tokenizer_job *job = user;
     if (job->count < job->capacity) job->tokens[job->count] = token;
     job->count++;
     job->last = token;
@@ -8130,6 +7340,10 @@ static bool tokenizer_encode_piece(tokenizer_job *job, text piece, infer_error *
 static text tokenizer_after(text t, size_t size) { return (text){t.data + size, t.size - size}; }
 
 static bool tokenizer_encode_plain(tokenizer_job *job, text rest, infer_error *err) {
+    if (job->tokenizer->kind->style.wordpiece) {
+        wordpiece_encode(&job->tokenizer->wordpiece, rest, tokenizer_emit, job);
+        return true;
+    }
     pretokenizer split = job->tokenizer->kind->split;
     while (rest.size) {
         text section = {rest.data, pretokenizer_section(split, rest)};
@@ -8209,6 +7423,8 @@ unsigned tokenizer_flags(const tokenizer *t, infer_token token) {
     return token >= 0 && token < t->vocabulary.n_tokens ? t->vocabulary.flags[token] : 0;
 }
 
+infer_token tokenizer_added_eos(const tokenizer *t) { return t->added_eos; }
+
 const infer_token *tokenizer_suppressed(const tokenizer *t, int *n_tokens) {
     *n_tokens = t->n_suppressed;
     return t->suppressed;
@@ -8235,364 +7451,515 @@ static const uint8_t unicode_ascii[128] = {
     14,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,2,14,14,14,14,0,
 };
 
-// The rest as runs of one class. The last hex digit is the bit number; the others, the run's start.
-static const uint32_t unicode_runs[] = {
-    0x000800,0x000858,0x000860,0x000a08,0x000a1e,0x000aa3,0x000abe,0x000ad0,0x000aee,0x000b25,
-    0x000b4e,0x000b52,0x000b6e,0x000b95,0x000ba3,0x000bbe,0x000bc5,0x000bfe,0x000c01,0x000d7e,
-    0x000d81,0x000df2,0x000f7e,0x000f82,0x001001,0x001012,0x001021,0x001032,0x001041,0x001052,
-    0x001061,0x001072,0x001081,0x001092,0x0010a1,0x0010b2,0x0010c1,0x0010d2,0x0010e1,0x0010f2,
-    0x001101,0x001112,0x001121,0x001132,0x001141,0x001152,0x001161,0x001172,0x001181,0x001192,
-    0x0011a1,0x0011b2,0x0011c1,0x0011d2,0x0011e1,0x0011f2,0x001201,0x001212,0x001221,0x001232,
-    0x001241,0x001252,0x001261,0x001272,0x001281,0x001292,0x0012a1,0x0012b2,0x0012c1,0x0012d2,
-    0x0012e1,0x0012f2,0x001301,0x001312,0x001321,0x001332,0x001341,0x001352,0x001361,0x001372,
-    0x001391,0x0013a2,0x0013b1,0x0013c2,0x0013d1,0x0013e2,0x0013f1,0x001402,0x001411,0x001422,
-    0x001431,0x001442,0x001451,0x001462,0x001471,0x001482,0x0014a1,0x0014b2,0x0014c1,0x0014d2,
-    0x0014e1,0x0014f2,0x001501,0x001512,0x001521,0x001532,0x001541,0x001552,0x001561,0x001572,
-    0x001581,0x001592,0x0015a1,0x0015b2,0x0015c1,0x0015d2,0x0015e1,0x0015f2,0x001601,0x001612,
-    0x001621,0x001632,0x001641,0x001652,0x001661,0x001672,0x001681,0x001692,0x0016a1,0x0016b2,
-    0x0016c1,0x0016d2,0x0016e1,0x0016f2,0x001701,0x001712,0x001721,0x001732,0x001741,0x001752,
-    0x001761,0x001772,0x001781,0x0017a2,0x0017b1,0x0017c2,0x0017d1,0x0017e2,0x001811,0x001832,
-    0x001841,0x001852,0x001861,0x001882,0x001891,0x0018c2,0x0018e1,0x001922,0x001931,0x001952,
-    0x001961,0x001992,0x0019c1,0x0019e2,0x0019f1,0x001a12,0x001a21,0x001a32,0x001a41,0x001a52,
-    0x001a61,0x001a82,0x001a91,0x001aa2,0x001ac1,0x001ad2,0x001ae1,0x001b02,0x001b11,0x001b42,
-    0x001b51,0x001b62,0x001b71,0x001b92,0x001bb3,0x001bc1,0x001bd2,0x001c03,0x001c41,0x001c62,
-    0x001c71,0x001c92,0x001ca1,0x001cc2,0x001cd1,0x001ce2,0x001cf1,0x001d02,0x001d11,0x001d22,
-    0x001d31,0x001d42,0x001d51,0x001d62,0x001d71,0x001d82,0x001d91,0x001da2,0x001db1,0x001dc2,
-    0x001de1,0x001df2,0x001e01,0x001e12,0x001e21,0x001e32,0x001e41,0x001e52,0x001e61,0x001e72,
-    0x001e81,0x001e92,0x001ea1,0x001eb2,0x001ec1,0x001ed2,0x001ee1,0x001ef2,0x001f11,0x001f32,
-    0x001f41,0x001f52,0x001f61,0x001f92,0x001fa1,0x001fb2,0x001fc1,0x001fd2,0x001fe1,0x001ff2,
-    0x002001,0x002012,0x002021,0x002032,0x002041,0x002052,0x002061,0x002072,0x002081,0x002092,
-    0x0020a1,0x0020b2,0x0020c1,0x0020d2,0x0020e1,0x0020f2,0x002101,0x002112,0x002121,0x002132,
-    0x002141,0x002152,0x002161,0x002172,0x002181,0x002192,0x0021a1,0x0021b2,0x0021c1,0x0021d2,
-    0x0021e1,0x0021f2,0x002201,0x002212,0x002221,0x002232,0x002241,0x002252,0x002261,0x002272,
-    0x002281,0x002292,0x0022a1,0x0022b2,0x0022c1,0x0022d2,0x0022e1,0x0022f2,0x002301,0x002312,
-    0x002321,0x002332,0x0023a1,0x0023c2,0x0023d1,0x0023f2,0x002411,0x002422,0x002431,0x002472,
-    0x002481,0x002492,0x0024a1,0x0024b2,0x0024c1,0x0024d2,0x0024e1,0x0024f2,0x002943,0x002952,
-    0x002b03,0x002c2e,0x002c63,0x002d2e,0x002e03,0x002e5e,0x002ec3,0x002ede,0x002ee3,0x002efe,
-    0x003004,0x003701,0x003712,0x003721,0x003732,0x003743,0x00375e,0x003761,0x003772,0x003780,
-    0x0037a3,0x0037b2,0x0037ee,0x0037f1,0x003800,0x00384e,0x003861,0x00387e,0x003881,0x0038b0,
-    0x0038c1,0x0038d0,0x0038e1,0x003902,0x003911,0x003a20,0x003a31,0x003ac2,0x003cf1,0x003d02,
-    0x003d21,0x003d52,0x003d81,0x003d92,0x003da1,0x003db2,0x003dc1,0x003dd2,0x003de1,0x003df2,
-    0x003e01,0x003e12,0x003e21,0x003e32,0x003e41,0x003e52,0x003e61,0x003e72,0x003e81,0x003e92,
-    0x003ea1,0x003eb2,0x003ec1,0x003ed2,0x003ee1,0x003ef2,0x003f41,0x003f52,0x003f6e,0x003f71,
-    0x003f82,0x003f91,0x003fb2,0x003fd1,0x004302,0x004601,0x004612,0x004621,0x004632,0x004641,
-    0x004652,0x004661,0x004672,0x004681,0x004692,0x0046a1,0x0046b2,0x0046c1,0x0046d2,0x0046e1,
-    0x0046f2,0x004701,0x004712,0x004721,0x004732,0x004741,0x004752,0x004761,0x004772,0x004781,
-    0x004792,0x0047a1,0x0047b2,0x0047c1,0x0047d2,0x0047e1,0x0047f2,0x004801,0x004812,0x00482e,
-    0x004834,0x0048a1,0x0048b2,0x0048c1,0x0048d2,0x0048e1,0x0048f2,0x004901,0x004912,0x004921,
-    0x004932,0x004941,0x004952,0x004961,0x004972,0x004981,0x004992,0x0049a1,0x0049b2,0x0049c1,
-    0x0049d2,0x0049e1,0x0049f2,0x004a01,0x004a12,0x004a21,0x004a32,0x004a41,0x004a52,0x004a61,
-    0x004a72,0x004a81,0x004a92,0x004aa1,0x004ab2,0x004ac1,0x004ad2,0x004ae1,0x004af2,0x004b01,
-    0x004b12,0x004b21,0x004b32,0x004b41,0x004b52,0x004b61,0x004b72,0x004b81,0x004b92,0x004ba1,
-    0x004bb2,0x004bc1,0x004bd2,0x004be1,0x004bf2,0x004c01,0x004c22,0x004c31,0x004c42,0x004c51,
-    0x004c62,0x004c71,0x004c82,0x004c91,0x004ca2,0x004cb1,0x004cc2,0x004cd1,0x004ce2,0x004d01,
-    0x004d12,0x004d21,0x004d32,0x004d41,0x004d52,0x004d61,0x004d72,0x004d81,0x004d92,0x004da1,
-    0x004db2,0x004dc1,0x004dd2,0x004de1,0x004df2,0x004e01,0x004e12,0x004e21,0x004e32,0x004e41,
-    0x004e52,0x004e61,0x004e72,0x004e81,0x004e92,0x004ea1,0x004eb2,0x004ec1,0x004ed2,0x004ee1,
-    0x004ef2,0x004f01,0x004f12,0x004f21,0x004f32,0x004f41,0x004f52,0x004f61,0x004f72,0x004f81,
-    0x004f92,0x004fa1,0x004fb2,0x004fc1,0x004fd2,0x004fe1,0x004ff2,0x005001,0x005012,0x005021,
-    0x005032,0x005041,0x005052,0x005061,0x005072,0x005081,0x005092,0x0050a1,0x0050b2,0x0050c1,
-    0x0050d2,0x0050e1,0x0050f2,0x005101,0x005112,0x005121,0x005132,0x005141,0x005152,0x005161,
-    0x005172,0x005181,0x005192,0x0051a1,0x0051b2,0x0051c1,0x0051d2,0x0051e1,0x0051f2,0x005201,
-    0x005212,0x005221,0x005232,0x005241,0x005252,0x005261,0x005272,0x005281,0x005292,0x0052a1,
-    0x0052b2,0x0052c1,0x0052d2,0x0052e1,0x0052f2,0x005300,0x005311,0x005570,0x005593,0x0055ae,
-    0x005602,0x00589e,0x0058b0,0x0058de,0x005900,0x005914,0x005bee,0x005bf4,0x005c0e,0x005c14,
-    0x005c3e,0x005c44,0x005c6e,0x005c74,0x005c80,0x005d03,0x005eb0,0x005ef3,0x005f3e,0x005f50,
-    0x00606e,0x006104,0x0061be,0x0061c0,0x0061de,0x006203,0x0064b4,0x006605,0x0066ae,0x0066e3,
-    0x006704,0x006713,0x006d4e,0x006d53,0x006d64,0x006dd0,0x006dee,0x006df4,0x006e53,0x006e74,
-    0x006e9e,0x006ea4,0x006ee3,0x006f05,0x006fa3,0x006fde,0x006ff3,0x00700e,0x0070e0,0x007103,
-    0x007114,0x007123,0x007304,0x0074b0,0x0074d3,0x007a64,0x007b13,0x007b20,0x007c05,0x007ca3,
-    0x007eb4,0x007f43,0x007f6e,0x007fa3,0x007fb0,0x007fd4,0x007fee,0x008003,0x008164,0x0081a3,
-    0x0081b4,0x008243,0x008254,0x008283,0x008294,0x0082e0,0x00830e,0x0083f0,0x008403,0x008594,
-    0x0085c0,0x0085ee,0x0085f0,0x008603,0x0086b0,0x008703,0x00888e,0x008893,0x0088f0,0x008974,
-    0x008a03,0x008ca4,0x008e20,0x008e34,0x009043,0x0093a4,0x0093d3,0x0093e4,0x009503,0x009514,
-    0x009583,0x009624,0x00964e,0x009665,0x00970e,0x009713,0x009814,0x009840,0x009853,0x0098d0,
-    0x0098f3,0x009910,0x009933,0x009a90,0x009aa3,0x009b10,0x009b23,0x009b30,0x009b63,0x009ba0,
-    0x009bc4,0x009bd3,0x009be4,0x009c50,0x009c74,0x009c90,0x009cb4,0x009ce3,0x009cf0,0x009d74,
-    0x009d80,0x009dc3,0x009de0,0x009df3,0x009e24,0x009e40,0x009e65,0x009f03,0x009f2e,0x009f45,
-    0x009fae,0x009fc3,0x009fde,0x009fe4,0x009ff0,0x00a014,0x00a040,0x00a053,0x00a0b0,0x00a0f3,
-    0x00a110,0x00a133,0x00a290,0x00a2a3,0x00a310,0x00a323,0x00a340,0x00a353,0x00a370,0x00a383,
-    0x00a3a0,0x00a3c4,0x00a3d0,0x00a3e4,0x00a430,0x00a474,0x00a490,0x00a4b4,0x00a4e0,0x00a514,
-    0x00a520,0x00a593,0x00a5d0,0x00a5e3,0x00a5f0,0x00a665,0x00a704,0x00a723,0x00a754,0x00a76e,
-    0x00a770,0x00a814,0x00a840,0x00a853,0x00a8e0,0x00a8f3,0x00a920,0x00a933,0x00aa90,0x00aaa3,
-    0x00ab10,0x00ab23,0x00ab40,0x00ab53,0x00aba0,0x00abc4,0x00abd3,0x00abe4,0x00ac60,0x00ac74,
-    0x00aca0,0x00acb4,0x00ace0,0x00ad03,0x00ad10,0x00ae03,0x00ae24,0x00ae40,0x00ae65,0x00af0e,
-    0x00af20,0x00af93,0x00afa4,0x00b000,0x00b014,0x00b040,0x00b053,0x00b0d0,0x00b0f3,0x00b110,
-    0x00b133,0x00b290,0x00b2a3,0x00b310,0x00b323,0x00b340,0x00b353,0x00b3a0,0x00b3c4,0x00b3d3,
-    0x00b3e4,0x00b450,0x00b474,0x00b490,0x00b4b4,0x00b4e0,0x00b554,0x00b580,0x00b5c3,0x00b5e0,
-    0x00b5f3,0x00b624,0x00b640,0x00b665,0x00b70e,0x00b713,0x00b725,0x00b780,0x00b824,0x00b833,
-    0x00b840,0x00b853,0x00b8b0,0x00b8e3,0x00b910,0x00b923,0x00b960,0x00b993,0x00b9b0,0x00b9c3,
-    0x00b9d0,0x00b9e3,0x00ba00,0x00ba33,0x00ba50,0x00ba83,0x00bab0,0x00bae3,0x00bba0,0x00bbe4,
-    0x00bc30,0x00bc64,0x00bc90,0x00bca4,0x00bce0,0x00bd03,0x00bd10,0x00bd74,0x00bd80,0x00be65,
-    0x00bf3e,0x00bfb0,0x00c004,0x00c053,0x00c0d0,0x00c0e3,0x00c110,0x00c123,0x00c290,0x00c2a3,
-    0x00c3a0,0x00c3c4,0x00c3d3,0x00c3e4,0x00c450,0x00c464,0x00c490,0x00c4a4,0x00c4e0,0x00c554,
-    0x00c570,0x00c583,0x00c5b0,0x00c5d3,0x00c5e0,0x00c603,0x00c624,0x00c640,0x00c665,0x00c700,
-    0x00c77e,0x00c785,0x00c7fe,0x00c803,0x00c814,0x00c84e,0x00c853,0x00c8d0,0x00c8e3,0x00c910,
-    0x00c923,0x00ca90,0x00caa3,0x00cb40,0x00cb53,0x00cba0,0x00cbc4,0x00cbd3,0x00cbe4,0x00cc50,
-    0x00cc64,0x00cc90,0x00cca4,0x00cce0,0x00cd54,0x00cd70,0x00cdd3,0x00cdf0,0x00ce03,0x00ce24,
-    0x00ce40,0x00ce65,0x00cf00,0x00cf13,0x00cf34,0x00cf40,0x00d004,0x00d043,0x00d0d0,0x00d0e3,
-    0x00d110,0x00d123,0x00d3b4,0x00d3d3,0x00d3e4,0x00d450,0x00d464,0x00d490,0x00d4a4,0x00d4e3,
-    0x00d4fe,0x00d500,0x00d543,0x00d574,0x00d585,0x00d5f3,0x00d624,0x00d640,0x00d665,0x00d79e,
-    0x00d7a3,0x00d800,0x00d814,0x00d840,0x00d853,0x00d970,0x00d9a3,0x00db20,0x00db33,0x00dbc0,
-    0x00dbd3,0x00dbe0,0x00dc03,0x00dc70,0x00dca4,0x00dcb0,0x00dcf4,0x00dd50,0x00dd64,0x00dd70,
-    0x00dd84,0x00de00,0x00de65,0x00df00,0x00df24,0x00df4e,0x00df50,0x00e013,0x00e314,0x00e323,
-    0x00e344,0x00e3b0,0x00e3fe,0x00e403,0x00e474,0x00e4fe,0x00e505,0x00e5ae,0x00e5c0,0x00e813,
-    0x00e830,0x00e843,0x00e850,0x00e863,0x00e8b0,0x00e8c3,0x00ea40,0x00ea53,0x00ea60,0x00ea73,
-    0x00eb14,0x00eb23,0x00eb44,0x00ebd3,0x00ebe0,0x00ec03,0x00ec50,0x00ec63,0x00ec70,0x00ec84,
-    0x00ecf0,0x00ed05,0x00eda0,0x00edc3,0x00ee00,0x00f003,0x00f01e,0x00f184,0x00f1ae,0x00f205,
-    0x00f34e,0x00f354,0x00f36e,0x00f374,0x00f38e,0x00f394,0x00f3ae,0x00f3e4,0x00f403,0x00f480,
-    0x00f493,0x00f6d0,0x00f714,0x00f85e,0x00f864,0x00f883,0x00f8d4,0x00f980,0x00f994,0x00fbd0,
-    0x00fbee,0x00fc64,0x00fc7e,0x00fcd0,0x00fcee,0x00fdb0,0x010003,0x0102b4,0x0103f3,0x010405,
-    0x0104ae,0x010503,0x010564,0x0105a3,0x0105e4,0x010613,0x010624,0x010653,0x010674,0x0106e3,
-    0x010714,0x010753,0x010824,0x0108e3,0x0108f4,0x010905,0x0109a4,0x0109ee,0x010a01,0x010c60,
-    0x010c71,0x010c80,0x010cd1,0x010ce0,0x010d02,0x010fbe,0x010fc3,0x010fd2,0x011003,0x012490,
-    0x0124a3,0x0124e0,0x012503,0x012570,0x012583,0x012590,0x0125a3,0x0125e0,0x012603,0x012890,
-    0x0128a3,0x0128e0,0x012903,0x012b10,0x012b23,0x012b60,0x012b83,0x012bf0,0x012c03,0x012c10,
-    0x012c23,0x012c60,0x012c83,0x012d70,0x012d83,0x013110,0x013123,0x013160,0x013183,0x0135b0,
-    0x0135d4,0x01360e,0x013695,0x0137d0,0x013803,0x01390e,0x0139a0,0x013a01,0x013f60,0x013f82,
-    0x013fe0,0x01400e,0x014013,0x0166de,0x0166f3,0x016808,0x016813,0x0169be,0x0169d0,0x016a03,
-    0x016ebe,0x016ee5,0x016f13,0x016f90,0x017003,0x017124,0x017160,0x0171f3,0x017324,0x01735e,
-    0x017370,0x017403,0x017524,0x017540,0x017603,0x0176d0,0x0176e3,0x017710,0x017724,0x017740,
-    0x017803,0x017b44,0x017d4e,0x017d73,0x017d8e,0x017dc3,0x017dd4,0x017de0,0x017e05,0x017ea0,
-    0x017f05,0x017fa0,0x01800e,0x0180b4,0x0180e0,0x0180f4,0x018105,0x0181a0,0x018203,0x018790,
-    0x018803,0x018854,0x018873,0x018a94,0x018aa3,0x018ab0,0x018b03,0x018f60,0x019003,0x0191f0,
-    0x019204,0x0192c0,0x019304,0x0193c0,0x01940e,0x019410,0x01944e,0x019465,0x019503,0x0196e0,
-    0x019703,0x019750,0x019803,0x019ac0,0x019b03,0x019ca0,0x019d05,0x019db0,0x019dee,0x01a003,
-    0x01a174,0x01a1c0,0x01a1ee,0x01a203,0x01a554,0x01a5f0,0x01a604,0x01a7d0,0x01a7f4,0x01a805,
-    0x01a8a0,0x01a905,0x01a9a0,0x01aa0e,0x01aa73,0x01aa8e,0x01aae0,0x01ab04,0x01acf0,0x01b004,
-    0x01b053,0x01b344,0x01b453,0x01b4d0,0x01b4ee,0x01b505,0x01b5ae,0x01b6b4,0x01b74e,0x01b804,
-    0x01b833,0x01ba14,0x01bae3,0x01bb05,0x01bba3,0x01be64,0x01bf40,0x01bfce,0x01c003,0x01c244,
-    0x01c380,0x01c3be,0x01c405,0x01c4a0,0x01c4d3,0x01c505,0x01c5a3,0x01c7ee,0x01c802,0x01c891,
-    0x01c8a2,0x01c8b0,0x01c901,0x01cbb0,0x01cbd1,0x01cc0e,0x01cc80,0x01cd04,0x01cd3e,0x01cd44,
-    0x01ce93,0x01ced4,0x01cee3,0x01cf44,0x01cf53,0x01cf74,0x01cfa3,0x01cfb0,0x01d002,0x01d2c3,
-    0x01d6b2,0x01d783,0x01d792,0x01d9b3,0x01dc04,0x01e001,0x01e012,0x01e021,0x01e032,0x01e041,
-    0x01e052,0x01e061,0x01e072,0x01e081,0x01e092,0x01e0a1,0x01e0b2,0x01e0c1,0x01e0d2,0x01e0e1,
-    0x01e0f2,0x01e101,0x01e112,0x01e121,0x01e132,0x01e141,0x01e152,0x01e161,0x01e172,0x01e181,
-    0x01e192,0x01e1a1,0x01e1b2,0x01e1c1,0x01e1d2,0x01e1e1,0x01e1f2,0x01e201,0x01e212,0x01e221,
-    0x01e232,0x01e241,0x01e252,0x01e261,0x01e272,0x01e281,0x01e292,0x01e2a1,0x01e2b2,0x01e2c1,
-    0x01e2d2,0x01e2e1,0x01e2f2,0x01e301,0x01e312,0x01e321,0x01e332,0x01e341,0x01e352,0x01e361,
-    0x01e372,0x01e381,0x01e392,0x01e3a1,0x01e3b2,0x01e3c1,0x01e3d2,0x01e3e1,0x01e3f2,0x01e401,
-    0x01e412,0x01e421,0x01e432,0x01e441,0x01e452,0x01e461,0x01e472,0x01e481,0x01e492,0x01e4a1,
-    0x01e4b2,0x01e4c1,0x01e4d2,0x01e4e1,0x01e4f2,0x01e501,0x01e512,0x01e521,0x01e532,0x01e541,
-    0x01e552,0x01e561,0x01e572,0x01e581,0x01e592,0x01e5a1,0x01e5b2,0x01e5c1,0x01e5d2,0x01e5e1,
-    0x01e5f2,0x01e601,0x01e612,0x01e621,0x01e632,0x01e641,0x01e652,0x01e661,0x01e672,0x01e681,
-    0x01e692,0x01e6a1,0x01e6b2,0x01e6c1,0x01e6d2,0x01e6e1,0x01e6f2,0x01e701,0x01e712,0x01e721,
-    0x01e732,0x01e741,0x01e752,0x01e761,0x01e772,0x01e781,0x01e792,0x01e7a1,0x01e7b2,0x01e7c1,
-    0x01e7d2,0x01e7e1,0x01e7f2,0x01e801,0x01e812,0x01e821,0x01e832,0x01e841,0x01e852,0x01e861,
-    0x01e872,0x01e881,0x01e892,0x01e8a1,0x01e8b2,0x01e8c1,0x01e8d2,0x01e8e1,0x01e8f2,0x01e901,
-    0x01e912,0x01e921,0x01e932,0x01e941,0x01e952,0x01e9e1,0x01e9f2,0x01ea01,0x01ea12,0x01ea21,
-    0x01ea32,0x01ea41,0x01ea52,0x01ea61,0x01ea72,0x01ea81,0x01ea92,0x01eaa1,0x01eab2,0x01eac1,
-    0x01ead2,0x01eae1,0x01eaf2,0x01eb01,0x01eb12,0x01eb21,0x01eb32,0x01eb41,0x01eb52,0x01eb61,
-    0x01eb72,0x01eb81,0x01eb92,0x01eba1,0x01ebb2,0x01ebc1,0x01ebd2,0x01ebe1,0x01ebf2,0x01ec01,
-    0x01ec12,0x01ec21,0x01ec32,0x01ec41,0x01ec52,0x01ec61,0x01ec72,0x01ec81,0x01ec92,0x01eca1,
-    0x01ecb2,0x01ecc1,0x01ecd2,0x01ece1,0x01ecf2,0x01ed01,0x01ed12,0x01ed21,0x01ed32,0x01ed41,
-    0x01ed52,0x01ed61,0x01ed72,0x01ed81,0x01ed92,0x01eda1,0x01edb2,0x01edc1,0x01edd2,0x01ede1,
-    0x01edf2,0x01ee01,0x01ee12,0x01ee21,0x01ee32,0x01ee41,0x01ee52,0x01ee61,0x01ee72,0x01ee81,
-    0x01ee92,0x01eea1,0x01eeb2,0x01eec1,0x01eed2,0x01eee1,0x01eef2,0x01ef01,0x01ef12,0x01ef21,
-    0x01ef32,0x01ef41,0x01ef52,0x01ef61,0x01ef72,0x01ef81,0x01ef92,0x01efa1,0x01efb2,0x01efc1,
-    0x01efd2,0x01efe1,0x01eff2,0x01f081,0x01f102,0x01f160,0x01f181,0x01f1e0,0x01f202,0x01f281,
-    0x01f302,0x01f381,0x01f402,0x01f460,0x01f481,0x01f4e0,0x01f502,0x01f580,0x01f591,0x01f5a0,
-    0x01f5b1,0x01f5c0,0x01f5d1,0x01f5e0,0x01f5f1,0x01f602,0x01f681,0x01f702,0x01f7e0,0x01f802,
-    0x01f881,0x01f902,0x01f981,0x01fa02,0x01fa81,0x01fb02,0x01fb50,0x01fb62,0x01fb81,0x01fbde,
-    0x01fbe2,0x01fbfe,0x01fc22,0x01fc50,0x01fc62,0x01fc81,0x01fcde,0x01fd02,0x01fd40,0x01fd62,
-    0x01fd81,0x01fdc0,0x01fdde,0x01fe02,0x01fe81,0x01fede,0x01ff00,0x01ff22,0x01ff50,0x01ff62,
-    0x01ff81,0x01ffde,0x01fff0,0x020008,0x0200b0,0x02010e,0x020288,0x0202a0,0x0202f8,0x02030e,
-    0x0205f8,0x020600,0x020705,0x020713,0x020720,0x020745,0x0207ae,0x0207f3,0x020805,0x0208ae,
-    0x0208f0,0x020903,0x0209d0,0x020a0e,0x020c10,0x020d04,0x020f10,0x02100e,0x021021,0x02103e,
-    0x021071,0x02108e,0x0210a2,0x0210b1,0x0210e2,0x021101,0x021132,0x02114e,0x021151,0x02116e,
-    0x021191,0x0211ee,0x021241,0x02125e,0x021261,0x02127e,0x021281,0x02129e,0x0212a1,0x0212ee,
-    0x0212f2,0x021301,0x021342,0x021353,0x021392,0x0213ae,0x0213c2,0x0213e1,0x02140e,0x021451,
-    0x021462,0x0214ae,0x0214e2,0x0214fe,0x021505,0x021831,0x021842,0x021855,0x0218ae,0x0218c0,
-    0x02190e,0x0242a0,0x02440e,0x0244b0,0x024605,0x0249ce,0x024ea5,0x02500e,0x027765,0x02794e,
-    0x02b740,0x02b76e,0x02b960,0x02b97e,0x02c001,0x02c302,0x02c601,0x02c612,0x02c621,0x02c652,
-    0x02c671,0x02c682,0x02c691,0x02c6a2,0x02c6b1,0x02c6c2,0x02c6d1,0x02c712,0x02c721,0x02c732,
-    0x02c751,0x02c762,0x02c7c3,0x02c7e1,0x02c812,0x02c821,0x02c832,0x02c841,0x02c852,0x02c861,
-    0x02c872,0x02c881,0x02c892,0x02c8a1,0x02c8b2,0x02c8c1,0x02c8d2,0x02c8e1,0x02c8f2,0x02c901,
-    0x02c912,0x02c921,0x02c932,0x02c941,0x02c952,0x02c961,0x02c972,0x02c981,0x02c992,0x02c9a1,
-    0x02c9b2,0x02c9c1,0x02c9d2,0x02c9e1,0x02c9f2,0x02ca01,0x02ca12,0x02ca21,0x02ca32,0x02ca41,
-    0x02ca52,0x02ca61,0x02ca72,0x02ca81,0x02ca92,0x02caa1,0x02cab2,0x02cac1,0x02cad2,0x02cae1,
-    0x02caf2,0x02cb01,0x02cb12,0x02cb21,0x02cb32,0x02cb41,0x02cb52,0x02cb61,0x02cb72,0x02cb81,
-    0x02cb92,0x02cba1,0x02cbb2,0x02cbc1,0x02cbd2,0x02cbe1,0x02cbf2,0x02cc01,0x02cc12,0x02cc21,
-    0x02cc32,0x02cc41,0x02cc52,0x02cc61,0x02cc72,0x02cc81,0x02cc92,0x02cca1,0x02ccb2,0x02ccc1,
-    0x02ccd2,0x02cce1,0x02ccf2,0x02cd01,0x02cd12,0x02cd21,0x02cd32,0x02cd41,0x02cd52,0x02cd61,
-    0x02cd72,0x02cd81,0x02cd92,0x02cda1,0x02cdb2,0x02cdc1,0x02cdd2,0x02cde1,0x02cdf2,0x02ce01,
-    0x02ce12,0x02ce21,0x02ce32,0x02ce5e,0x02ceb1,0x02cec2,0x02ced1,0x02cee2,0x02cef4,0x02cf21,
-    0x02cf32,0x02cf40,0x02cf9e,0x02cfd5,0x02cfee,0x02d002,0x02d260,0x02d272,0x02d280,0x02d2d2,
-    0x02d2e0,0x02d303,0x02d680,0x02d6f3,0x02d70e,0x02d710,0x02d7f4,0x02d803,0x02d970,0x02da03,
-    0x02da70,0x02da83,0x02daf0,0x02db03,0x02db70,0x02db83,0x02dbf0,0x02dc03,0x02dc70,0x02dc83,
-    0x02dcf0,0x02dd03,0x02dd70,0x02dd83,0x02ddf0,0x02de04,0x02e00e,0x02e2f3,0x02e30e,0x02e5e0,
-    0x02e80a,0x02e9a0,0x02e9ba,0x02ef40,0x02f00a,0x02fd60,0x02ff0e,0x030008,0x03001e,0x03005b,
-    0x030063,0x03007d,0x03008e,0x03021d,0x0302a4,0x03030e,0x030313,0x03036e,0x03038d,0x0303bb,
-    0x0303c3,0x0303de,0x030400,0x030413,0x030970,0x030994,0x0309be,0x0309d3,0x030a0e,0x030a13,
-    0x030fbe,0x030fc3,0x031000,0x031053,0x031300,0x031313,0x0318f0,0x03190e,0x031925,0x03196e,
-    0x031a03,0x031c0e,0x031e60,0x031efe,0x031f03,0x03200e,0x0321f0,0x032205,0x0322ae,0x032485,
-    0x03250e,0x032515,0x03260e,0x032805,0x0328ae,0x032b15,0x032c0e,0x03400b,0x04dc0e,0x04e00b,
-    0x0a0003,0x0a48d0,0x0a490e,0x0a4c70,0x0a4d03,0x0a4fee,0x0a5003,0x0a60de,0x0a6103,0x0a6205,
-    0x0a62a3,0x0a62c0,0x0a6401,0x0a6412,0x0a6421,0x0a6432,0x0a6441,0x0a6452,0x0a6461,0x0a6472,
-    0x0a6481,0x0a6492,0x0a64a1,0x0a64b2,0x0a64c1,0x0a64d2,0x0a64e1,0x0a64f2,0x0a6501,0x0a6512,
-    0x0a6521,0x0a6532,0x0a6541,0x0a6552,0x0a6561,0x0a6572,0x0a6581,0x0a6592,0x0a65a1,0x0a65b2,
-    0x0a65c1,0x0a65d2,0x0a65e1,0x0a65f2,0x0a6601,0x0a6612,0x0a6621,0x0a6632,0x0a6641,0x0a6652,
-    0x0a6661,0x0a6672,0x0a6681,0x0a6692,0x0a66a1,0x0a66b2,0x0a66c1,0x0a66d2,0x0a66e3,0x0a66f4,
-    0x0a673e,0x0a6744,0x0a67ee,0x0a67f3,0x0a6801,0x0a6812,0x0a6821,0x0a6832,0x0a6841,0x0a6852,
-    0x0a6861,0x0a6872,0x0a6881,0x0a6892,0x0a68a1,0x0a68b2,0x0a68c1,0x0a68d2,0x0a68e1,0x0a68f2,
-    0x0a6901,0x0a6912,0x0a6921,0x0a6932,0x0a6941,0x0a6952,0x0a6961,0x0a6972,0x0a6981,0x0a6992,
-    0x0a69a1,0x0a69b2,0x0a69c3,0x0a69e4,0x0a6a03,0x0a6e65,0x0a6f04,0x0a6f2e,0x0a6f80,0x0a700e,
-    0x0a7173,0x0a720e,0x0a7221,0x0a7232,0x0a7241,0x0a7252,0x0a7261,0x0a7272,0x0a7281,0x0a7292,
-    0x0a72a1,0x0a72b2,0x0a72c1,0x0a72d2,0x0a72e1,0x0a72f2,0x0a7321,0x0a7332,0x0a7341,0x0a7352,
-    0x0a7361,0x0a7372,0x0a7381,0x0a7392,0x0a73a1,0x0a73b2,0x0a73c1,0x0a73d2,0x0a73e1,0x0a73f2,
-    0x0a7401,0x0a7412,0x0a7421,0x0a7432,0x0a7441,0x0a7452,0x0a7461,0x0a7472,0x0a7481,0x0a7492,
-    0x0a74a1,0x0a74b2,0x0a74c1,0x0a74d2,0x0a74e1,0x0a74f2,0x0a7501,0x0a7512,0x0a7521,0x0a7532,
-    0x0a7541,0x0a7552,0x0a7561,0x0a7572,0x0a7581,0x0a7592,0x0a75a1,0x0a75b2,0x0a75c1,0x0a75d2,
-    0x0a75e1,0x0a75f2,0x0a7601,0x0a7612,0x0a7621,0x0a7632,0x0a7641,0x0a7652,0x0a7661,0x0a7672,
-    0x0a7681,0x0a7692,0x0a76a1,0x0a76b2,0x0a76c1,0x0a76d2,0x0a76e1,0x0a76f2,0x0a7703,0x0a7712,
-    0x0a7791,0x0a77a2,0x0a77b1,0x0a77c2,0x0a77d1,0x0a77f2,0x0a7801,0x0a7812,0x0a7821,0x0a7832,
-    0x0a7841,0x0a7852,0x0a7861,0x0a7872,0x0a7883,0x0a789e,0x0a78b1,0x0a78c2,0x0a78d1,0x0a78e2,
-    0x0a78f3,0x0a7901,0x0a7912,0x0a7921,0x0a7932,0x0a7961,0x0a7972,0x0a7981,0x0a7992,0x0a79a1,
-    0x0a79b2,0x0a79c1,0x0a79d2,0x0a79e1,0x0a79f2,0x0a7a01,0x0a7a12,0x0a7a21,0x0a7a32,0x0a7a41,
-    0x0a7a52,0x0a7a61,0x0a7a72,0x0a7a81,0x0a7a92,0x0a7aa1,0x0a7af2,0x0a7b01,0x0a7b52,0x0a7b61,
-    0x0a7b72,0x0a7b81,0x0a7b92,0x0a7ba1,0x0a7bb2,0x0a7bc1,0x0a7bd2,0x0a7be1,0x0a7bf2,0x0a7c01,
-    0x0a7c12,0x0a7c21,0x0a7c32,0x0a7c41,0x0a7c82,0x0a7c91,0x0a7ca2,0x0a7cb1,0x0a7cd2,0x0a7ce0,
-    0x0a7d01,0x0a7d12,0x0a7d20,0x0a7d32,0x0a7d40,0x0a7d52,0x0a7d61,0x0a7d72,0x0a7d81,0x0a7d92,
-    0x0a7da1,0x0a7db2,0x0a7dc1,0x0a7dd0,0x0a7f23,0x0a7f51,0x0a7f62,0x0a7f73,0x0a7fa2,0x0a7fb3,
-    0x0a8024,0x0a8033,0x0a8064,0x0a8073,0x0a80b4,0x0a80c3,0x0a8234,0x0a828e,0x0a82c4,0x0a82d0,
-    0x0a8305,0x0a836e,0x0a83a0,0x0a8403,0x0a874e,0x0a8780,0x0a8804,0x0a8823,0x0a8b44,0x0a8c60,
-    0x0a8cee,0x0a8d05,0x0a8da0,0x0a8e04,0x0a8f23,0x0a8f8e,0x0a8fb3,0x0a8fce,0x0a8fd3,0x0a8ff4,
-    0x0a9005,0x0a90a3,0x0a9264,0x0a92ee,0x0a9303,0x0a9474,0x0a9540,0x0a95fe,0x0a9603,0x0a97d0,
-    0x0a9804,0x0a9843,0x0a9b34,0x0a9c1e,0x0a9ce0,0x0a9cf3,0x0a9d05,0x0a9da0,0x0a9dee,0x0a9e03,
-    0x0a9e54,0x0a9e63,0x0a9f05,0x0a9fa3,0x0a9ff0,0x0aa003,0x0aa294,0x0aa370,0x0aa403,0x0aa434,
-    0x0aa443,0x0aa4c4,0x0aa4e0,0x0aa505,0x0aa5a0,0x0aa5ce,0x0aa603,0x0aa77e,0x0aa7a3,0x0aa7b4,
-    0x0aa7e3,0x0aab04,0x0aab13,0x0aab24,0x0aab53,0x0aab74,0x0aab93,0x0aabe4,0x0aac03,0x0aac14,
-    0x0aac23,0x0aac30,0x0aadb3,0x0aadee,0x0aae03,0x0aaeb4,0x0aaf0e,0x0aaf23,0x0aaf54,0x0aaf70,
-    0x0ab013,0x0ab070,0x0ab093,0x0ab0f0,0x0ab113,0x0ab170,0x0ab203,0x0ab270,0x0ab283,0x0ab2f0,
-    0x0ab302,0x0ab5be,0x0ab5c3,0x0ab602,0x0ab693,0x0ab6ae,0x0ab6c0,0x0ab702,0x0abc03,0x0abe34,
-    0x0abebe,0x0abec4,0x0abee0,0x0abf05,0x0abfa0,0x0ac003,0x0d7a40,0x0d7b03,0x0d7c70,0x0d7cb3,
-    0x0d7fc0,0x0f900b,0x0fa6e0,0x0fa70b,0x0fada0,0x0fb002,0x0fb070,0x0fb132,0x0fb180,0x0fb1d3,
-    0x0fb1e4,0x0fb1f3,0x0fb29e,0x0fb2a3,0x0fb370,0x0fb383,0x0fb3d0,0x0fb3e3,0x0fb3f0,0x0fb403,
-    0x0fb420,0x0fb433,0x0fb450,0x0fb463,0x0fbb2e,0x0fbc30,0x0fbd33,0x0fd3ee,0x0fd503,0x0fd900,
-    0x0fd923,0x0fdc80,0x0fdcfe,0x0fdd00,0x0fdf03,0x0fdfce,0x0fe004,0x0fe10e,0x0fe1a0,0x0fe204,
-    0x0fe30e,0x0fe530,0x0fe54e,0x0fe670,0x0fe68e,0x0fe6c0,0x0fe703,0x0fe750,0x0fe763,0x0fefd0,
-    0x0ff01e,0x0ff105,0x0ff1ae,0x0ff211,0x0ff3be,0x0ff412,0x0ff5be,0x0ff663,0x0ffbf0,0x0ffc23,
-    0x0ffc80,0x0ffca3,0x0ffd00,0x0ffd23,0x0ffd80,0x0ffda3,0x0ffdd0,0x0ffe0e,0x0ffe70,0x0ffe8e,
-    0x0ffef0,0x0fffce,0x0fffe0,0x100003,0x1000c0,0x1000d3,0x100270,0x100283,0x1003b0,0x1003c3,
-    0x1003e0,0x1003f3,0x1004e0,0x100503,0x1005e0,0x100803,0x100fb0,0x10100e,0x101030,0x101075,
-    0x101340,0x10137e,0x101405,0x10179e,0x1018a5,0x1018ce,0x1018f0,0x10190e,0x1019d0,0x101a0e,
-    0x101a10,0x101d0e,0x101fd4,0x101fe0,0x102803,0x1029d0,0x102a03,0x102d10,0x102e04,0x102e15,
-    0x102fc0,0x103003,0x103205,0x103240,0x1032d3,0x103415,0x103423,0x1034a5,0x1034b0,0x103503,
-    0x103764,0x1037b0,0x103803,0x1039e0,0x1039fe,0x103a03,0x103c40,0x103c83,0x103d0e,0x103d15,
-    0x103d60,0x104001,0x104282,0x104503,0x1049e0,0x104a05,0x104aa0,0x104b01,0x104d40,0x104d82,
-    0x104fc0,0x105003,0x105280,0x105303,0x105640,0x1056fe,0x105701,0x1057b0,0x1057c1,0x1058b0,
-    0x1058c1,0x105930,0x105941,0x105960,0x105972,0x105a20,0x105a32,0x105b20,0x105b32,0x105ba0,
-    0x105bb2,0x105bd0,0x105c03,0x105f40,0x106003,0x107370,0x107403,0x107560,0x107603,0x107680,
-    0x107803,0x107860,0x107873,0x107b10,0x107b23,0x107bb0,0x108003,0x108060,0x108083,0x108090,
-    0x1080a3,0x108360,0x108373,0x108390,0x1083c3,0x1083d0,0x1083f3,0x108560,0x10857e,0x108585,
-    0x108603,0x10877e,0x108795,0x108803,0x1089f0,0x108a75,0x108b00,0x108e03,0x108f30,0x108f43,
-    0x108f60,0x108fb5,0x109003,0x109165,0x1091c0,0x1091fe,0x109203,0x1093a0,0x1093fe,0x109400,
-    0x109803,0x109b80,0x109bc5,0x109be3,0x109c05,0x109d00,0x109d25,0x10a003,0x10a014,0x10a040,
-    0x10a054,0x10a070,0x10a0c4,0x10a103,0x10a140,0x10a153,0x10a180,0x10a193,0x10a360,0x10a384,
-    0x10a3b0,0x10a3f4,0x10a405,0x10a490,0x10a50e,0x10a590,0x10a603,0x10a7d5,0x10a7fe,0x10a803,
-    0x10a9d5,0x10aa00,0x10ac03,0x10ac8e,0x10ac93,0x10ae54,0x10ae70,0x10aeb5,0x10af0e,0x10af70,
-    0x10b003,0x10b360,0x10b39e,0x10b403,0x10b560,0x10b585,0x10b603,0x10b730,0x10b785,0x10b803,
-    0x10b920,0x10b99e,0x10b9d0,0x10ba95,0x10bb00,0x10c003,0x10c490,0x10c801,0x10cb30,0x10cc02,
-    0x10cf30,0x10cfa5,0x10d003,0x10d244,0x10d280,0x10d305,0x10d3a0,0x10d405,0x10d4a3,0x10d501,
-    0x10d660,0x10d694,0x10d6ee,0x10d6f3,0x10d702,0x10d860,0x10d8ee,0x10d900,0x10e605,0x10e7f0,
-    0x10e803,0x10eaa0,0x10eab4,0x10eade,0x10eae0,0x10eb03,0x10eb20,0x10ec23,0x10ec50,0x10efc4,
-    0x10f003,0x10f1d5,0x10f273,0x10f280,0x10f303,0x10f464,0x10f515,0x10f55e,0x10f5a0,0x10f703,
-    0x10f824,0x10f86e,0x10f8a0,0x10fb03,0x10fc55,0x10fcc0,0x10fe03,0x10ff70,0x110004,0x110033,
-    0x110384,0x11047e,0x1104e0,0x110525,0x110704,0x110713,0x110734,0x110753,0x110760,0x1107f4,
-    0x110833,0x110b04,0x110bbe,0x110bd0,0x110bee,0x110c24,0x110c30,0x110d03,0x110e90,0x110f05,
-    0x110fa0,0x111004,0x111033,0x111274,0x111350,0x111365,0x11140e,0x111443,0x111454,0x111473,
-    0x111480,0x111503,0x111734,0x11174e,0x111763,0x111770,0x111804,0x111833,0x111b34,0x111c13,
-    0x111c5e,0x111c94,0x111cde,0x111ce4,0x111d05,0x111da3,0x111dbe,0x111dc3,0x111dde,0x111e00,
-    0x111e15,0x111f50,0x112003,0x112120,0x112133,0x1122c4,0x11238e,0x1123e4,0x1123f3,0x112414,
-    0x112420,0x112803,0x112870,0x112883,0x112890,0x1128a3,0x1128e0,0x1128f3,0x1129e0,0x1129f3,
-    0x112a9e,0x112aa0,0x112b03,0x112df4,0x112eb0,0x112f05,0x112fa0,0x113004,0x113040,0x113053,
-    0x1130d0,0x1130f3,0x113110,0x113133,0x113290,0x1132a3,0x113310,0x113323,0x113340,0x113353,
-    0x1133a0,0x1133b4,0x1133d3,0x1133e4,0x113450,0x113474,0x113490,0x1134b4,0x1134e0,0x113503,
-    0x113510,0x113574,0x113580,0x1135d3,0x113624,0x113640,0x113664,0x1136d0,0x113704,0x113750,
-    0x113803,0x1138a0,0x1138b3,0x1138c0,0x1138e3,0x1138f0,0x113903,0x113b60,0x113b73,0x113b84,
-    0x113c10,0x113c24,0x113c30,0x113c54,0x113c60,0x113c74,0x113cb0,0x113cc4,0x113d13,0x113d24,
-    0x113d33,0x113d4e,0x113d60,0x113d7e,0x113d90,0x113e14,0x113e30,0x114003,0x114354,0x114473,
-    0x1144be,0x114505,0x1145ae,0x1145c0,0x1145de,0x1145e4,0x1145f3,0x114620,0x114803,0x114b04,
-    0x114c43,0x114c6e,0x114c73,0x114c80,0x114d05,0x114da0,0x115803,0x115af4,0x115b60,0x115b84,
-    0x115c1e,0x115d83,0x115dc4,0x115de0,0x116003,0x116304,0x11641e,0x116443,0x116450,0x116505,
-    0x1165a0,0x11660e,0x1166d0,0x116803,0x116ab4,0x116b83,0x116b9e,0x116ba0,0x116c05,0x116ca0,
-    0x116d05,0x116e40,0x117003,0x1171b0,0x1171d4,0x1172c0,0x117305,0x1173ce,0x117403,0x117470,
-    0x118003,0x1182c4,0x1183be,0x1183c0,0x118a01,0x118c02,0x118e05,0x118f30,0x118ff3,0x119070,
-    0x119093,0x1190a0,0x1190c3,0x119140,0x119153,0x119170,0x119183,0x119304,0x119360,0x119374,
-    0x119390,0x1193b4,0x1193f3,0x119404,0x119413,0x119424,0x11944e,0x119470,0x119505,0x1195a0,
-    0x119a03,0x119a80,0x119aa3,0x119d14,0x119d80,0x119da4,0x119e13,0x119e2e,0x119e33,0x119e44,
-    0x119e50,0x11a003,0x11a014,0x11a0b3,0x11a334,0x11a3a3,0x11a3b4,0x11a3fe,0x11a474,0x11a480,
-    0x11a503,0x11a514,0x11a5c3,0x11a8a4,0x11a9ae,0x11a9d3,0x11a9ee,0x11aa30,0x11ab03,0x11af90,
-    0x11b00e,0x11b0a0,0x11bc03,0x11be1e,0x11be20,0x11bf05,0x11bfa0,0x11c003,0x11c090,0x11c0a3,
-    0x11c2f4,0x11c370,0x11c384,0x11c403,0x11c41e,0x11c460,0x11c505,0x11c6d0,0x11c70e,0x11c723,
-    0x11c900,0x11c924,0x11ca80,0x11ca94,0x11cb70,0x11d003,0x11d070,0x11d083,0x11d0a0,0x11d0b3,
-    0x11d314,0x11d370,0x11d3a4,0x11d3b0,0x11d3c4,0x11d3e0,0x11d3f4,0x11d463,0x11d474,0x11d480,
-    0x11d505,0x11d5a0,0x11d603,0x11d660,0x11d673,0x11d690,0x11d6a3,0x11d8a4,0x11d8f0,0x11d904,
-    0x11d920,0x11d934,0x11d983,0x11d990,0x11da05,0x11daa0,0x11ee03,0x11ef34,0x11ef7e,0x11ef90,
-    0x11f004,0x11f023,0x11f034,0x11f043,0x11f110,0x11f123,0x11f344,0x11f3b0,0x11f3e4,0x11f43e,
-    0x11f505,0x11f5a4,0x11f5b0,0x11fb03,0x11fb10,0x11fc05,0x11fd5e,0x11ff20,0x11fffe,0x120003,
-    0x1239a0,0x124005,0x1246f0,0x12470e,0x124750,0x124803,0x125440,0x12f903,0x12ff1e,0x12ff30,
-    0x130003,0x134300,0x134404,0x134413,0x134474,0x134560,0x134603,0x143fb0,0x144003,0x146470,
-    0x161003,0x1611e4,0x161305,0x1613a0,0x168003,0x16a390,0x16a403,0x16a5f0,0x16a605,0x16a6a0,
-    0x16a6ee,0x16a703,0x16abf0,0x16ac05,0x16aca0,0x16ad03,0x16aee0,0x16af04,0x16af5e,0x16af60,
-    0x16b003,0x16b304,0x16b37e,0x16b403,0x16b44e,0x16b460,0x16b505,0x16b5a0,0x16b5b5,0x16b620,
-    0x16b633,0x16b780,0x16b7d3,0x16b900,0x16d403,0x16d6de,0x16d705,0x16d7a0,0x16e401,0x16e602,
-    0x16e805,0x16e97e,0x16e9b0,0x16f003,0x16f4b0,0x16f4f4,0x16f503,0x16f514,0x16f880,0x16f8f4,
-    0x16f933,0x16fa00,0x16fe03,0x16fe2a,0x16fe3b,0x16fe44,0x16fe50,0x16ff0c,0x16ff20,0x170003,
-    0x187f80,0x188003,0x18cd60,0x18cff3,0x18d090,0x1aff03,0x1aff40,0x1aff53,0x1affc0,0x1affd3,
-    0x1afff0,0x1b0003,0x1b1230,0x1b1323,0x1b1330,0x1b1503,0x1b1530,0x1b1553,0x1b1560,0x1b1643,
-    0x1b1680,0x1b1703,0x1b2fc0,0x1bc003,0x1bc6b0,0x1bc703,0x1bc7d0,0x1bc803,0x1bc890,0x1bc903,
-    0x1bc9a0,0x1bc9ce,0x1bc9d4,0x1bc9fe,0x1bca00,0x1cc00e,0x1ccf05,0x1ccfa0,0x1cd00e,0x1ceb40,
-    0x1cf004,0x1cf2e0,0x1cf304,0x1cf470,0x1cf50e,0x1cfc40,0x1d000e,0x1d0f60,0x1d100e,0x1d1270,
-    0x1d129e,0x1d1654,0x1d16ae,0x1d16d4,0x1d1730,0x1d17b4,0x1d183e,0x1d1854,0x1d18ce,0x1d1aa4,
-    0x1d1aee,0x1d1eb0,0x1d200e,0x1d2424,0x1d245e,0x1d2460,0x1d2c05,0x1d2d40,0x1d2e05,0x1d2f40,
-    0x1d300e,0x1d3570,0x1d3605,0x1d3790,0x1d4001,0x1d41a2,0x1d4341,0x1d44e2,0x1d4550,0x1d4562,
-    0x1d4681,0x1d4822,0x1d49c1,0x1d49d0,0x1d49e1,0x1d4a00,0x1d4a21,0x1d4a30,0x1d4a51,0x1d4a70,
-    0x1d4a91,0x1d4ad0,0x1d4ae1,0x1d4b62,0x1d4ba0,0x1d4bb2,0x1d4bc0,0x1d4bd2,0x1d4c40,0x1d4c52,
-    0x1d4d01,0x1d4ea2,0x1d5041,0x1d5060,0x1d5071,0x1d50b0,0x1d50d1,0x1d5150,0x1d5161,0x1d51d0,
-    0x1d51e2,0x1d5381,0x1d53a0,0x1d53b1,0x1d53f0,0x1d5401,0x1d5450,0x1d5461,0x1d5470,0x1d54a1,
-    0x1d5510,0x1d5522,0x1d56c1,0x1d5862,0x1d5a01,0x1d5ba2,0x1d5d41,0x1d5ee2,0x1d6081,0x1d6222,
-    0x1d63c1,0x1d6562,0x1d6701,0x1d68a2,0x1d6a60,0x1d6a81,0x1d6c1e,0x1d6c22,0x1d6dbe,0x1d6dc2,
-    0x1d6e21,0x1d6fbe,0x1d6fc2,0x1d715e,0x1d7162,0x1d71c1,0x1d735e,0x1d7362,0x1d74fe,0x1d7502,
-    0x1d7561,0x1d76fe,0x1d7702,0x1d789e,0x1d78a2,0x1d7901,0x1d7a9e,0x1d7aa2,0x1d7c3e,0x1d7c42,
-    0x1d7ca1,0x1d7cb2,0x1d7cc0,0x1d7ce5,0x1d800e,0x1da004,0x1da37e,0x1da3b4,0x1da6de,0x1da754,
-    0x1da76e,0x1da844,0x1da85e,0x1da8c0,0x1da9b4,0x1daa00,0x1daa14,0x1dab00,0x1df002,0x1df0a3,
-    0x1df0b2,0x1df1f0,0x1df252,0x1df2b0,0x1e0004,0x1e0070,0x1e0084,0x1e0190,0x1e01b4,0x1e0220,
-    0x1e0234,0x1e0250,0x1e0264,0x1e02b0,0x1e0303,0x1e06e0,0x1e08f4,0x1e0900,0x1e1003,0x1e12d0,
-    0x1e1304,0x1e1373,0x1e13e0,0x1e1405,0x1e14a0,0x1e14e3,0x1e14fe,0x1e1500,0x1e2903,0x1e2ae4,
-    0x1e2af0,0x1e2c03,0x1e2ec4,0x1e2f05,0x1e2fa0,0x1e2ffe,0x1e3000,0x1e4d03,0x1e4ec4,0x1e4f05,
-    0x1e4fa0,0x1e5d03,0x1e5ee4,0x1e5f03,0x1e5f15,0x1e5fb0,0x1e5ffe,0x1e6000,0x1e7e03,0x1e7e70,
-    0x1e7e83,0x1e7ec0,0x1e7ed3,0x1e7ef0,0x1e7f03,0x1e7ff0,0x1e8003,0x1e8c50,0x1e8c75,0x1e8d04,
-    0x1e8d70,0x1e9001,0x1e9222,0x1e9444,0x1e94b3,0x1e94c0,0x1e9505,0x1e95a0,0x1e95ee,0x1e9600,
-    0x1ec715,0x1ecace,0x1ecad5,0x1ecb0e,0x1ecb15,0x1ecb50,0x1ed015,0x1ed2ee,0x1ed2f5,0x1ed3e0,
-    0x1ee003,0x1ee040,0x1ee053,0x1ee200,0x1ee213,0x1ee230,0x1ee243,0x1ee250,0x1ee273,0x1ee280,
-    0x1ee293,0x1ee330,0x1ee343,0x1ee380,0x1ee393,0x1ee3a0,0x1ee3b3,0x1ee3c0,0x1ee423,0x1ee430,
-    0x1ee473,0x1ee480,0x1ee493,0x1ee4a0,0x1ee4b3,0x1ee4c0,0x1ee4d3,0x1ee500,0x1ee513,0x1ee530,
-    0x1ee543,0x1ee550,0x1ee573,0x1ee580,0x1ee593,0x1ee5a0,0x1ee5b3,0x1ee5c0,0x1ee5d3,0x1ee5e0,
-    0x1ee5f3,0x1ee600,0x1ee613,0x1ee630,0x1ee643,0x1ee650,0x1ee673,0x1ee6b0,0x1ee6c3,0x1ee730,
-    0x1ee743,0x1ee780,0x1ee793,0x1ee7d0,0x1ee7e3,0x1ee7f0,0x1ee803,0x1ee8a0,0x1ee8b3,0x1ee9c0,
-    0x1eea13,0x1eea40,0x1eea53,0x1eeaa0,0x1eeab3,0x1eebc0,0x1eef0e,0x1eef20,0x1f000e,0x1f02c0,
-    0x1f030e,0x1f0940,0x1f0a0e,0x1f0af0,0x1f0b1e,0x1f0c00,0x1f0c1e,0x1f0d00,0x1f0d1e,0x1f0f60,
-    0x1f1005,0x1f10de,0x1f1ae0,0x1f1e6e,0x1f2030,0x1f210e,0x1f23c0,0x1f240e,0x1f2490,0x1f250e,
-    0x1f2520,0x1f260e,0x1f2660,0x1f300e,0x1f6d80,0x1f6dce,0x1f6ed0,0x1f6f0e,0x1f6fd0,0x1f700e,
-    0x1f7770,0x1f77be,0x1f7da0,0x1f7e0e,0x1f7ec0,0x1f7f0e,0x1f7f10,0x1f800e,0x1f80c0,0x1f810e,
-    0x1f8480,0x1f850e,0x1f85a0,0x1f860e,0x1f8880,0x1f890e,0x1f8ae0,0x1f8b0e,0x1f8bc0,0x1f8c0e,
-    0x1f8c20,0x1f900e,0x1fa540,0x1fa60e,0x1fa6e0,0x1fa70e,0x1fa7d0,0x1fa80e,0x1fa8a0,0x1fa8fe,
-    0x1fac70,0x1facee,0x1fadd0,0x1fadfe,0x1faea0,0x1faf0e,0x1faf90,0x1fb00e,0x1fb930,0x1fb94e,
-    0x1fbf05,0x1fbfa0,0x20000b,0x2a6e00,0x2a700b,0x2b73a0,0x2b740b,0x2b81e0,0x2b820b,0x2cea20,
-    0x2ceb0b,0x2ebe10,0x2ebf0b,0x2ee5e0,0x2f800b,0x2fa1e0,0x30000b,0x3134b0,0x31350b,0x323b00,
-    0xe01004,0xe01f00,
+// The rest as runs of one class.
+typedef struct __attribute__((packed)) unicode_run {
+    uint32_t start : 20, bit : 4;
+} unicode_run;
+
+static const unicode_run unicode_runs[] = {
+    {0x00080,0},{0x00085,8},{0x00086,0},{0x000a0,8},{0x000a1,14},{0x000aa,3},{0x000ab,14},
+    {0x000ad,0},{0x000ae,14},{0x000b2,5},{0x000b4,14},{0x000b5,2},{0x000b6,14},{0x000b9,5},
+    {0x000ba,3},{0x000bb,14},{0x000bc,5},{0x000bf,14},{0x000c0,1},{0x000d7,14},{0x000d8,1},
+    {0x000df,2},{0x000f7,14},{0x000f8,2},{0x00100,1},{0x00101,2},{0x00102,1},{0x00103,2},
+    {0x00104,1},{0x00105,2},{0x00106,1},{0x00107,2},{0x00108,1},{0x00109,2},{0x0010a,1},
+    {0x0010b,2},{0x0010c,1},{0x0010d,2},{0x0010e,1},{0x0010f,2},{0x00110,1},{0x00111,2},
+    {0x00112,1},{0x00113,2},{0x00114,1},{0x00115,2},{0x00116,1},{0x00117,2},{0x00118,1},
+    {0x00119,2},{0x0011a,1},{0x0011b,2},{0x0011c,1},{0x0011d,2},{0x0011e,1},{0x0011f,2},
+    {0x00120,1},{0x00121,2},{0x00122,1},{0x00123,2},{0x00124,1},{0x00125,2},{0x00126,1},
+    {0x00127,2},{0x00128,1},{0x00129,2},{0x0012a,1},{0x0012b,2},{0x0012c,1},{0x0012d,2},
+    {0x0012e,1},{0x0012f,2},{0x00130,1},{0x00131,2},{0x00132,1},{0x00133,2},{0x00134,1},
+    {0x00135,2},{0x00136,1},{0x00137,2},{0x00139,1},{0x0013a,2},{0x0013b,1},{0x0013c,2},
+    {0x0013d,1},{0x0013e,2},{0x0013f,1},{0x00140,2},{0x00141,1},{0x00142,2},{0x00143,1},
+    {0x00144,2},{0x00145,1},{0x00146,2},{0x00147,1},{0x00148,2},{0x0014a,1},{0x0014b,2},
+    {0x0014c,1},{0x0014d,2},{0x0014e,1},{0x0014f,2},{0x00150,1},{0x00151,2},{0x00152,1},
+    {0x00153,2},{0x00154,1},{0x00155,2},{0x00156,1},{0x00157,2},{0x00158,1},{0x00159,2},
+    {0x0015a,1},{0x0015b,2},{0x0015c,1},{0x0015d,2},{0x0015e,1},{0x0015f,2},{0x00160,1},
+    {0x00161,2},{0x00162,1},{0x00163,2},{0x00164,1},{0x00165,2},{0x00166,1},{0x00167,2},
+    {0x00168,1},{0x00169,2},{0x0016a,1},{0x0016b,2},{0x0016c,1},{0x0016d,2},{0x0016e,1},
+    {0x0016f,2},{0x00170,1},{0x00171,2},{0x00172,1},{0x00173,2},{0x00174,1},{0x00175,2},
+    {0x00176,1},{0x00177,2},{0x00178,1},{0x0017a,2},{0x0017b,1},{0x0017c,2},{0x0017d,1},
+    {0x0017e,2},{0x00181,1},{0x00183,2},{0x00184,1},{0x00185,2},{0x00186,1},{0x00188,2},
+    {0x00189,1},{0x0018c,2},{0x0018e,1},{0x00192,2},{0x00193,1},{0x00195,2},{0x00196,1},
+    {0x00199,2},{0x0019c,1},{0x0019e,2},{0x0019f,1},{0x001a1,2},{0x001a2,1},{0x001a3,2},
+    {0x001a4,1},{0x001a5,2},{0x001a6,1},{0x001a8,2},{0x001a9,1},{0x001aa,2},{0x001ac,1},
+    {0x001ad,2},{0x001ae,1},{0x001b0,2},{0x001b1,1},{0x001b4,2},{0x001b5,1},{0x001b6,2},
+    {0x001b7,1},{0x001b9,2},{0x001bb,3},{0x001bc,1},{0x001bd,2},{0x001c0,3},{0x001c4,1},
+    {0x001c6,2},{0x001c7,1},{0x001c9,2},{0x001ca,1},{0x001cc,2},{0x001cd,1},{0x001ce,2},
+    {0x001cf,1},{0x001d0,2},{0x001d1,1},{0x001d2,2},{0x001d3,1},{0x001d4,2},{0x001d5,1},
+    {0x001d6,2},{0x001d7,1},{0x001d8,2},{0x001d9,1},{0x001da,2},{0x001db,1},{0x001dc,2},
+    {0x001de,1},{0x001df,2},{0x001e0,1},{0x001e1,2},{0x001e2,1},{0x001e3,2},{0x001e4,1},
+    {0x001e5,2},{0x001e6,1},{0x001e7,2},{0x001e8,1},{0x001e9,2},{0x001ea,1},{0x001eb,2},
+    {0x001ec,1},{0x001ed,2},{0x001ee,1},{0x001ef,2},{0x001f1,1},{0x001f3,2},{0x001f4,1},
+    {0x001f5,2},{0x001f6,1},{0x001f9,2},{0x001fa,1},{0x001fb,2},{0x001fc,1},{0x001fd,2},
+    {0x001fe,1},{0x001ff,2},{0x00200,1},{0x00201,2},{0x00202,1},{0x00203,2},{0x00204,1},
+    {0x00205,2},{0x00206,1},{0x00207,2},{0x00208,1},{0x00209,2},{0x0020a,1},{0x0020b,2},
+    {0x0020c,1},{0x0020d,2},{0x0020e,1},{0x0020f,2},{0x00210,1},{0x00211,2},{0x00212,1},
+    {0x00213,2},{0x00214,1},{0x00215,2},{0x00216,1},{0x00217,2},{0x00218,1},{0x00219,2},
+    {0x0021a,1},{0x0021b,2},{0x0021c,1},{0x0021d,2},{0x0021e,1},{0x0021f,2},{0x00220,1},
+    {0x00221,2},{0x00222,1},{0x00223,2},{0x00224,1},{0x00225,2},{0x00226,1},{0x00227,2},
+    {0x00228,1},{0x00229,2},{0x0022a,1},{0x0022b,2},{0x0022c,1},{0x0022d,2},{0x0022e,1},
+    {0x0022f,2},{0x00230,1},{0x00231,2},{0x00232,1},{0x00233,2},{0x0023a,1},{0x0023c,2},
+    {0x0023d,1},{0x0023f,2},{0x00241,1},{0x00242,2},{0x00243,1},{0x00247,2},{0x00248,1},
+    {0x00249,2},{0x0024a,1},{0x0024b,2},{0x0024c,1},{0x0024d,2},{0x0024e,1},{0x0024f,2},
+    {0x00294,3},{0x00295,2},{0x002b0,3},{0x002c2,14},{0x002c6,3},{0x002d2,14},{0x002e0,3},
+    {0x002e5,14},{0x002ec,3},{0x002ed,14},{0x002ee,3},{0x002ef,14},{0x00300,4},{0x00370,1},
+    {0x00371,2},{0x00372,1},{0x00373,2},{0x00374,3},{0x00375,14},{0x00376,1},{0x00377,2},
+    {0x00378,0},{0x0037a,3},{0x0037b,2},{0x0037e,14},{0x0037f,1},{0x00380,0},{0x00384,14},
+    {0x00386,1},{0x00387,14},{0x00388,1},{0x0038b,0},{0x0038c,1},{0x0038d,0},{0x0038e,1},
+    {0x00390,2},{0x00391,1},{0x003a2,0},{0x003a3,1},{0x003ac,2},{0x003cf,1},{0x003d0,2},
+    {0x003d2,1},{0x003d5,2},{0x003d8,1},{0x003d9,2},{0x003da,1},{0x003db,2},{0x003dc,1},
+    {0x003dd,2},{0x003de,1},{0x003df,2},{0x003e0,1},{0x003e1,2},{0x003e2,1},{0x003e3,2},
+    {0x003e4,1},{0x003e5,2},{0x003e6,1},{0x003e7,2},{0x003e8,1},{0x003e9,2},{0x003ea,1},
+    {0x003eb,2},{0x003ec,1},{0x003ed,2},{0x003ee,1},{0x003ef,2},{0x003f4,1},{0x003f5,2},
+    {0x003f6,14},{0x003f7,1},{0x003f8,2},{0x003f9,1},{0x003fb,2},{0x003fd,1},{0x00430,2},
+    {0x00460,1},{0x00461,2},{0x00462,1},{0x00463,2},{0x00464,1},{0x00465,2},{0x00466,1},
+    {0x00467,2},{0x00468,1},{0x00469,2},{0x0046a,1},{0x0046b,2},{0x0046c,1},{0x0046d,2},
+    {0x0046e,1},{0x0046f,2},{0x00470,1},{0x00471,2},{0x00472,1},{0x00473,2},{0x00474,1},
+    {0x00475,2},{0x00476,1},{0x00477,2},{0x00478,1},{0x00479,2},{0x0047a,1},{0x0047b,2},
+    {0x0047c,1},{0x0047d,2},{0x0047e,1},{0x0047f,2},{0x00480,1},{0x00481,2},{0x00482,14},
+    {0x00483,4},{0x0048a,1},{0x0048b,2},{0x0048c,1},{0x0048d,2},{0x0048e,1},{0x0048f,2},
+    {0x00490,1},{0x00491,2},{0x00492,1},{0x00493,2},{0x00494,1},{0x00495,2},{0x00496,1},
+    {0x00497,2},{0x00498,1},{0x00499,2},{0x0049a,1},{0x0049b,2},{0x0049c,1},{0x0049d,2},
+    {0x0049e,1},{0x0049f,2},{0x004a0,1},{0x004a1,2},{0x004a2,1},{0x004a3,2},{0x004a4,1},
+    {0x004a5,2},{0x004a6,1},{0x004a7,2},{0x004a8,1},{0x004a9,2},{0x004aa,1},{0x004ab,2},
+    {0x004ac,1},{0x004ad,2},{0x004ae,1},{0x004af,2},{0x004b0,1},{0x004b1,2},{0x004b2,1},
+    {0x004b3,2},{0x004b4,1},{0x004b5,2},{0x004b6,1},{0x004b7,2},{0x004b8,1},{0x004b9,2},
+    {0x004ba,1},{0x004bb,2},{0x004bc,1},{0x004bd,2},{0x004be,1},{0x004bf,2},{0x004c0,1},
+    {0x004c2,2},{0x004c3,1},{0x004c4,2},{0x004c5,1},{0x004c6,2},{0x004c7,1},{0x004c8,2},
+    {0x004c9,1},{0x004ca,2},{0x004cb,1},{0x004cc,2},{0x004cd,1},{0x004ce,2},{0x004d0,1},
+    {0x004d1,2},{0x004d2,1},{0x004d3,2},{0x004d4,1},{0x004d5,2},{0x004d6,1},{0x004d7,2},
+    {0x004d8,1},{0x004d9,2},{0x004da,1},{0x004db,2},{0x004dc,1},{0x004dd,2},{0x004de,1},
+    {0x004df,2},{0x004e0,1},{0x004e1,2},{0x004e2,1},{0x004e3,2},{0x004e4,1},{0x004e5,2},
+    {0x004e6,1},{0x004e7,2},{0x004e8,1},{0x004e9,2},{0x004ea,1},{0x004eb,2},{0x004ec,1},
+    {0x004ed,2},{0x004ee,1},{0x004ef,2},{0x004f0,1},{0x004f1,2},{0x004f2,1},{0x004f3,2},
+    {0x004f4,1},{0x004f5,2},{0x004f6,1},{0x004f7,2},{0x004f8,1},{0x004f9,2},{0x004fa,1},
+    {0x004fb,2},{0x004fc,1},{0x004fd,2},{0x004fe,1},{0x004ff,2},{0x00500,1},{0x00501,2},
+    {0x00502,1},{0x00503,2},{0x00504,1},{0x00505,2},{0x00506,1},{0x00507,2},{0x00508,1},
+    {0x00509,2},{0x0050a,1},{0x0050b,2},{0x0050c,1},{0x0050d,2},{0x0050e,1},{0x0050f,2},
+    {0x00510,1},{0x00511,2},{0x00512,1},{0x00513,2},{0x00514,1},{0x00515,2},{0x00516,1},
+    {0x00517,2},{0x00518,1},{0x00519,2},{0x0051a,1},{0x0051b,2},{0x0051c,1},{0x0051d,2},
+    {0x0051e,1},{0x0051f,2},{0x00520,1},{0x00521,2},{0x00522,1},{0x00523,2},{0x00524,1},
+    {0x00525,2},{0x00526,1},{0x00527,2},{0x00528,1},{0x00529,2},{0x0052a,1},{0x0052b,2},
+    {0x0052c,1},{0x0052d,2},{0x0052e,1},{0x0052f,2},{0x00530,0},{0x00531,1},{0x00557,0},
+    {0x00559,3},{0x0055a,14},{0x00560,2},{0x00589,14},{0x0058b,0},{0x0058d,14},{0x00590,0},
+    {0x00591,4},{0x005be,14},{0x005bf,4},{0x005c0,14},{0x005c1,4},{0x005c3,14},{0x005c4,4},
+    {0x005c6,14},{0x005c7,4},{0x005c8,0},{0x005d0,3},{0x005eb,0},{0x005ef,3},{0x005f3,14},
+    {0x005f5,0},{0x00606,14},{0x00610,4},{0x0061b,14},{0x0061c,0},{0x0061d,14},{0x00620,3},
+    {0x0064b,4},{0x00660,5},{0x0066a,14},{0x0066e,3},{0x00670,4},{0x00671,3},{0x006d4,14},
+    {0x006d5,3},{0x006d6,4},{0x006dd,0},{0x006de,14},{0x006df,4},{0x006e5,3},{0x006e7,4},
+    {0x006e9,14},{0x006ea,4},{0x006ee,3},{0x006f0,5},{0x006fa,3},{0x006fd,14},{0x006ff,3},
+    {0x00700,14},{0x0070e,0},{0x00710,3},{0x00711,4},{0x00712,3},{0x00730,4},{0x0074b,0},
+    {0x0074d,3},{0x007a6,4},{0x007b1,3},{0x007b2,0},{0x007c0,5},{0x007ca,3},{0x007eb,4},
+    {0x007f4,3},{0x007f6,14},{0x007fa,3},{0x007fb,0},{0x007fd,4},{0x007fe,14},{0x00800,3},
+    {0x00816,4},{0x0081a,3},{0x0081b,4},{0x00824,3},{0x00825,4},{0x00828,3},{0x00829,4},
+    {0x0082e,0},{0x00830,14},{0x0083f,0},{0x00840,3},{0x00859,4},{0x0085c,0},{0x0085e,14},
+    {0x0085f,0},{0x00860,3},{0x0086b,0},{0x00870,3},{0x00888,14},{0x00889,3},{0x0088f,0},
+    {0x00897,4},{0x008a0,3},{0x008ca,4},{0x008e2,0},{0x008e3,4},{0x00904,3},{0x0093a,4},
+    {0x0093d,3},{0x0093e,4},{0x00950,3},{0x00951,4},{0x00958,3},{0x00962,4},{0x00964,14},
+    {0x00966,5},{0x00970,14},{0x00971,3},{0x00981,4},{0x00984,0},{0x00985,3},{0x0098d,0},
+    {0x0098f,3},{0x00991,0},{0x00993,3},{0x009a9,0},{0x009aa,3},{0x009b1,0},{0x009b2,3},
+    {0x009b3,0},{0x009b6,3},{0x009ba,0},{0x009bc,4},{0x009bd,3},{0x009be,4},{0x009c5,0},
+    {0x009c7,4},{0x009c9,0},{0x009cb,4},{0x009ce,3},{0x009cf,0},{0x009d7,4},{0x009d8,0},
+    {0x009dc,3},{0x009de,0},{0x009df,3},{0x009e2,4},{0x009e4,0},{0x009e6,5},{0x009f0,3},
+    {0x009f2,14},{0x009f4,5},{0x009fa,14},{0x009fc,3},{0x009fd,14},{0x009fe,4},{0x009ff,0},
+    {0x00a01,4},{0x00a04,0},{0x00a05,3},{0x00a0b,0},{0x00a0f,3},{0x00a11,0},{0x00a13,3},
+    {0x00a29,0},{0x00a2a,3},{0x00a31,0},{0x00a32,3},{0x00a34,0},{0x00a35,3},{0x00a37,0},
+    {0x00a38,3},{0x00a3a,0},{0x00a3c,4},{0x00a3d,0},{0x00a3e,4},{0x00a43,0},{0x00a47,4},
+    {0x00a49,0},{0x00a4b,4},{0x00a4e,0},{0x00a51,4},{0x00a52,0},{0x00a59,3},{0x00a5d,0},
+    {0x00a5e,3},{0x00a5f,0},{0x00a66,5},{0x00a70,4},{0x00a72,3},{0x00a75,4},{0x00a76,14},
+    {0x00a77,0},{0x00a81,4},{0x00a84,0},{0x00a85,3},{0x00a8e,0},{0x00a8f,3},{0x00a92,0},
+    {0x00a93,3},{0x00aa9,0},{0x00aaa,3},{0x00ab1,0},{0x00ab2,3},{0x00ab4,0},{0x00ab5,3},
+    {0x00aba,0},{0x00abc,4},{0x00abd,3},{0x00abe,4},{0x00ac6,0},{0x00ac7,4},{0x00aca,0},
+    {0x00acb,4},{0x00ace,0},{0x00ad0,3},{0x00ad1,0},{0x00ae0,3},{0x00ae2,4},{0x00ae4,0},
+    {0x00ae6,5},{0x00af0,14},{0x00af2,0},{0x00af9,3},{0x00afa,4},{0x00b00,0},{0x00b01,4},
+    {0x00b04,0},{0x00b05,3},{0x00b0d,0},{0x00b0f,3},{0x00b11,0},{0x00b13,3},{0x00b29,0},
+    {0x00b2a,3},{0x00b31,0},{0x00b32,3},{0x00b34,0},{0x00b35,3},{0x00b3a,0},{0x00b3c,4},
+    {0x00b3d,3},{0x00b3e,4},{0x00b45,0},{0x00b47,4},{0x00b49,0},{0x00b4b,4},{0x00b4e,0},
+    {0x00b55,4},{0x00b58,0},{0x00b5c,3},{0x00b5e,0},{0x00b5f,3},{0x00b62,4},{0x00b64,0},
+    {0x00b66,5},{0x00b70,14},{0x00b71,3},{0x00b72,5},{0x00b78,0},{0x00b82,4},{0x00b83,3},
+    {0x00b84,0},{0x00b85,3},{0x00b8b,0},{0x00b8e,3},{0x00b91,0},{0x00b92,3},{0x00b96,0},
+    {0x00b99,3},{0x00b9b,0},{0x00b9c,3},{0x00b9d,0},{0x00b9e,3},{0x00ba0,0},{0x00ba3,3},
+    {0x00ba5,0},{0x00ba8,3},{0x00bab,0},{0x00bae,3},{0x00bba,0},{0x00bbe,4},{0x00bc3,0},
+    {0x00bc6,4},{0x00bc9,0},{0x00bca,4},{0x00bce,0},{0x00bd0,3},{0x00bd1,0},{0x00bd7,4},
+    {0x00bd8,0},{0x00be6,5},{0x00bf3,14},{0x00bfb,0},{0x00c00,4},{0x00c05,3},{0x00c0d,0},
+    {0x00c0e,3},{0x00c11,0},{0x00c12,3},{0x00c29,0},{0x00c2a,3},{0x00c3a,0},{0x00c3c,4},
+    {0x00c3d,3},{0x00c3e,4},{0x00c45,0},{0x00c46,4},{0x00c49,0},{0x00c4a,4},{0x00c4e,0},
+    {0x00c55,4},{0x00c57,0},{0x00c58,3},{0x00c5b,0},{0x00c5d,3},{0x00c5e,0},{0x00c60,3},
+    {0x00c62,4},{0x00c64,0},{0x00c66,5},{0x00c70,0},{0x00c77,14},{0x00c78,5},{0x00c7f,14},
+    {0x00c80,3},{0x00c81,4},{0x00c84,14},{0x00c85,3},{0x00c8d,0},{0x00c8e,3},{0x00c91,0},
+    {0x00c92,3},{0x00ca9,0},{0x00caa,3},{0x00cb4,0},{0x00cb5,3},{0x00cba,0},{0x00cbc,4},
+    {0x00cbd,3},{0x00cbe,4},{0x00cc5,0},{0x00cc6,4},{0x00cc9,0},{0x00cca,4},{0x00cce,0},
+    {0x00cd5,4},{0x00cd7,0},{0x00cdd,3},{0x00cdf,0},{0x00ce0,3},{0x00ce2,4},{0x00ce4,0},
+    {0x00ce6,5},{0x00cf0,0},{0x00cf1,3},{0x00cf3,4},{0x00cf4,0},{0x00d00,4},{0x00d04,3},
+    {0x00d0d,0},{0x00d0e,3},{0x00d11,0},{0x00d12,3},{0x00d3b,4},{0x00d3d,3},{0x00d3e,4},
+    {0x00d45,0},{0x00d46,4},{0x00d49,0},{0x00d4a,4},{0x00d4e,3},{0x00d4f,14},{0x00d50,0},
+    {0x00d54,3},{0x00d57,4},{0x00d58,5},{0x00d5f,3},{0x00d62,4},{0x00d64,0},{0x00d66,5},
+    {0x00d79,14},{0x00d7a,3},{0x00d80,0},{0x00d81,4},{0x00d84,0},{0x00d85,3},{0x00d97,0},
+    {0x00d9a,3},{0x00db2,0},{0x00db3,3},{0x00dbc,0},{0x00dbd,3},{0x00dbe,0},{0x00dc0,3},
+    {0x00dc7,0},{0x00dca,4},{0x00dcb,0},{0x00dcf,4},{0x00dd5,0},{0x00dd6,4},{0x00dd7,0},
+    {0x00dd8,4},{0x00de0,0},{0x00de6,5},{0x00df0,0},{0x00df2,4},{0x00df4,14},{0x00df5,0},
+    {0x00e01,3},{0x00e31,4},{0x00e32,3},{0x00e34,4},{0x00e3b,0},{0x00e3f,14},{0x00e40,3},
+    {0x00e47,4},{0x00e4f,14},{0x00e50,5},{0x00e5a,14},{0x00e5c,0},{0x00e81,3},{0x00e83,0},
+    {0x00e84,3},{0x00e85,0},{0x00e86,3},{0x00e8b,0},{0x00e8c,3},{0x00ea4,0},{0x00ea5,3},
+    {0x00ea6,0},{0x00ea7,3},{0x00eb1,4},{0x00eb2,3},{0x00eb4,4},{0x00ebd,3},{0x00ebe,0},
+    {0x00ec0,3},{0x00ec5,0},{0x00ec6,3},{0x00ec7,0},{0x00ec8,4},{0x00ecf,0},{0x00ed0,5},
+    {0x00eda,0},{0x00edc,3},{0x00ee0,0},{0x00f00,3},{0x00f01,14},{0x00f18,4},{0x00f1a,14},
+    {0x00f20,5},{0x00f34,14},{0x00f35,4},{0x00f36,14},{0x00f37,4},{0x00f38,14},{0x00f39,4},
+    {0x00f3a,14},{0x00f3e,4},{0x00f40,3},{0x00f48,0},{0x00f49,3},{0x00f6d,0},{0x00f71,4},
+    {0x00f85,14},{0x00f86,4},{0x00f88,3},{0x00f8d,4},{0x00f98,0},{0x00f99,4},{0x00fbd,0},
+    {0x00fbe,14},{0x00fc6,4},{0x00fc7,14},{0x00fcd,0},{0x00fce,14},{0x00fdb,0},{0x01000,3},
+    {0x0102b,4},{0x0103f,3},{0x01040,5},{0x0104a,14},{0x01050,3},{0x01056,4},{0x0105a,3},
+    {0x0105e,4},{0x01061,3},{0x01062,4},{0x01065,3},{0x01067,4},{0x0106e,3},{0x01071,4},
+    {0x01075,3},{0x01082,4},{0x0108e,3},{0x0108f,4},{0x01090,5},{0x0109a,4},{0x0109e,14},
+    {0x010a0,1},{0x010c6,0},{0x010c7,1},{0x010c8,0},{0x010cd,1},{0x010ce,0},{0x010d0,2},
+    {0x010fb,14},{0x010fc,3},{0x010fd,2},{0x01100,3},{0x01249,0},{0x0124a,3},{0x0124e,0},
+    {0x01250,3},{0x01257,0},{0x01258,3},{0x01259,0},{0x0125a,3},{0x0125e,0},{0x01260,3},
+    {0x01289,0},{0x0128a,3},{0x0128e,0},{0x01290,3},{0x012b1,0},{0x012b2,3},{0x012b6,0},
+    {0x012b8,3},{0x012bf,0},{0x012c0,3},{0x012c1,0},{0x012c2,3},{0x012c6,0},{0x012c8,3},
+    {0x012d7,0},{0x012d8,3},{0x01311,0},{0x01312,3},{0x01316,0},{0x01318,3},{0x0135b,0},
+    {0x0135d,4},{0x01360,14},{0x01369,5},{0x0137d,0},{0x01380,3},{0x01390,14},{0x0139a,0},
+    {0x013a0,1},{0x013f6,0},{0x013f8,2},{0x013fe,0},{0x01400,14},{0x01401,3},{0x0166d,14},
+    {0x0166f,3},{0x01680,8},{0x01681,3},{0x0169b,14},{0x0169d,0},{0x016a0,3},{0x016eb,14},
+    {0x016ee,5},{0x016f1,3},{0x016f9,0},{0x01700,3},{0x01712,4},{0x01716,0},{0x0171f,3},
+    {0x01732,4},{0x01735,14},{0x01737,0},{0x01740,3},{0x01752,4},{0x01754,0},{0x01760,3},
+    {0x0176d,0},{0x0176e,3},{0x01771,0},{0x01772,4},{0x01774,0},{0x01780,3},{0x017b4,4},
+    {0x017d4,14},{0x017d7,3},{0x017d8,14},{0x017dc,3},{0x017dd,4},{0x017de,0},{0x017e0,5},
+    {0x017ea,0},{0x017f0,5},{0x017fa,0},{0x01800,14},{0x0180b,4},{0x0180e,0},{0x0180f,4},
+    {0x01810,5},{0x0181a,0},{0x01820,3},{0x01879,0},{0x01880,3},{0x01885,4},{0x01887,3},
+    {0x018a9,4},{0x018aa,3},{0x018ab,0},{0x018b0,3},{0x018f6,0},{0x01900,3},{0x0191f,0},
+    {0x01920,4},{0x0192c,0},{0x01930,4},{0x0193c,0},{0x01940,14},{0x01941,0},{0x01944,14},
+    {0x01946,5},{0x01950,3},{0x0196e,0},{0x01970,3},{0x01975,0},{0x01980,3},{0x019ac,0},
+    {0x019b0,3},{0x019ca,0},{0x019d0,5},{0x019db,0},{0x019de,14},{0x01a00,3},{0x01a17,4},
+    {0x01a1c,0},{0x01a1e,14},{0x01a20,3},{0x01a55,4},{0x01a5f,0},{0x01a60,4},{0x01a7d,0},
+    {0x01a7f,4},{0x01a80,5},{0x01a8a,0},{0x01a90,5},{0x01a9a,0},{0x01aa0,14},{0x01aa7,3},
+    {0x01aa8,14},{0x01aae,0},{0x01ab0,4},{0x01acf,0},{0x01b00,4},{0x01b05,3},{0x01b34,4},
+    {0x01b45,3},{0x01b4d,0},{0x01b4e,14},{0x01b50,5},{0x01b5a,14},{0x01b6b,4},{0x01b74,14},
+    {0x01b80,4},{0x01b83,3},{0x01ba1,4},{0x01bae,3},{0x01bb0,5},{0x01bba,3},{0x01be6,4},
+    {0x01bf4,0},{0x01bfc,14},{0x01c00,3},{0x01c24,4},{0x01c38,0},{0x01c3b,14},{0x01c40,5},
+    {0x01c4a,0},{0x01c4d,3},{0x01c50,5},{0x01c5a,3},{0x01c7e,14},{0x01c80,2},{0x01c89,1},
+    {0x01c8a,2},{0x01c8b,0},{0x01c90,1},{0x01cbb,0},{0x01cbd,1},{0x01cc0,14},{0x01cc8,0},
+    {0x01cd0,4},{0x01cd3,14},{0x01cd4,4},{0x01ce9,3},{0x01ced,4},{0x01cee,3},{0x01cf4,4},
+    {0x01cf5,3},{0x01cf7,4},{0x01cfa,3},{0x01cfb,0},{0x01d00,2},{0x01d2c,3},{0x01d6b,2},
+    {0x01d78,3},{0x01d79,2},{0x01d9b,3},{0x01dc0,4},{0x01e00,1},{0x01e01,2},{0x01e02,1},
+    {0x01e03,2},{0x01e04,1},{0x01e05,2},{0x01e06,1},{0x01e07,2},{0x01e08,1},{0x01e09,2},
+    {0x01e0a,1},{0x01e0b,2},{0x01e0c,1},{0x01e0d,2},{0x01e0e,1},{0x01e0f,2},{0x01e10,1},
+    {0x01e11,2},{0x01e12,1},{0x01e13,2},{0x01e14,1},{0x01e15,2},{0x01e16,1},{0x01e17,2},
+    {0x01e18,1},{0x01e19,2},{0x01e1a,1},{0x01e1b,2},{0x01e1c,1},{0x01e1d,2},{0x01e1e,1},
+    {0x01e1f,2},{0x01e20,1},{0x01e21,2},{0x01e22,1},{0x01e23,2},{0x01e24,1},{0x01e25,2},
+    {0x01e26,1},{0x01e27,2},{0x01e28,1},{0x01e29,2},{0x01e2a,1},{0x01e2b,2},{0x01e2c,1},
+    {0x01e2d,2},{0x01e2e,1},{0x01e2f,2},{0x01e30,1},{0x01e31,2},{0x01e32,1},{0x01e33,2},
+    {0x01e34,1},{0x01e35,2},{0x01e36,1},{0x01e37,2},{0x01e38,1},{0x01e39,2},{0x01e3a,1},
+    {0x01e3b,2},{0x01e3c,1},{0x01e3d,2},{0x01e3e,1},{0x01e3f,2},{0x01e40,1},{0x01e41,2},
+    {0x01e42,1},{0x01e43,2},{0x01e44,1},{0x01e45,2},{0x01e46,1},{0x01e47,2},{0x01e48,1},
+    {0x01e49,2},{0x01e4a,1},{0x01e4b,2},{0x01e4c,1},{0x01e4d,2},{0x01e4e,1},{0x01e4f,2},
+    {0x01e50,1},{0x01e51,2},{0x01e52,1},{0x01e53,2},{0x01e54,1},{0x01e55,2},{0x01e56,1},
+    {0x01e57,2},{0x01e58,1},{0x01e59,2},{0x01e5a,1},{0x01e5b,2},{0x01e5c,1},{0x01e5d,2},
+    {0x01e5e,1},{0x01e5f,2},{0x01e60,1},{0x01e61,2},{0x01e62,1},{0x01e63,2},{0x01e64,1},
+    {0x01e65,2},{0x01e66,1},{0x01e67,2},{0x01e68,1},{0x01e69,2},{0x01e6a,1},{0x01e6b,2},
+    {0x01e6c,1},{0x01e6d,2},{0x01e6e,1},{0x01e6f,2},{0x01e70,1},{0x01e71,2},{0x01e72,1},
+    {0x01e73,2},{0x01e74,1},{0x01e75,2},{0x01e76,1},{0x01e77,2},{0x01e78,1},{0x01e79,2},
+    {0x01e7a,1},{0x01e7b,2},{0x01e7c,1},{0x01e7d,2},{0x01e7e,1},{0x01e7f,2},{0x01e80,1},
+    {0x01e81,2},{0x01e82,1},{0x01e83,2},{0x01e84,1},{0x01e85,2},{0x01e86,1},{0x01e87,2},
+    {0x01e88,1},{0x01e89,2},{0x01e8a,1},{0x01e8b,2},{0x01e8c,1},{0x01e8d,2},{0x01e8e,1},
+    {0x01e8f,2},{0x01e90,1},{0x01e91,2},{0x01e92,1},{0x01e93,2},{0x01e94,1},{0x01e95,2},
+    {0x01e9e,1},{0x01e9f,2},{0x01ea0,1},{0x01ea1,2},{0x01ea2,1},{0x01ea3,2},{0x01ea4,1},
+    {0x01ea5,2},{0x01ea6,1},{0x01ea7,2},{0x01ea8,1},{0x01ea9,2},{0x01eaa,1},{0x01eab,2},
+    {0x01eac,1},{0x01ead,2},{0x01eae,1},{0x01eaf,2},{0x01eb0,1},{0x01eb1,2},{0x01eb2,1},
+    {0x01eb3,2},{0x01eb4,1},{0x01eb5,2},{0x01eb6,1},{0x01eb7,2},{0x01eb8,1},{0x01eb9,2},
+    {0x01eba,1},{0x01ebb,2},{0x01ebc,1},{0x01ebd,2},{0x01ebe,1},{0x01ebf,2},{0x01ec0,1},
+    {0x01ec1,2},{0x01ec2,1},{0x01ec3,2},{0x01ec4,1},{0x01ec5,2},{0x01ec6,1},{0x01ec7,2},
+    {0x01ec8,1},{0x01ec9,2},{0x01eca,1},{0x01ecb,2},{0x01ecc,1},{0x01ecd,2},{0x01ece,1},
+    {0x01ecf,2},{0x01ed0,1},{0x01ed1,2},{0x01ed2,1},{0x01ed3,2},{0x01ed4,1},{0x01ed5,2},
+    {0x01ed6,1},{0x01ed7,2},{0x01ed8,1},{0x01ed9,2},{0x01eda,1},{0x01edb,2},{0x01edc,1},
+    {0x01edd,2},{0x01ede,1},{0x01edf,2},{0x01ee0,1},{0x01ee1,2},{0x01ee2,1},{0x01ee3,2},
+    {0x01ee4,1},{0x01ee5,2},{0x01ee6,1},{0x01ee7,2},{0x01ee8,1},{0x01ee9,2},{0x01eea,1},
+    {0x01eeb,2},{0x01eec,1},{0x01eed,2},{0x01eee,1},{0x01eef,2},{0x01ef0,1},{0x01ef1,2},
+    {0x01ef2,1},{0x01ef3,2},{0x01ef4,1},{0x01ef5,2},{0x01ef6,1},{0x01ef7,2},{0x01ef8,1},
+    {0x01ef9,2},{0x01efa,1},{0x01efb,2},{0x01efc,1},{0x01efd,2},{0x01efe,1},{0x01eff,2},
+    {0x01f08,1},{0x01f10,2},{0x01f16,0},{0x01f18,1},{0x01f1e,0},{0x01f20,2},{0x01f28,1},
+    {0x01f30,2},{0x01f38,1},{0x01f40,2},{0x01f46,0},{0x01f48,1},{0x01f4e,0},{0x01f50,2},
+    {0x01f58,0},{0x01f59,1},{0x01f5a,0},{0x01f5b,1},{0x01f5c,0},{0x01f5d,1},{0x01f5e,0},
+    {0x01f5f,1},{0x01f60,2},{0x01f68,1},{0x01f70,2},{0x01f7e,0},{0x01f80,2},{0x01f88,1},
+    {0x01f90,2},{0x01f98,1},{0x01fa0,2},{0x01fa8,1},{0x01fb0,2},{0x01fb5,0},{0x01fb6,2},
+    {0x01fb8,1},{0x01fbd,14},{0x01fbe,2},{0x01fbf,14},{0x01fc2,2},{0x01fc5,0},{0x01fc6,2},
+    {0x01fc8,1},{0x01fcd,14},{0x01fd0,2},{0x01fd4,0},{0x01fd6,2},{0x01fd8,1},{0x01fdc,0},
+    {0x01fdd,14},{0x01fe0,2},{0x01fe8,1},{0x01fed,14},{0x01ff0,0},{0x01ff2,2},{0x01ff5,0},
+    {0x01ff6,2},{0x01ff8,1},{0x01ffd,14},{0x01fff,0},{0x02000,8},{0x0200b,0},{0x02010,14},
+    {0x02028,8},{0x0202a,0},{0x0202f,8},{0x02030,14},{0x0205f,8},{0x02060,0},{0x02070,5},
+    {0x02071,3},{0x02072,0},{0x02074,5},{0x0207a,14},{0x0207f,3},{0x02080,5},{0x0208a,14},
+    {0x0208f,0},{0x02090,3},{0x0209d,0},{0x020a0,14},{0x020c1,0},{0x020d0,4},{0x020f1,0},
+    {0x02100,14},{0x02102,1},{0x02103,14},{0x02107,1},{0x02108,14},{0x0210a,2},{0x0210b,1},
+    {0x0210e,2},{0x02110,1},{0x02113,2},{0x02114,14},{0x02115,1},{0x02116,14},{0x02119,1},
+    {0x0211e,14},{0x02124,1},{0x02125,14},{0x02126,1},{0x02127,14},{0x02128,1},{0x02129,14},
+    {0x0212a,1},{0x0212e,14},{0x0212f,2},{0x02130,1},{0x02134,2},{0x02135,3},{0x02139,2},
+    {0x0213a,14},{0x0213c,2},{0x0213e,1},{0x02140,14},{0x02145,1},{0x02146,2},{0x0214a,14},
+    {0x0214e,2},{0x0214f,14},{0x02150,5},{0x02183,1},{0x02184,2},{0x02185,5},{0x0218a,14},
+    {0x0218c,0},{0x02190,14},{0x0242a,0},{0x02440,14},{0x0244b,0},{0x02460,5},{0x0249c,14},
+    {0x024ea,5},{0x02500,14},{0x02776,5},{0x02794,14},{0x02b74,0},{0x02b76,14},{0x02b96,0},
+    {0x02b97,14},{0x02c00,1},{0x02c30,2},{0x02c60,1},{0x02c61,2},{0x02c62,1},{0x02c65,2},
+    {0x02c67,1},{0x02c68,2},{0x02c69,1},{0x02c6a,2},{0x02c6b,1},{0x02c6c,2},{0x02c6d,1},
+    {0x02c71,2},{0x02c72,1},{0x02c73,2},{0x02c75,1},{0x02c76,2},{0x02c7c,3},{0x02c7e,1},
+    {0x02c81,2},{0x02c82,1},{0x02c83,2},{0x02c84,1},{0x02c85,2},{0x02c86,1},{0x02c87,2},
+    {0x02c88,1},{0x02c89,2},{0x02c8a,1},{0x02c8b,2},{0x02c8c,1},{0x02c8d,2},{0x02c8e,1},
+    {0x02c8f,2},{0x02c90,1},{0x02c91,2},{0x02c92,1},{0x02c93,2},{0x02c94,1},{0x02c95,2},
+    {0x02c96,1},{0x02c97,2},{0x02c98,1},{0x02c99,2},{0x02c9a,1},{0x02c9b,2},{0x02c9c,1},
+    {0x02c9d,2},{0x02c9e,1},{0x02c9f,2},{0x02ca0,1},{0x02ca1,2},{0x02ca2,1},{0x02ca3,2},
+    {0x02ca4,1},{0x02ca5,2},{0x02ca6,1},{0x02ca7,2},{0x02ca8,1},{0x02ca9,2},{0x02caa,1},
+    {0x02cab,2},{0x02cac,1},{0x02cad,2},{0x02cae,1},{0x02caf,2},{0x02cb0,1},{0x02cb1,2},
+    {0x02cb2,1},{0x02cb3,2},{0x02cb4,1},{0x02cb5,2},{0x02cb6,1},{0x02cb7,2},{0x02cb8,1},
+    {0x02cb9,2},{0x02cba,1},{0x02cbb,2},{0x02cbc,1},{0x02cbd,2},{0x02cbe,1},{0x02cbf,2},
+    {0x02cc0,1},{0x02cc1,2},{0x02cc2,1},{0x02cc3,2},{0x02cc4,1},{0x02cc5,2},{0x02cc6,1},
+    {0x02cc7,2},{0x02cc8,1},{0x02cc9,2},{0x02cca,1},{0x02ccb,2},{0x02ccc,1},{0x02ccd,2},
+    {0x02cce,1},{0x02ccf,2},{0x02cd0,1},{0x02cd1,2},{0x02cd2,1},{0x02cd3,2},{0x02cd4,1},
+    {0x02cd5,2},{0x02cd6,1},{0x02cd7,2},{0x02cd8,1},{0x02cd9,2},{0x02cda,1},{0x02cdb,2},
+    {0x02cdc,1},{0x02cdd,2},{0x02cde,1},{0x02cdf,2},{0x02ce0,1},{0x02ce1,2},{0x02ce2,1},
+    {0x02ce3,2},{0x02ce5,14},{0x02ceb,1},{0x02cec,2},{0x02ced,1},{0x02cee,2},{0x02cef,4},
+    {0x02cf2,1},{0x02cf3,2},{0x02cf4,0},{0x02cf9,14},{0x02cfd,5},{0x02cfe,14},{0x02d00,2},
+    {0x02d26,0},{0x02d27,2},{0x02d28,0},{0x02d2d,2},{0x02d2e,0},{0x02d30,3},{0x02d68,0},
+    {0x02d6f,3},{0x02d70,14},{0x02d71,0},{0x02d7f,4},{0x02d80,3},{0x02d97,0},{0x02da0,3},
+    {0x02da7,0},{0x02da8,3},{0x02daf,0},{0x02db0,3},{0x02db7,0},{0x02db8,3},{0x02dbf,0},
+    {0x02dc0,3},{0x02dc7,0},{0x02dc8,3},{0x02dcf,0},{0x02dd0,3},{0x02dd7,0},{0x02dd8,3},
+    {0x02ddf,0},{0x02de0,4},{0x02e00,14},{0x02e2f,3},{0x02e30,14},{0x02e5e,0},{0x02e80,10},
+    {0x02e9a,0},{0x02e9b,10},{0x02ef4,0},{0x02f00,10},{0x02fd6,0},{0x02ff0,14},{0x03000,8},
+    {0x03001,14},{0x03005,11},{0x03006,3},{0x03007,13},{0x03008,14},{0x03021,13},{0x0302a,4},
+    {0x03030,14},{0x03031,3},{0x03036,14},{0x03038,13},{0x0303b,11},{0x0303c,3},{0x0303d,14},
+    {0x03040,0},{0x03041,3},{0x03097,0},{0x03099,4},{0x0309b,14},{0x0309d,3},{0x030a0,14},
+    {0x030a1,3},{0x030fb,14},{0x030fc,3},{0x03100,0},{0x03105,3},{0x03130,0},{0x03131,3},
+    {0x0318f,0},{0x03190,14},{0x03192,5},{0x03196,14},{0x031a0,3},{0x031c0,14},{0x031e6,0},
+    {0x031ef,14},{0x031f0,3},{0x03200,14},{0x0321f,0},{0x03220,5},{0x0322a,14},{0x03248,5},
+    {0x03250,14},{0x03251,5},{0x03260,14},{0x03280,5},{0x0328a,14},{0x032b1,5},{0x032c0,14},
+    {0x03400,11},{0x04dc0,14},{0x04e00,11},{0x0a000,3},{0x0a48d,0},{0x0a490,14},{0x0a4c7,0},
+    {0x0a4d0,3},{0x0a4fe,14},{0x0a500,3},{0x0a60d,14},{0x0a610,3},{0x0a620,5},{0x0a62a,3},
+    {0x0a62c,0},{0x0a640,1},{0x0a641,2},{0x0a642,1},{0x0a643,2},{0x0a644,1},{0x0a645,2},
+    {0x0a646,1},{0x0a647,2},{0x0a648,1},{0x0a649,2},{0x0a64a,1},{0x0a64b,2},{0x0a64c,1},
+    {0x0a64d,2},{0x0a64e,1},{0x0a64f,2},{0x0a650,1},{0x0a651,2},{0x0a652,1},{0x0a653,2},
+    {0x0a654,1},{0x0a655,2},{0x0a656,1},{0x0a657,2},{0x0a658,1},{0x0a659,2},{0x0a65a,1},
+    {0x0a65b,2},{0x0a65c,1},{0x0a65d,2},{0x0a65e,1},{0x0a65f,2},{0x0a660,1},{0x0a661,2},
+    {0x0a662,1},{0x0a663,2},{0x0a664,1},{0x0a665,2},{0x0a666,1},{0x0a667,2},{0x0a668,1},
+    {0x0a669,2},{0x0a66a,1},{0x0a66b,2},{0x0a66c,1},{0x0a66d,2},{0x0a66e,3},{0x0a66f,4},
+    {0x0a673,14},{0x0a674,4},{0x0a67e,14},{0x0a67f,3},{0x0a680,1},{0x0a681,2},{0x0a682,1},
+    {0x0a683,2},{0x0a684,1},{0x0a685,2},{0x0a686,1},{0x0a687,2},{0x0a688,1},{0x0a689,2},
+    {0x0a68a,1},{0x0a68b,2},{0x0a68c,1},{0x0a68d,2},{0x0a68e,1},{0x0a68f,2},{0x0a690,1},
+    {0x0a691,2},{0x0a692,1},{0x0a693,2},{0x0a694,1},{0x0a695,2},{0x0a696,1},{0x0a697,2},
+    {0x0a698,1},{0x0a699,2},{0x0a69a,1},{0x0a69b,2},{0x0a69c,3},{0x0a69e,4},{0x0a6a0,3},
+    {0x0a6e6,5},{0x0a6f0,4},{0x0a6f2,14},{0x0a6f8,0},{0x0a700,14},{0x0a717,3},{0x0a720,14},
+    {0x0a722,1},{0x0a723,2},{0x0a724,1},{0x0a725,2},{0x0a726,1},{0x0a727,2},{0x0a728,1},
+    {0x0a729,2},{0x0a72a,1},{0x0a72b,2},{0x0a72c,1},{0x0a72d,2},{0x0a72e,1},{0x0a72f,2},
+    {0x0a732,1},{0x0a733,2},{0x0a734,1},{0x0a735,2},{0x0a736,1},{0x0a737,2},{0x0a738,1},
+    {0x0a739,2},{0x0a73a,1},{0x0a73b,2},{0x0a73c,1},{0x0a73d,2},{0x0a73e,1},{0x0a73f,2},
+    {0x0a740,1},{0x0a741,2},{0x0a742,1},{0x0a743,2},{0x0a744,1},{0x0a745,2},{0x0a746,1},
+    {0x0a747,2},{0x0a748,1},{0x0a749,2},{0x0a74a,1},{0x0a74b,2},{0x0a74c,1},{0x0a74d,2},
+    {0x0a74e,1},{0x0a74f,2},{0x0a750,1},{0x0a751,2},{0x0a752,1},{0x0a753,2},{0x0a754,1},
+    {0x0a755,2},{0x0a756,1},{0x0a757,2},{0x0a758,1},{0x0a759,2},{0x0a75a,1},{0x0a75b,2},
+    {0x0a75c,1},{0x0a75d,2},{0x0a75e,1},{0x0a75f,2},{0x0a760,1},{0x0a761,2},{0x0a762,1},
+    {0x0a763,2},{0x0a764,1},{0x0a765,2},{0x0a766,1},{0x0a767,2},{0x0a768,1},{0x0a769,2},
+    {0x0a76a,1},{0x0a76b,2},{0x0a76c,1},{0x0a76d,2},{0x0a76e,1},{0x0a76f,2},{0x0a770,3},
+    {0x0a771,2},{0x0a779,1},{0x0a77a,2},{0x0a77b,1},{0x0a77c,2},{0x0a77d,1},{0x0a77f,2},
+    {0x0a780,1},{0x0a781,2},{0x0a782,1},{0x0a783,2},{0x0a784,1},{0x0a785,2},{0x0a786,1},
+    {0x0a787,2},{0x0a788,3},{0x0a789,14},{0x0a78b,1},{0x0a78c,2},{0x0a78d,1},{0x0a78e,2},
+    {0x0a78f,3},{0x0a790,1},{0x0a791,2},{0x0a792,1},{0x0a793,2},{0x0a796,1},{0x0a797,2},
+    {0x0a798,1},{0x0a799,2},{0x0a79a,1},{0x0a79b,2},{0x0a79c,1},{0x0a79d,2},{0x0a79e,1},
+    {0x0a79f,2},{0x0a7a0,1},{0x0a7a1,2},{0x0a7a2,1},{0x0a7a3,2},{0x0a7a4,1},{0x0a7a5,2},
+    {0x0a7a6,1},{0x0a7a7,2},{0x0a7a8,1},{0x0a7a9,2},{0x0a7aa,1},{0x0a7af,2},{0x0a7b0,1},
+    {0x0a7b5,2},{0x0a7b6,1},{0x0a7b7,2},{0x0a7b8,1},{0x0a7b9,2},{0x0a7ba,1},{0x0a7bb,2},
+    {0x0a7bc,1},{0x0a7bd,2},{0x0a7be,1},{0x0a7bf,2},{0x0a7c0,1},{0x0a7c1,2},{0x0a7c2,1},
+    {0x0a7c3,2},{0x0a7c4,1},{0x0a7c8,2},{0x0a7c9,1},{0x0a7ca,2},{0x0a7cb,1},{0x0a7cd,2},
+    {0x0a7ce,0},{0x0a7d0,1},{0x0a7d1,2},{0x0a7d2,0},{0x0a7d3,2},{0x0a7d4,0},{0x0a7d5,2},
+    {0x0a7d6,1},{0x0a7d7,2},{0x0a7d8,1},{0x0a7d9,2},{0x0a7da,1},{0x0a7db,2},{0x0a7dc,1},
+    {0x0a7dd,0},{0x0a7f2,3},{0x0a7f5,1},{0x0a7f6,2},{0x0a7f7,3},{0x0a7fa,2},{0x0a7fb,3},
+    {0x0a802,4},{0x0a803,3},{0x0a806,4},{0x0a807,3},{0x0a80b,4},{0x0a80c,3},{0x0a823,4},
+    {0x0a828,14},{0x0a82c,4},{0x0a82d,0},{0x0a830,5},{0x0a836,14},{0x0a83a,0},{0x0a840,3},
+    {0x0a874,14},{0x0a878,0},{0x0a880,4},{0x0a882,3},{0x0a8b4,4},{0x0a8c6,0},{0x0a8ce,14},
+    {0x0a8d0,5},{0x0a8da,0},{0x0a8e0,4},{0x0a8f2,3},{0x0a8f8,14},{0x0a8fb,3},{0x0a8fc,14},
+    {0x0a8fd,3},{0x0a8ff,4},{0x0a900,5},{0x0a90a,3},{0x0a926,4},{0x0a92e,14},{0x0a930,3},
+    {0x0a947,4},{0x0a954,0},{0x0a95f,14},{0x0a960,3},{0x0a97d,0},{0x0a980,4},{0x0a984,3},
+    {0x0a9b3,4},{0x0a9c1,14},{0x0a9ce,0},{0x0a9cf,3},{0x0a9d0,5},{0x0a9da,0},{0x0a9de,14},
+    {0x0a9e0,3},{0x0a9e5,4},{0x0a9e6,3},{0x0a9f0,5},{0x0a9fa,3},{0x0a9ff,0},{0x0aa00,3},
+    {0x0aa29,4},{0x0aa37,0},{0x0aa40,3},{0x0aa43,4},{0x0aa44,3},{0x0aa4c,4},{0x0aa4e,0},
+    {0x0aa50,5},{0x0aa5a,0},{0x0aa5c,14},{0x0aa60,3},{0x0aa77,14},{0x0aa7a,3},{0x0aa7b,4},
+    {0x0aa7e,3},{0x0aab0,4},{0x0aab1,3},{0x0aab2,4},{0x0aab5,3},{0x0aab7,4},{0x0aab9,3},
+    {0x0aabe,4},{0x0aac0,3},{0x0aac1,4},{0x0aac2,3},{0x0aac3,0},{0x0aadb,3},{0x0aade,14},
+    {0x0aae0,3},{0x0aaeb,4},{0x0aaf0,14},{0x0aaf2,3},{0x0aaf5,4},{0x0aaf7,0},{0x0ab01,3},
+    {0x0ab07,0},{0x0ab09,3},{0x0ab0f,0},{0x0ab11,3},{0x0ab17,0},{0x0ab20,3},{0x0ab27,0},
+    {0x0ab28,3},{0x0ab2f,0},{0x0ab30,2},{0x0ab5b,14},{0x0ab5c,3},{0x0ab60,2},{0x0ab69,3},
+    {0x0ab6a,14},{0x0ab6c,0},{0x0ab70,2},{0x0abc0,3},{0x0abe3,4},{0x0abeb,14},{0x0abec,4},
+    {0x0abee,0},{0x0abf0,5},{0x0abfa,0},{0x0ac00,3},{0x0d7a4,0},{0x0d7b0,3},{0x0d7c7,0},
+    {0x0d7cb,3},{0x0d7fc,0},{0x0f900,11},{0x0fa6e,0},{0x0fa70,11},{0x0fada,0},{0x0fb00,2},
+    {0x0fb07,0},{0x0fb13,2},{0x0fb18,0},{0x0fb1d,3},{0x0fb1e,4},{0x0fb1f,3},{0x0fb29,14},
+    {0x0fb2a,3},{0x0fb37,0},{0x0fb38,3},{0x0fb3d,0},{0x0fb3e,3},{0x0fb3f,0},{0x0fb40,3},
+    {0x0fb42,0},{0x0fb43,3},{0x0fb45,0},{0x0fb46,3},{0x0fbb2,14},{0x0fbc3,0},{0x0fbd3,3},
+    {0x0fd3e,14},{0x0fd50,3},{0x0fd90,0},{0x0fd92,3},{0x0fdc8,0},{0x0fdcf,14},{0x0fdd0,0},
+    {0x0fdf0,3},{0x0fdfc,14},{0x0fe00,4},{0x0fe10,14},{0x0fe1a,0},{0x0fe20,4},{0x0fe30,14},
+    {0x0fe53,0},{0x0fe54,14},{0x0fe67,0},{0x0fe68,14},{0x0fe6c,0},{0x0fe70,3},{0x0fe75,0},
+    {0x0fe76,3},{0x0fefd,0},{0x0ff01,14},{0x0ff10,5},{0x0ff1a,14},{0x0ff21,1},{0x0ff3b,14},
+    {0x0ff41,2},{0x0ff5b,14},{0x0ff66,3},{0x0ffbf,0},{0x0ffc2,3},{0x0ffc8,0},{0x0ffca,3},
+    {0x0ffd0,0},{0x0ffd2,3},{0x0ffd8,0},{0x0ffda,3},{0x0ffdd,0},{0x0ffe0,14},{0x0ffe7,0},
+    {0x0ffe8,14},{0x0ffef,0},{0x0fffc,14},{0x0fffe,0},{0x10000,3},{0x1000c,0},{0x1000d,3},
+    {0x10027,0},{0x10028,3},{0x1003b,0},{0x1003c,3},{0x1003e,0},{0x1003f,3},{0x1004e,0},
+    {0x10050,3},{0x1005e,0},{0x10080,3},{0x100fb,0},{0x10100,14},{0x10103,0},{0x10107,5},
+    {0x10134,0},{0x10137,14},{0x10140,5},{0x10179,14},{0x1018a,5},{0x1018c,14},{0x1018f,0},
+    {0x10190,14},{0x1019d,0},{0x101a0,14},{0x101a1,0},{0x101d0,14},{0x101fd,4},{0x101fe,0},
+    {0x10280,3},{0x1029d,0},{0x102a0,3},{0x102d1,0},{0x102e0,4},{0x102e1,5},{0x102fc,0},
+    {0x10300,3},{0x10320,5},{0x10324,0},{0x1032d,3},{0x10341,5},{0x10342,3},{0x1034a,5},
+    {0x1034b,0},{0x10350,3},{0x10376,4},{0x1037b,0},{0x10380,3},{0x1039e,0},{0x1039f,14},
+    {0x103a0,3},{0x103c4,0},{0x103c8,3},{0x103d0,14},{0x103d1,5},{0x103d6,0},{0x10400,1},
+    {0x10428,2},{0x10450,3},{0x1049e,0},{0x104a0,5},{0x104aa,0},{0x104b0,1},{0x104d4,0},
+    {0x104d8,2},{0x104fc,0},{0x10500,3},{0x10528,0},{0x10530,3},{0x10564,0},{0x1056f,14},
+    {0x10570,1},{0x1057b,0},{0x1057c,1},{0x1058b,0},{0x1058c,1},{0x10593,0},{0x10594,1},
+    {0x10596,0},{0x10597,2},{0x105a2,0},{0x105a3,2},{0x105b2,0},{0x105b3,2},{0x105ba,0},
+    {0x105bb,2},{0x105bd,0},{0x105c0,3},{0x105f4,0},{0x10600,3},{0x10737,0},{0x10740,3},
+    {0x10756,0},{0x10760,3},{0x10768,0},{0x10780,3},{0x10786,0},{0x10787,3},{0x107b1,0},
+    {0x107b2,3},{0x107bb,0},{0x10800,3},{0x10806,0},{0x10808,3},{0x10809,0},{0x1080a,3},
+    {0x10836,0},{0x10837,3},{0x10839,0},{0x1083c,3},{0x1083d,0},{0x1083f,3},{0x10856,0},
+    {0x10857,14},{0x10858,5},{0x10860,3},{0x10877,14},{0x10879,5},{0x10880,3},{0x1089f,0},
+    {0x108a7,5},{0x108b0,0},{0x108e0,3},{0x108f3,0},{0x108f4,3},{0x108f6,0},{0x108fb,5},
+    {0x10900,3},{0x10916,5},{0x1091c,0},{0x1091f,14},{0x10920,3},{0x1093a,0},{0x1093f,14},
+    {0x10940,0},{0x10980,3},{0x109b8,0},{0x109bc,5},{0x109be,3},{0x109c0,5},{0x109d0,0},
+    {0x109d2,5},{0x10a00,3},{0x10a01,4},{0x10a04,0},{0x10a05,4},{0x10a07,0},{0x10a0c,4},
+    {0x10a10,3},{0x10a14,0},{0x10a15,3},{0x10a18,0},{0x10a19,3},{0x10a36,0},{0x10a38,4},
+    {0x10a3b,0},{0x10a3f,4},{0x10a40,5},{0x10a49,0},{0x10a50,14},{0x10a59,0},{0x10a60,3},
+    {0x10a7d,5},{0x10a7f,14},{0x10a80,3},{0x10a9d,5},{0x10aa0,0},{0x10ac0,3},{0x10ac8,14},
+    {0x10ac9,3},{0x10ae5,4},{0x10ae7,0},{0x10aeb,5},{0x10af0,14},{0x10af7,0},{0x10b00,3},
+    {0x10b36,0},{0x10b39,14},{0x10b40,3},{0x10b56,0},{0x10b58,5},{0x10b60,3},{0x10b73,0},
+    {0x10b78,5},{0x10b80,3},{0x10b92,0},{0x10b99,14},{0x10b9d,0},{0x10ba9,5},{0x10bb0,0},
+    {0x10c00,3},{0x10c49,0},{0x10c80,1},{0x10cb3,0},{0x10cc0,2},{0x10cf3,0},{0x10cfa,5},
+    {0x10d00,3},{0x10d24,4},{0x10d28,0},{0x10d30,5},{0x10d3a,0},{0x10d40,5},{0x10d4a,3},
+    {0x10d50,1},{0x10d66,0},{0x10d69,4},{0x10d6e,14},{0x10d6f,3},{0x10d70,2},{0x10d86,0},
+    {0x10d8e,14},{0x10d90,0},{0x10e60,5},{0x10e7f,0},{0x10e80,3},{0x10eaa,0},{0x10eab,4},
+    {0x10ead,14},{0x10eae,0},{0x10eb0,3},{0x10eb2,0},{0x10ec2,3},{0x10ec5,0},{0x10efc,4},
+    {0x10f00,3},{0x10f1d,5},{0x10f27,3},{0x10f28,0},{0x10f30,3},{0x10f46,4},{0x10f51,5},
+    {0x10f55,14},{0x10f5a,0},{0x10f70,3},{0x10f82,4},{0x10f86,14},{0x10f8a,0},{0x10fb0,3},
+    {0x10fc5,5},{0x10fcc,0},{0x10fe0,3},{0x10ff7,0},{0x11000,4},{0x11003,3},{0x11038,4},
+    {0x11047,14},{0x1104e,0},{0x11052,5},{0x11070,4},{0x11071,3},{0x11073,4},{0x11075,3},
+    {0x11076,0},{0x1107f,4},{0x11083,3},{0x110b0,4},{0x110bb,14},{0x110bd,0},{0x110be,14},
+    {0x110c2,4},{0x110c3,0},{0x110d0,3},{0x110e9,0},{0x110f0,5},{0x110fa,0},{0x11100,4},
+    {0x11103,3},{0x11127,4},{0x11135,0},{0x11136,5},{0x11140,14},{0x11144,3},{0x11145,4},
+    {0x11147,3},{0x11148,0},{0x11150,3},{0x11173,4},{0x11174,14},{0x11176,3},{0x11177,0},
+    {0x11180,4},{0x11183,3},{0x111b3,4},{0x111c1,3},{0x111c5,14},{0x111c9,4},{0x111cd,14},
+    {0x111ce,4},{0x111d0,5},{0x111da,3},{0x111db,14},{0x111dc,3},{0x111dd,14},{0x111e0,0},
+    {0x111e1,5},{0x111f5,0},{0x11200,3},{0x11212,0},{0x11213,3},{0x1122c,4},{0x11238,14},
+    {0x1123e,4},{0x1123f,3},{0x11241,4},{0x11242,0},{0x11280,3},{0x11287,0},{0x11288,3},
+    {0x11289,0},{0x1128a,3},{0x1128e,0},{0x1128f,3},{0x1129e,0},{0x1129f,3},{0x112a9,14},
+    {0x112aa,0},{0x112b0,3},{0x112df,4},{0x112eb,0},{0x112f0,5},{0x112fa,0},{0x11300,4},
+    {0x11304,0},{0x11305,3},{0x1130d,0},{0x1130f,3},{0x11311,0},{0x11313,3},{0x11329,0},
+    {0x1132a,3},{0x11331,0},{0x11332,3},{0x11334,0},{0x11335,3},{0x1133a,0},{0x1133b,4},
+    {0x1133d,3},{0x1133e,4},{0x11345,0},{0x11347,4},{0x11349,0},{0x1134b,4},{0x1134e,0},
+    {0x11350,3},{0x11351,0},{0x11357,4},{0x11358,0},{0x1135d,3},{0x11362,4},{0x11364,0},
+    {0x11366,4},{0x1136d,0},{0x11370,4},{0x11375,0},{0x11380,3},{0x1138a,0},{0x1138b,3},
+    {0x1138c,0},{0x1138e,3},{0x1138f,0},{0x11390,3},{0x113b6,0},{0x113b7,3},{0x113b8,4},
+    {0x113c1,0},{0x113c2,4},{0x113c3,0},{0x113c5,4},{0x113c6,0},{0x113c7,4},{0x113cb,0},
+    {0x113cc,4},{0x113d1,3},{0x113d2,4},{0x113d3,3},{0x113d4,14},{0x113d6,0},{0x113d7,14},
+    {0x113d9,0},{0x113e1,4},{0x113e3,0},{0x11400,3},{0x11435,4},{0x11447,3},{0x1144b,14},
+    {0x11450,5},{0x1145a,14},{0x1145c,0},{0x1145d,14},{0x1145e,4},{0x1145f,3},{0x11462,0},
+    {0x11480,3},{0x114b0,4},{0x114c4,3},{0x114c6,14},{0x114c7,3},{0x114c8,0},{0x114d0,5},
+    {0x114da,0},{0x11580,3},{0x115af,4},{0x115b6,0},{0x115b8,4},{0x115c1,14},{0x115d8,3},
+    {0x115dc,4},{0x115de,0},{0x11600,3},{0x11630,4},{0x11641,14},{0x11644,3},{0x11645,0},
+    {0x11650,5},{0x1165a,0},{0x11660,14},{0x1166d,0},{0x11680,3},{0x116ab,4},{0x116b8,3},
+    {0x116b9,14},{0x116ba,0},{0x116c0,5},{0x116ca,0},{0x116d0,5},{0x116e4,0},{0x11700,3},
+    {0x1171b,0},{0x1171d,4},{0x1172c,0},{0x11730,5},{0x1173c,14},{0x11740,3},{0x11747,0},
+    {0x11800,3},{0x1182c,4},{0x1183b,14},{0x1183c,0},{0x118a0,1},{0x118c0,2},{0x118e0,5},
+    {0x118f3,0},{0x118ff,3},{0x11907,0},{0x11909,3},{0x1190a,0},{0x1190c,3},{0x11914,0},
+    {0x11915,3},{0x11917,0},{0x11918,3},{0x11930,4},{0x11936,0},{0x11937,4},{0x11939,0},
+    {0x1193b,4},{0x1193f,3},{0x11940,4},{0x11941,3},{0x11942,4},{0x11944,14},{0x11947,0},
+    {0x11950,5},{0x1195a,0},{0x119a0,3},{0x119a8,0},{0x119aa,3},{0x119d1,4},{0x119d8,0},
+    {0x119da,4},{0x119e1,3},{0x119e2,14},{0x119e3,3},{0x119e4,4},{0x119e5,0},{0x11a00,3},
+    {0x11a01,4},{0x11a0b,3},{0x11a33,4},{0x11a3a,3},{0x11a3b,4},{0x11a3f,14},{0x11a47,4},
+    {0x11a48,0},{0x11a50,3},{0x11a51,4},{0x11a5c,3},{0x11a8a,4},{0x11a9a,14},{0x11a9d,3},
+    {0x11a9e,14},{0x11aa3,0},{0x11ab0,3},{0x11af9,0},{0x11b00,14},{0x11b0a,0},{0x11bc0,3},
+    {0x11be1,14},{0x11be2,0},{0x11bf0,5},{0x11bfa,0},{0x11c00,3},{0x11c09,0},{0x11c0a,3},
+    {0x11c2f,4},{0x11c37,0},{0x11c38,4},{0x11c40,3},{0x11c41,14},{0x11c46,0},{0x11c50,5},
+    {0x11c6d,0},{0x11c70,14},{0x11c72,3},{0x11c90,0},{0x11c92,4},{0x11ca8,0},{0x11ca9,4},
+    {0x11cb7,0},{0x11d00,3},{0x11d07,0},{0x11d08,3},{0x11d0a,0},{0x11d0b,3},{0x11d31,4},
+    {0x11d37,0},{0x11d3a,4},{0x11d3b,0},{0x11d3c,4},{0x11d3e,0},{0x11d3f,4},{0x11d46,3},
+    {0x11d47,4},{0x11d48,0},{0x11d50,5},{0x11d5a,0},{0x11d60,3},{0x11d66,0},{0x11d67,3},
+    {0x11d69,0},{0x11d6a,3},{0x11d8a,4},{0x11d8f,0},{0x11d90,4},{0x11d92,0},{0x11d93,4},
+    {0x11d98,3},{0x11d99,0},{0x11da0,5},{0x11daa,0},{0x11ee0,3},{0x11ef3,4},{0x11ef7,14},
+    {0x11ef9,0},{0x11f00,4},{0x11f02,3},{0x11f03,4},{0x11f04,3},{0x11f11,0},{0x11f12,3},
+    {0x11f34,4},{0x11f3b,0},{0x11f3e,4},{0x11f43,14},{0x11f50,5},{0x11f5a,4},{0x11f5b,0},
+    {0x11fb0,3},{0x11fb1,0},{0x11fc0,5},{0x11fd5,14},{0x11ff2,0},{0x11fff,14},{0x12000,3},
+    {0x1239a,0},{0x12400,5},{0x1246f,0},{0x12470,14},{0x12475,0},{0x12480,3},{0x12544,0},
+    {0x12f90,3},{0x12ff1,14},{0x12ff3,0},{0x13000,3},{0x13430,0},{0x13440,4},{0x13441,3},
+    {0x13447,4},{0x13456,0},{0x13460,3},{0x143fb,0},{0x14400,3},{0x14647,0},{0x16100,3},
+    {0x1611e,4},{0x16130,5},{0x1613a,0},{0x16800,3},{0x16a39,0},{0x16a40,3},{0x16a5f,0},
+    {0x16a60,5},{0x16a6a,0},{0x16a6e,14},{0x16a70,3},{0x16abf,0},{0x16ac0,5},{0x16aca,0},
+    {0x16ad0,3},{0x16aee,0},{0x16af0,4},{0x16af5,14},{0x16af6,0},{0x16b00,3},{0x16b30,4},
+    {0x16b37,14},{0x16b40,3},{0x16b44,14},{0x16b46,0},{0x16b50,5},{0x16b5a,0},{0x16b5b,5},
+    {0x16b62,0},{0x16b63,3},{0x16b78,0},{0x16b7d,3},{0x16b90,0},{0x16d40,3},{0x16d6d,14},
+    {0x16d70,5},{0x16d7a,0},{0x16e40,1},{0x16e60,2},{0x16e80,5},{0x16e97,14},{0x16e9b,0},
+    {0x16f00,3},{0x16f4b,0},{0x16f4f,4},{0x16f50,3},{0x16f51,4},{0x16f88,0},{0x16f8f,4},
+    {0x16f93,3},{0x16fa0,0},{0x16fe0,3},{0x16fe2,10},{0x16fe3,11},{0x16fe4,4},{0x16fe5,0},
+    {0x16ff0,12},{0x16ff2,0},{0x17000,3},{0x187f8,0},{0x18800,3},{0x18cd6,0},{0x18cff,3},
+    {0x18d09,0},{0x1aff0,3},{0x1aff4,0},{0x1aff5,3},{0x1affc,0},{0x1affd,3},{0x1afff,0},
+    {0x1b000,3},{0x1b123,0},{0x1b132,3},{0x1b133,0},{0x1b150,3},{0x1b153,0},{0x1b155,3},
+    {0x1b156,0},{0x1b164,3},{0x1b168,0},{0x1b170,3},{0x1b2fc,0},{0x1bc00,3},{0x1bc6b,0},
+    {0x1bc70,3},{0x1bc7d,0},{0x1bc80,3},{0x1bc89,0},{0x1bc90,3},{0x1bc9a,0},{0x1bc9c,14},
+    {0x1bc9d,4},{0x1bc9f,14},{0x1bca0,0},{0x1cc00,14},{0x1ccf0,5},{0x1ccfa,0},{0x1cd00,14},
+    {0x1ceb4,0},{0x1cf00,4},{0x1cf2e,0},{0x1cf30,4},{0x1cf47,0},{0x1cf50,14},{0x1cfc4,0},
+    {0x1d000,14},{0x1d0f6,0},{0x1d100,14},{0x1d127,0},{0x1d129,14},{0x1d165,4},{0x1d16a,14},
+    {0x1d16d,4},{0x1d173,0},{0x1d17b,4},{0x1d183,14},{0x1d185,4},{0x1d18c,14},{0x1d1aa,4},
+    {0x1d1ae,14},{0x1d1eb,0},{0x1d200,14},{0x1d242,4},{0x1d245,14},{0x1d246,0},{0x1d2c0,5},
+    {0x1d2d4,0},{0x1d2e0,5},{0x1d2f4,0},{0x1d300,14},{0x1d357,0},{0x1d360,5},{0x1d379,0},
+    {0x1d400,1},{0x1d41a,2},{0x1d434,1},{0x1d44e,2},{0x1d455,0},{0x1d456,2},{0x1d468,1},
+    {0x1d482,2},{0x1d49c,1},{0x1d49d,0},{0x1d49e,1},{0x1d4a0,0},{0x1d4a2,1},{0x1d4a3,0},
+    {0x1d4a5,1},{0x1d4a7,0},{0x1d4a9,1},{0x1d4ad,0},{0x1d4ae,1},{0x1d4b6,2},{0x1d4ba,0},
+    {0x1d4bb,2},{0x1d4bc,0},{0x1d4bd,2},{0x1d4c4,0},{0x1d4c5,2},{0x1d4d0,1},{0x1d4ea,2},
+    {0x1d504,1},{0x1d506,0},{0x1d507,1},{0x1d50b,0},{0x1d50d,1},{0x1d515,0},{0x1d516,1},
+    {0x1d51d,0},{0x1d51e,2},{0x1d538,1},{0x1d53a,0},{0x1d53b,1},{0x1d53f,0},{0x1d540,1},
+    {0x1d545,0},{0x1d546,1},{0x1d547,0},{0x1d54a,1},{0x1d551,0},{0x1d552,2},{0x1d56c,1},
+    {0x1d586,2},{0x1d5a0,1},{0x1d5ba,2},{0x1d5d4,1},{0x1d5ee,2},{0x1d608,1},{0x1d622,2},
+    {0x1d63c,1},{0x1d656,2},{0x1d670,1},{0x1d68a,2},{0x1d6a6,0},{0x1d6a8,1},{0x1d6c1,14},
+    {0x1d6c2,2},{0x1d6db,14},{0x1d6dc,2},{0x1d6e2,1},{0x1d6fb,14},{0x1d6fc,2},{0x1d715,14},
+    {0x1d716,2},{0x1d71c,1},{0x1d735,14},{0x1d736,2},{0x1d74f,14},{0x1d750,2},{0x1d756,1},
+    {0x1d76f,14},{0x1d770,2},{0x1d789,14},{0x1d78a,2},{0x1d790,1},{0x1d7a9,14},{0x1d7aa,2},
+    {0x1d7c3,14},{0x1d7c4,2},{0x1d7ca,1},{0x1d7cb,2},{0x1d7cc,0},{0x1d7ce,5},{0x1d800,14},
+    {0x1da00,4},{0x1da37,14},{0x1da3b,4},{0x1da6d,14},{0x1da75,4},{0x1da76,14},{0x1da84,4},
+    {0x1da85,14},{0x1da8c,0},{0x1da9b,4},{0x1daa0,0},{0x1daa1,4},{0x1dab0,0},{0x1df00,2},
+    {0x1df0a,3},{0x1df0b,2},{0x1df1f,0},{0x1df25,2},{0x1df2b,0},{0x1e000,4},{0x1e007,0},
+    {0x1e008,4},{0x1e019,0},{0x1e01b,4},{0x1e022,0},{0x1e023,4},{0x1e025,0},{0x1e026,4},
+    {0x1e02b,0},{0x1e030,3},{0x1e06e,0},{0x1e08f,4},{0x1e090,0},{0x1e100,3},{0x1e12d,0},
+    {0x1e130,4},{0x1e137,3},{0x1e13e,0},{0x1e140,5},{0x1e14a,0},{0x1e14e,3},{0x1e14f,14},
+    {0x1e150,0},{0x1e290,3},{0x1e2ae,4},{0x1e2af,0},{0x1e2c0,3},{0x1e2ec,4},{0x1e2f0,5},
+    {0x1e2fa,0},{0x1e2ff,14},{0x1e300,0},{0x1e4d0,3},{0x1e4ec,4},{0x1e4f0,5},{0x1e4fa,0},
+    {0x1e5d0,3},{0x1e5ee,4},{0x1e5f0,3},{0x1e5f1,5},{0x1e5fb,0},{0x1e5ff,14},{0x1e600,0},
+    {0x1e7e0,3},{0x1e7e7,0},{0x1e7e8,3},{0x1e7ec,0},{0x1e7ed,3},{0x1e7ef,0},{0x1e7f0,3},
+    {0x1e7ff,0},{0x1e800,3},{0x1e8c5,0},{0x1e8c7,5},{0x1e8d0,4},{0x1e8d7,0},{0x1e900,1},
+    {0x1e922,2},{0x1e944,4},{0x1e94b,3},{0x1e94c,0},{0x1e950,5},{0x1e95a,0},{0x1e95e,14},
+    {0x1e960,0},{0x1ec71,5},{0x1ecac,14},{0x1ecad,5},{0x1ecb0,14},{0x1ecb1,5},{0x1ecb5,0},
+    {0x1ed01,5},{0x1ed2e,14},{0x1ed2f,5},{0x1ed3e,0},{0x1ee00,3},{0x1ee04,0},{0x1ee05,3},
+    {0x1ee20,0},{0x1ee21,3},{0x1ee23,0},{0x1ee24,3},{0x1ee25,0},{0x1ee27,3},{0x1ee28,0},
+    {0x1ee29,3},{0x1ee33,0},{0x1ee34,3},{0x1ee38,0},{0x1ee39,3},{0x1ee3a,0},{0x1ee3b,3},
+    {0x1ee3c,0},{0x1ee42,3},{0x1ee43,0},{0x1ee47,3},{0x1ee48,0},{0x1ee49,3},{0x1ee4a,0},
+    {0x1ee4b,3},{0x1ee4c,0},{0x1ee4d,3},{0x1ee50,0},{0x1ee51,3},{0x1ee53,0},{0x1ee54,3},
+    {0x1ee55,0},{0x1ee57,3},{0x1ee58,0},{0x1ee59,3},{0x1ee5a,0},{0x1ee5b,3},{0x1ee5c,0},
+    {0x1ee5d,3},{0x1ee5e,0},{0x1ee5f,3},{0x1ee60,0},{0x1ee61,3},{0x1ee63,0},{0x1ee64,3},
+    {0x1ee65,0},{0x1ee67,3},{0x1ee6b,0},{0x1ee6c,3},{0x1ee73,0},{0x1ee74,3},{0x1ee78,0},
+    {0x1ee79,3},{0x1ee7d,0},{0x1ee7e,3},{0x1ee7f,0},{0x1ee80,3},{0x1ee8a,0},{0x1ee8b,3},
+    {0x1ee9c,0},{0x1eea1,3},{0x1eea4,0},{0x1eea5,3},{0x1eeaa,0},{0x1eeab,3},{0x1eebc,0},
+    {0x1eef0,14},{0x1eef2,0},{0x1f000,14},{0x1f02c,0},{0x1f030,14},{0x1f094,0},{0x1f0a0,14},
+    {0x1f0af,0},{0x1f0b1,14},{0x1f0c0,0},{0x1f0c1,14},{0x1f0d0,0},{0x1f0d1,14},{0x1f0f6,0},
+    {0x1f100,5},{0x1f10d,14},{0x1f1ae,0},{0x1f1e6,14},{0x1f203,0},{0x1f210,14},{0x1f23c,0},
+    {0x1f240,14},{0x1f249,0},{0x1f250,14},{0x1f252,0},{0x1f260,14},{0x1f266,0},{0x1f300,14},
+    {0x1f6d8,0},{0x1f6dc,14},{0x1f6ed,0},{0x1f6f0,14},{0x1f6fd,0},{0x1f700,14},{0x1f777,0},
+    {0x1f77b,14},{0x1f7da,0},{0x1f7e0,14},{0x1f7ec,0},{0x1f7f0,14},{0x1f7f1,0},{0x1f800,14},
+    {0x1f80c,0},{0x1f810,14},{0x1f848,0},{0x1f850,14},{0x1f85a,0},{0x1f860,14},{0x1f888,0},
+    {0x1f890,14},{0x1f8ae,0},{0x1f8b0,14},{0x1f8bc,0},{0x1f8c0,14},{0x1f8c2,0},{0x1f900,14},
+    {0x1fa54,0},{0x1fa60,14},{0x1fa6e,0},{0x1fa70,14},{0x1fa7d,0},{0x1fa80,14},{0x1fa8a,0},
+    {0x1fa8f,14},{0x1fac7,0},{0x1face,14},{0x1fadd,0},{0x1fadf,14},{0x1faea,0},{0x1faf0,14},
+    {0x1faf9,0},{0x1fb00,14},{0x1fb93,0},{0x1fb94,14},{0x1fbf0,5},{0x1fbfa,0},{0x20000,11},
+    {0x2a6e0,0},{0x2a700,11},{0x2b73a,0},{0x2b740,11},{0x2b81e,0},{0x2b820,11},{0x2cea2,0},
+    {0x2ceb0,11},{0x2ebe1,0},{0x2ebf0,11},{0x2ee5e,0},{0x2f800,11},{0x2fa1e,0},{0x30000,11},
+    {0x3134b,0},{0x31350,11},{0x323b0,0},{0xe0100,4},{0xe01f0,0},
 };
 // clang-format on
 
 #endif
 
-// A binary search. Each entry of unicode_runs is a run's first code point << 4 | its class's bit.
+// A binary search.
 static unsigned unicode_class_of(uint32_t code) {
-    const uint32_t *run = unicode_runs;
+    const unicode_run *run = unicode_runs;
     for (int count = COUNT_OF(unicode_runs); count > 1; count -= count / 2)
-        if (run[count / 2] >> 4 <= code) run += count / 2;
-    return 1U << (*run & 15);
+        if ((uint32_t)run[count / 2].start <= code) run += count / 2;
+    return 1U << run->bit;
 }
 
 unicode_char unicode_at(text t, size_t at) {
@@ -8988,7 +8355,845 @@ bool vocabulary_load(vocabulary *v, const gguf *g, vocabulary_style style, arena
     for (int i = 0; i < COUNT_OF(v->byte_tokens); i++) v->byte_tokens[i] = -1;
     if (!vocabulary_read_tokens(v, g, a, err) || !vocabulary_index_specials(v, a, err))
         return false;
+    if (style.wordpiece) return true;
     return style.scored ? vocabulary_read_scores(v, g, err) : vocabulary_read_merges(v, g, a, err);
+}
+
+// ==== src/tokenizer/wordpiece.c
+// wordpiece.c: see wordpiece.h.
+
+
+// ==== src/tokenizer/wordpiece_table.h
+// wordpiece_table.h: generated by tools/make_wordpiece_table.py; do not edit.
+// Derived from the Unicode Character Database, copyright Unicode, Inc., under the
+// Unicode License v3 (https://www.unicode.org/license.txt).
+#ifndef INFER_WORDPIECE_TABLE_H
+#define INFER_WORDPIECE_TABLE_H
+
+
+// clang-format off
+// The class of each ASCII character.
+static const uint8_t wordpiece_ascii[128] = {
+    1,1,1,1,1,1,1,1,1,2,2,1,1,2,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,2,3,3,3,3,3,3,3,3,3,3,3,3,3,3,3,
+    0,0,0,0,0,0,0,0,0,0,3,3,3,3,3,3,3,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,3,3,3,3,3,
+    3,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,0,3,3,3,3,1,
+};
+
+// The rest as runs of one class.
+typedef struct __attribute__((packed)) wordpiece_run {
+    uint32_t start : 21, kind : 3;
+} wordpiece_run;
+
+static const wordpiece_run wordpiece_classes[] = {
+    {0x80,1},{0xa0,2},{0xa1,3},{0xa2,0},{0xa7,3},{0xa8,0},{0xab,3},{0xac,0},{0xad,1},{0xae,0},
+    {0xb6,3},{0xb8,0},{0xbb,3},{0xbc,0},{0xbf,3},{0xc0,0},{0x300,5},{0x370,0},{0x37e,3},{0x37f,0},
+    {0x387,3},{0x388,0},{0x483,5},{0x488,0},{0x55a,3},{0x560,0},{0x589,3},{0x58b,0},{0x591,5},
+    {0x5be,3},{0x5bf,5},{0x5c0,3},{0x5c1,5},{0x5c3,3},{0x5c4,5},{0x5c6,3},{0x5c7,5},{0x5c8,0},
+    {0x5f3,3},{0x5f5,0},{0x600,1},{0x606,0},{0x609,3},{0x60b,0},{0x60c,3},{0x60e,0},{0x610,5},
+    {0x61b,3},{0x61c,1},{0x61d,0},{0x61e,3},{0x620,0},{0x64b,5},{0x660,0},{0x66a,3},{0x66e,0},
+    {0x670,5},{0x671,0},{0x6d4,3},{0x6d5,0},{0x6d6,5},{0x6dd,1},{0x6de,0},{0x6df,5},{0x6e5,0},
+    {0x6e7,5},{0x6e9,0},{0x6ea,5},{0x6ee,0},{0x700,3},{0x70e,0},{0x70f,1},{0x710,0},{0x711,5},
+    {0x712,0},{0x730,5},{0x74b,0},{0x7a6,5},{0x7b1,0},{0x7eb,5},{0x7f4,0},{0x7f7,3},{0x7fa,0},
+    {0x816,5},{0x81a,0},{0x81b,5},{0x824,0},{0x825,5},{0x828,0},{0x829,5},{0x82e,0},{0x830,3},
+    {0x83f,0},{0x859,5},{0x85c,0},{0x85e,3},{0x85f,0},{0x8e3,5},{0x903,0},{0x93a,5},{0x93b,0},
+    {0x93c,5},{0x93d,0},{0x941,5},{0x949,0},{0x94d,5},{0x94e,0},{0x951,5},{0x958,0},{0x962,5},
+    {0x964,3},{0x966,0},{0x970,3},{0x971,0},{0x981,5},{0x982,0},{0x9bc,5},{0x9bd,0},{0x9c1,5},
+    {0x9c5,0},{0x9cd,5},{0x9ce,0},{0x9e2,5},{0x9e4,0},{0xa01,5},{0xa03,0},{0xa3c,5},{0xa3d,0},
+    {0xa41,5},{0xa43,0},{0xa47,5},{0xa49,0},{0xa4b,5},{0xa4e,0},{0xa51,5},{0xa52,0},{0xa70,5},
+    {0xa72,0},{0xa75,5},{0xa76,0},{0xa81,5},{0xa83,0},{0xabc,5},{0xabd,0},{0xac1,5},{0xac6,0},
+    {0xac7,5},{0xac9,0},{0xacd,5},{0xace,0},{0xae2,5},{0xae4,0},{0xaf0,3},{0xaf1,0},{0xb01,5},
+    {0xb02,0},{0xb3c,5},{0xb3d,0},{0xb3f,5},{0xb40,0},{0xb41,5},{0xb45,0},{0xb4d,5},{0xb4e,0},
+    {0xb56,5},{0xb57,0},{0xb62,5},{0xb64,0},{0xb82,5},{0xb83,0},{0xbc0,5},{0xbc1,0},{0xbcd,5},
+    {0xbce,0},{0xc00,5},{0xc01,0},{0xc3e,5},{0xc41,0},{0xc46,5},{0xc49,0},{0xc4a,5},{0xc4e,0},
+    {0xc55,5},{0xc57,0},{0xc62,5},{0xc64,0},{0xc81,5},{0xc82,0},{0xcbc,5},{0xcbd,0},{0xcbf,5},
+    {0xcc0,0},{0xcc6,5},{0xcc7,0},{0xccc,5},{0xcce,0},{0xce2,5},{0xce4,0},{0xd01,5},{0xd02,0},
+    {0xd41,5},{0xd45,0},{0xd4d,5},{0xd4e,0},{0xd62,5},{0xd64,0},{0xdca,5},{0xdcb,0},{0xdd2,5},
+    {0xdd5,0},{0xdd6,5},{0xdd7,0},{0xdf4,3},{0xdf5,0},{0xe31,5},{0xe32,0},{0xe34,5},{0xe3b,0},
+    {0xe47,5},{0xe4f,3},{0xe50,0},{0xe5a,3},{0xe5c,0},{0xeb1,5},{0xeb2,0},{0xeb4,5},{0xeba,0},
+    {0xebb,5},{0xebd,0},{0xec8,5},{0xece,0},{0xf04,3},{0xf13,0},{0xf14,3},{0xf15,0},{0xf18,5},
+    {0xf1a,0},{0xf35,5},{0xf36,0},{0xf37,5},{0xf38,0},{0xf39,5},{0xf3a,3},{0xf3e,0},{0xf71,5},
+    {0xf7f,0},{0xf80,5},{0xf85,3},{0xf86,5},{0xf88,0},{0xf8d,5},{0xf98,0},{0xf99,5},{0xfbd,0},
+    {0xfc6,5},{0xfc7,0},{0xfd0,3},{0xfd5,0},{0xfd9,3},{0xfdb,0},{0x102d,5},{0x1031,0},{0x1032,5},
+    {0x1038,0},{0x1039,5},{0x103b,0},{0x103d,5},{0x103f,0},{0x104a,3},{0x1050,0},{0x1058,5},
+    {0x105a,0},{0x105e,5},{0x1061,0},{0x1071,5},{0x1075,0},{0x1082,5},{0x1083,0},{0x1085,5},
+    {0x1087,0},{0x108d,5},{0x108e,0},{0x109d,5},{0x109e,0},{0x10fb,3},{0x10fc,0},{0x135d,5},
+    {0x1360,3},{0x1369,0},{0x1400,3},{0x1401,0},{0x166d,3},{0x166f,0},{0x1680,2},{0x1681,0},
+    {0x169b,3},{0x169d,0},{0x16eb,3},{0x16ee,0},{0x1712,5},{0x1715,0},{0x1732,5},{0x1735,3},
+    {0x1737,0},{0x1752,5},{0x1754,0},{0x1772,5},{0x1774,0},{0x17b4,5},{0x17b6,0},{0x17b7,5},
+    {0x17be,0},{0x17c6,5},{0x17c7,0},{0x17c9,5},{0x17d4,3},{0x17d7,0},{0x17d8,3},{0x17db,0},
+    {0x17dd,5},{0x17de,0},{0x1800,3},{0x180b,5},{0x180e,1},{0x180f,0},{0x18a9,5},{0x18aa,0},
+    {0x1920,5},{0x1923,0},{0x1927,5},{0x1929,0},{0x1932,5},{0x1933,0},{0x1939,5},{0x193c,0},
+    {0x1944,3},{0x1946,0},{0x1a17,5},{0x1a19,0},{0x1a1b,5},{0x1a1c,0},{0x1a1e,3},{0x1a20,0},
+    {0x1a56,5},{0x1a57,0},{0x1a58,5},{0x1a5f,0},{0x1a60,5},{0x1a61,0},{0x1a62,5},{0x1a63,0},
+    {0x1a65,5},{0x1a6d,0},{0x1a73,5},{0x1a7d,0},{0x1a7f,5},{0x1a80,0},{0x1aa0,3},{0x1aa7,0},
+    {0x1aa8,3},{0x1aae,0},{0x1ab0,5},{0x1abe,0},{0x1b00,5},{0x1b04,0},{0x1b34,5},{0x1b35,0},
+    {0x1b36,5},{0x1b3b,0},{0x1b3c,5},{0x1b3d,0},{0x1b42,5},{0x1b43,0},{0x1b5a,3},{0x1b61,0},
+    {0x1b6b,5},{0x1b74,0},{0x1b80,5},{0x1b82,0},{0x1ba2,5},{0x1ba6,0},{0x1ba8,5},{0x1baa,0},
+    {0x1bab,5},{0x1bae,0},{0x1be6,5},{0x1be7,0},{0x1be8,5},{0x1bea,0},{0x1bed,5},{0x1bee,0},
+    {0x1bef,5},{0x1bf2,0},{0x1bfc,3},{0x1c00,0},{0x1c2c,5},{0x1c34,0},{0x1c36,5},{0x1c38,0},
+    {0x1c3b,3},{0x1c40,0},{0x1c7e,3},{0x1c80,0},{0x1cc0,3},{0x1cc8,0},{0x1cd0,5},{0x1cd3,3},
+    {0x1cd4,5},{0x1ce1,0},{0x1ce2,5},{0x1ce9,0},{0x1ced,5},{0x1cee,0},{0x1cf4,5},{0x1cf5,0},
+    {0x1cf8,5},{0x1cfa,0},{0x1dc0,5},{0x1df6,0},{0x1dfc,5},{0x1e00,0},{0x2000,2},{0x200b,1},
+    {0x2010,3},{0x2028,2},{0x202a,1},{0x202f,2},{0x2030,3},{0x2044,0},{0x2045,3},{0x2052,0},
+    {0x2053,3},{0x205f,2},{0x2060,1},{0x2065,0},{0x2066,1},{0x2070,0},{0x207d,3},{0x207f,0},
+    {0x208d,3},{0x208f,0},{0x20d0,5},{0x20dd,0},{0x20e1,5},{0x20e2,0},{0x20e5,5},{0x20f1,0},
+    {0x2308,3},{0x230c,0},{0x2329,3},{0x232b,0},{0x2768,3},{0x2776,0},{0x27c5,3},{0x27c7,0},
+    {0x27e6,3},{0x27f0,0},{0x2983,3},{0x2999,0},{0x29d8,3},{0x29dc,0},{0x29fc,3},{0x29fe,0},
+    {0x2cef,5},{0x2cf2,0},{0x2cf9,3},{0x2cfd,0},{0x2cfe,3},{0x2d00,0},{0x2d70,3},{0x2d71,0},
+    {0x2d7f,5},{0x2d80,0},{0x2de0,5},{0x2e00,3},{0x2e2f,0},{0x2e30,3},{0x2e43,0},{0x3000,2},
+    {0x3001,3},{0x3004,0},{0x3008,3},{0x3012,0},{0x3014,3},{0x3020,0},{0x302a,5},{0x302e,0},
+    {0x3030,3},{0x3031,0},{0x303d,3},{0x303e,0},{0x3099,5},{0x309b,0},{0x30a0,3},{0x30a1,0},
+    {0x30fb,3},{0x30fc,0},{0x3400,4},{0x4dc0,0},{0x4e00,4},{0xa000,0},{0xa4fe,3},{0xa500,0},
+    {0xa60d,3},{0xa610,0},{0xa66f,5},{0xa670,0},{0xa673,3},{0xa674,5},{0xa67e,3},{0xa67f,0},
+    {0xa69e,5},{0xa6a0,0},{0xa6f0,5},{0xa6f2,3},{0xa6f8,0},{0xa802,5},{0xa803,0},{0xa806,5},
+    {0xa807,0},{0xa80b,5},{0xa80c,0},{0xa825,5},{0xa827,0},{0xa874,3},{0xa878,0},{0xa8c4,5},
+    {0xa8c5,0},{0xa8ce,3},{0xa8d0,0},{0xa8e0,5},{0xa8f2,0},{0xa8f8,3},{0xa8fb,0},{0xa8fc,3},
+    {0xa8fd,0},{0xa926,5},{0xa92e,3},{0xa930,0},{0xa947,5},{0xa952,0},{0xa95f,3},{0xa960,0},
+    {0xa980,5},{0xa983,0},{0xa9b3,5},{0xa9b4,0},{0xa9b6,5},{0xa9ba,0},{0xa9bc,5},{0xa9bd,0},
+    {0xa9c1,3},{0xa9ce,0},{0xa9de,3},{0xa9e0,0},{0xa9e5,5},{0xa9e6,0},{0xaa29,5},{0xaa2f,0},
+    {0xaa31,5},{0xaa33,0},{0xaa35,5},{0xaa37,0},{0xaa43,5},{0xaa44,0},{0xaa4c,5},{0xaa4d,0},
+    {0xaa5c,3},{0xaa60,0},{0xaa7c,5},{0xaa7d,0},{0xaab0,5},{0xaab1,0},{0xaab2,5},{0xaab5,0},
+    {0xaab7,5},{0xaab9,0},{0xaabe,5},{0xaac0,0},{0xaac1,5},{0xaac2,0},{0xaade,3},{0xaae0,0},
+    {0xaaec,5},{0xaaee,0},{0xaaf0,3},{0xaaf2,0},{0xaaf6,5},{0xaaf7,0},{0xabe5,5},{0xabe6,0},
+    {0xabe8,5},{0xabe9,0},{0xabeb,3},{0xabec,0},{0xabed,5},{0xabee,0},{0xd800,1},{0xf900,4},
+    {0xfb00,0},{0xfb1e,5},{0xfb1f,0},{0xfd3e,3},{0xfd40,0},{0xfe00,5},{0xfe10,3},{0xfe1a,0},
+    {0xfe20,5},{0xfe30,3},{0xfe53,0},{0xfe54,3},{0xfe62,0},{0xfe63,3},{0xfe64,0},{0xfe68,3},
+    {0xfe69,0},{0xfe6a,3},{0xfe6c,0},{0xfeff,1},{0xff00,0},{0xff01,3},{0xff04,0},{0xff05,3},
+    {0xff0b,0},{0xff0c,3},{0xff10,0},{0xff1a,3},{0xff1c,0},{0xff1f,3},{0xff21,0},{0xff3b,3},
+    {0xff3e,0},{0xff3f,3},{0xff40,0},{0xff5b,3},{0xff5c,0},{0xff5d,3},{0xff5e,0},{0xff5f,3},
+    {0xff66,0},{0xfff9,1},{0xfffc,0},{0xfffd,1},{0xfffe,0},{0x10100,3},{0x10103,0},{0x101fd,5},
+    {0x101fe,0},{0x102e0,5},{0x102e1,0},{0x10376,5},{0x1037b,0},{0x1039f,3},{0x103a0,0},{0x103d0,3},
+    {0x103d1,0},{0x1056f,3},{0x10570,0},{0x10857,3},{0x10858,0},{0x1091f,3},{0x10920,0},{0x1093f,3},
+    {0x10940,0},{0x10a01,5},{0x10a04,0},{0x10a05,5},{0x10a07,0},{0x10a0c,5},{0x10a10,0},{0x10a38,5},
+    {0x10a3b,0},{0x10a3f,5},{0x10a40,0},{0x10a50,3},{0x10a59,0},{0x10a7f,3},{0x10a80,0},{0x10ae5,5},
+    {0x10ae7,0},{0x10af0,3},{0x10af7,0},{0x10b39,3},{0x10b40,0},{0x10b99,3},{0x10b9d,0},{0x11001,5},
+    {0x11002,0},{0x11038,5},{0x11047,3},{0x1104e,0},{0x1107f,5},{0x11082,0},{0x110b3,5},{0x110b7,0},
+    {0x110b9,5},{0x110bb,3},{0x110bd,1},{0x110be,3},{0x110c2,0},{0x11100,5},{0x11103,0},{0x11127,5},
+    {0x1112c,0},{0x1112d,5},{0x11135,0},{0x11140,3},{0x11144,0},{0x11173,5},{0x11174,3},{0x11176,0},
+    {0x11180,5},{0x11182,0},{0x111b6,5},{0x111bf,0},{0x111c5,3},{0x111ca,5},{0x111cd,3},{0x111ce,0},
+    {0x111db,3},{0x111dc,0},{0x111dd,3},{0x111e0,0},{0x1122f,5},{0x11232,0},{0x11234,5},{0x11235,0},
+    {0x11236,5},{0x11238,3},{0x1123e,0},{0x112a9,3},{0x112aa,0},{0x112df,5},{0x112e0,0},{0x112e3,5},
+    {0x112eb,0},{0x11300,5},{0x11302,0},{0x1133c,5},{0x1133d,0},{0x11340,5},{0x11341,0},{0x11366,5},
+    {0x1136d,0},{0x11370,5},{0x11375,0},{0x114b3,5},{0x114b9,0},{0x114ba,5},{0x114bb,0},{0x114bf,5},
+    {0x114c1,0},{0x114c2,5},{0x114c4,0},{0x114c6,3},{0x114c7,0},{0x115b2,5},{0x115b6,0},{0x115bc,5},
+    {0x115be,0},{0x115bf,5},{0x115c1,3},{0x115d8,0},{0x115dc,5},{0x115de,0},{0x11633,5},{0x1163b,0},
+    {0x1163d,5},{0x1163e,0},{0x1163f,5},{0x11641,3},{0x11644,0},{0x116ab,5},{0x116ac,0},{0x116ad,5},
+    {0x116ae,0},{0x116b0,5},{0x116b6,0},{0x116b7,5},{0x116b8,0},{0x1171d,5},{0x11720,0},{0x11722,5},
+    {0x11726,0},{0x11727,5},{0x1172c,0},{0x1173c,3},{0x1173f,0},{0x12470,3},{0x12475,0},{0x16a6e,3},
+    {0x16a70,0},{0x16af0,5},{0x16af5,3},{0x16af6,0},{0x16b30,5},{0x16b37,3},{0x16b3c,0},{0x16b44,3},
+    {0x16b45,0},{0x16f8f,5},{0x16f93,0},{0x1bc9d,5},{0x1bc9f,3},{0x1bca0,1},{0x1bca4,0},{0x1d167,5},
+    {0x1d16a,0},{0x1d173,1},{0x1d17b,5},{0x1d183,0},{0x1d185,5},{0x1d18c,0},{0x1d1aa,5},{0x1d1ae,0},
+    {0x1d242,5},{0x1d245,0},{0x1da00,5},{0x1da37,0},{0x1da3b,5},{0x1da6d,0},{0x1da75,5},{0x1da76,0},
+    {0x1da84,5},{0x1da85,0},{0x1da87,3},{0x1da8c,0},{0x1da9b,5},{0x1daa0,0},{0x1daa1,5},{0x1dab0,0},
+    {0x1e8d0,5},{0x1e8d7,0},{0x20000,4},{0x2a6e0,0},{0x2a700,4},{0x2b820,0},{0x2b920,4},{0x2ceb0,0},
+    {0x2f800,4},{0x2fa20,0},{0xe0001,1},{0xe0002,0},{0xe0020,1},{0xe0080,0},{0xe0100,5},{0xe01f0,0},
+    {0xf0000,1},{0xffffe,0},{0x100000,1},{0x10fffe,0},
+};
+
+// Maps `count` characters, `stride` apart, to as many from `target` on. A character that becomes
+// several has an entry for each.
+typedef struct __attribute__((packed)) wordpiece_mapping {
+    uint32_t first : 18, target : 18, count : 8, stride : 4;
+} wordpiece_mapping;
+
+// What is left of a character's canonical decomposition (NFD) without the accents.
+static const wordpiece_mapping wordpiece_bases[] = {
+    {0xc0,0x41,1,1},{0xc1,0x41,1,1},{0xc2,0x41,1,1},{0xc3,0x41,1,1},{0xc4,0x41,1,1},{0xc5,0x41,2,2},
+    {0xc8,0x45,1,1},{0xc9,0x45,1,1},{0xca,0x45,1,1},{0xcb,0x45,1,1},{0xcc,0x49,1,1},{0xcd,0x49,1,1},
+    {0xce,0x49,1,1},{0xcf,0x49,1,1},{0xd1,0x4e,2,1},{0xd3,0x4f,1,1},{0xd4,0x4f,1,1},{0xd5,0x4f,1,1},
+    {0xd6,0x4f,1,1},{0xd9,0x55,1,1},{0xda,0x55,1,1},{0xdb,0x55,1,1},{0xdc,0x55,1,1},{0xdd,0x59,1,1},
+    {0xe0,0x61,1,1},{0xe1,0x61,1,1},{0xe2,0x61,1,1},{0xe3,0x61,1,1},{0xe4,0x61,1,1},{0xe5,0x61,2,2},
+    {0xe8,0x65,1,1},{0xe9,0x65,1,1},{0xea,0x65,1,1},{0xeb,0x65,1,1},{0xec,0x69,1,1},{0xed,0x69,1,1},
+    {0xee,0x69,1,1},{0xef,0x69,1,1},{0xf1,0x6e,2,1},{0xf3,0x6f,1,1},{0xf4,0x6f,1,1},{0xf5,0x6f,1,1},
+    {0xf6,0x6f,1,1},{0xf9,0x75,1,1},{0xfa,0x75,1,1},{0xfb,0x75,1,1},{0xfc,0x75,1,1},{0xfd,0x79,1,1},
+    {0xff,0x79,1,1},{0x100,0x41,1,1},{0x101,0x61,1,1},{0x102,0x41,1,1},{0x103,0x61,1,1},
+    {0x104,0x41,1,1},{0x105,0x61,1,1},{0x106,0x43,1,1},{0x107,0x63,1,1},{0x108,0x43,1,1},
+    {0x109,0x63,1,1},{0x10a,0x43,1,1},{0x10b,0x63,1,1},{0x10c,0x43,1,1},{0x10d,0x63,1,1},
+    {0x10e,0x44,1,1},{0x10f,0x64,1,1},{0x112,0x45,1,1},{0x113,0x65,1,1},{0x114,0x45,1,1},
+    {0x115,0x65,1,1},{0x116,0x45,1,1},{0x117,0x65,1,1},{0x118,0x45,1,1},{0x119,0x65,1,1},
+    {0x11a,0x45,1,1},{0x11b,0x65,1,1},{0x11c,0x47,1,1},{0x11d,0x67,1,1},{0x11e,0x47,1,1},
+    {0x11f,0x67,1,1},{0x120,0x47,1,1},{0x121,0x67,1,1},{0x122,0x47,1,1},{0x123,0x67,1,1},
+    {0x124,0x48,1,1},{0x125,0x68,1,1},{0x128,0x49,1,1},{0x129,0x69,1,1},{0x12a,0x49,1,1},
+    {0x12b,0x69,1,1},{0x12c,0x49,1,1},{0x12d,0x69,1,1},{0x12e,0x49,1,1},{0x12f,0x69,1,1},
+    {0x130,0x49,1,1},{0x134,0x4a,1,1},{0x135,0x6a,1,1},{0x136,0x4b,1,1},{0x137,0x6b,1,1},
+    {0x139,0x4c,1,1},{0x13a,0x6c,1,1},{0x13b,0x4c,1,1},{0x13c,0x6c,1,1},{0x13d,0x4c,1,1},
+    {0x13e,0x6c,1,1},{0x143,0x4e,1,1},{0x144,0x6e,1,1},{0x145,0x4e,1,1},{0x146,0x6e,1,1},
+    {0x147,0x4e,1,1},{0x148,0x6e,1,1},{0x14c,0x4f,1,1},{0x14d,0x6f,1,1},{0x14e,0x4f,1,1},
+    {0x14f,0x6f,1,1},{0x150,0x4f,1,1},{0x151,0x6f,1,1},{0x154,0x52,1,1},{0x155,0x72,1,1},
+    {0x156,0x52,1,1},{0x157,0x72,1,1},{0x158,0x52,1,1},{0x159,0x72,1,1},{0x15a,0x53,1,1},
+    {0x15b,0x73,1,1},{0x15c,0x53,1,1},{0x15d,0x73,1,1},{0x15e,0x53,1,1},{0x15f,0x73,1,1},
+    {0x160,0x53,1,1},{0x161,0x73,1,1},{0x162,0x54,1,1},{0x163,0x74,1,1},{0x164,0x54,1,1},
+    {0x165,0x74,1,1},{0x168,0x55,1,1},{0x169,0x75,1,1},{0x16a,0x55,1,1},{0x16b,0x75,1,1},
+    {0x16c,0x55,1,1},{0x16d,0x75,1,1},{0x16e,0x55,1,1},{0x16f,0x75,1,1},{0x170,0x55,1,1},
+    {0x171,0x75,1,1},{0x172,0x55,1,1},{0x173,0x75,1,1},{0x174,0x57,1,1},{0x175,0x77,1,1},
+    {0x176,0x59,1,1},{0x177,0x79,1,1},{0x178,0x59,2,1},{0x17a,0x7a,1,1},{0x17b,0x5a,1,1},
+    {0x17c,0x7a,1,1},{0x17d,0x5a,1,1},{0x17e,0x7a,1,1},{0x1a0,0x4f,1,1},{0x1a1,0x6f,1,1},
+    {0x1af,0x55,1,1},{0x1b0,0x75,1,1},{0x1cd,0x41,1,1},{0x1ce,0x61,1,1},{0x1cf,0x49,1,1},
+    {0x1d0,0x69,1,1},{0x1d1,0x4f,1,1},{0x1d2,0x6f,1,1},{0x1d3,0x55,1,1},{0x1d4,0x75,1,1},
+    {0x1d5,0x55,1,1},{0x1d6,0x75,1,1},{0x1d7,0x55,1,1},{0x1d8,0x75,1,1},{0x1d9,0x55,1,1},
+    {0x1da,0x75,1,1},{0x1db,0x55,1,1},{0x1dc,0x75,1,1},{0x1de,0x41,1,1},{0x1df,0x61,1,1},
+    {0x1e0,0x41,1,1},{0x1e1,0x61,1,1},{0x1e2,0xc6,1,1},{0x1e3,0xe6,1,1},{0x1e6,0x47,1,1},
+    {0x1e7,0x67,1,1},{0x1e8,0x4b,1,1},{0x1e9,0x6b,1,1},{0x1ea,0x4f,1,1},{0x1eb,0x6f,1,1},
+    {0x1ec,0x4f,1,1},{0x1ed,0x6f,1,1},{0x1ee,0x1b7,1,1},{0x1ef,0x292,1,1},{0x1f0,0x6a,1,1},
+    {0x1f4,0x47,1,1},{0x1f5,0x67,1,1},{0x1f8,0x4e,1,1},{0x1f9,0x6e,1,1},{0x1fa,0x41,1,1},
+    {0x1fb,0x61,1,1},{0x1fc,0xc6,1,1},{0x1fd,0xe6,1,1},{0x1fe,0xd8,1,1},{0x1ff,0xf8,1,1},
+    {0x200,0x41,1,1},{0x201,0x61,1,1},{0x202,0x41,1,1},{0x203,0x61,1,1},{0x204,0x45,1,1},
+    {0x205,0x65,1,1},{0x206,0x45,1,1},{0x207,0x65,1,1},{0x208,0x49,1,1},{0x209,0x69,1,1},
+    {0x20a,0x49,1,1},{0x20b,0x69,1,1},{0x20c,0x4f,1,1},{0x20d,0x6f,1,1},{0x20e,0x4f,1,1},
+    {0x20f,0x6f,1,1},{0x210,0x52,1,1},{0x211,0x72,1,1},{0x212,0x52,1,1},{0x213,0x72,1,1},
+    {0x214,0x55,1,1},{0x215,0x75,1,1},{0x216,0x55,1,1},{0x217,0x75,1,1},{0x218,0x53,1,1},
+    {0x219,0x73,1,1},{0x21a,0x54,1,1},{0x21b,0x74,1,1},{0x21e,0x48,1,1},{0x21f,0x68,1,1},
+    {0x226,0x41,1,1},{0x227,0x61,1,1},{0x228,0x45,1,1},{0x229,0x65,1,1},{0x22a,0x4f,1,1},
+    {0x22b,0x6f,1,1},{0x22c,0x4f,1,1},{0x22d,0x6f,1,1},{0x22e,0x4f,1,1},{0x22f,0x6f,1,1},
+    {0x230,0x4f,1,1},{0x231,0x6f,1,1},{0x232,0x59,1,1},{0x233,0x79,1,1},{0x374,0x2b9,1,1},
+    {0x37e,0x3b,1,1},{0x385,0xa8,1,1},{0x386,0x391,1,1},{0x387,0xb7,1,1},{0x388,0x395,1,1},
+    {0x389,0x397,1,1},{0x38a,0x399,1,1},{0x38c,0x39f,1,1},{0x38e,0x3a5,1,1},{0x38f,0x3a9,1,1},
+    {0x390,0x3b9,1,1},{0x3aa,0x399,1,1},{0x3ab,0x3a5,1,1},{0x3ac,0x3b1,1,1},{0x3ad,0x3b5,1,1},
+    {0x3ae,0x3b7,1,1},{0x3af,0x3b9,1,1},{0x3b0,0x3c5,1,1},{0x3ca,0x3b9,1,1},{0x3cb,0x3c5,1,1},
+    {0x3cc,0x3bf,1,1},{0x3cd,0x3c5,1,1},{0x3ce,0x3c9,1,1},{0x3d3,0x3d2,1,1},{0x3d4,0x3d2,1,1},
+    {0x400,0x415,1,1},{0x401,0x415,1,1},{0x403,0x413,1,1},{0x407,0x406,1,1},{0x40c,0x41a,1,1},
+    {0x40d,0x418,1,1},{0x40e,0x423,1,1},{0x419,0x418,1,1},{0x439,0x438,1,1},{0x450,0x435,1,1},
+    {0x451,0x435,1,1},{0x453,0x433,1,1},{0x457,0x456,1,1},{0x45c,0x43a,1,1},{0x45d,0x438,1,1},
+    {0x45e,0x443,1,1},{0x476,0x474,2,1},{0x4c1,0x416,1,1},{0x4c2,0x436,1,1},{0x4d0,0x410,1,1},
+    {0x4d1,0x430,1,1},{0x4d2,0x410,1,1},{0x4d3,0x430,1,1},{0x4d6,0x415,1,1},{0x4d7,0x435,1,1},
+    {0x4da,0x4d8,2,1},{0x4dc,0x416,1,1},{0x4dd,0x436,1,1},{0x4de,0x417,1,1},{0x4df,0x437,1,1},
+    {0x4e2,0x418,1,1},{0x4e3,0x438,1,1},{0x4e4,0x418,1,1},{0x4e5,0x438,1,1},{0x4e6,0x41e,1,1},
+    {0x4e7,0x43e,1,1},{0x4ea,0x4e8,2,1},{0x4ec,0x42d,1,1},{0x4ed,0x44d,1,1},{0x4ee,0x423,1,1},
+    {0x4ef,0x443,1,1},{0x4f0,0x423,1,1},{0x4f1,0x443,1,1},{0x4f2,0x423,1,1},{0x4f3,0x443,1,1},
+    {0x4f4,0x427,1,1},{0x4f5,0x447,1,1},{0x4f8,0x42b,1,1},{0x4f9,0x44b,1,1},{0x622,0x627,1,1},
+    {0x623,0x627,1,1},{0x624,0x648,1,1},{0x625,0x627,1,1},{0x626,0x64a,1,1},{0x6c0,0x6d5,1,1},
+    {0x6c2,0x6c1,1,1},{0x6d3,0x6d2,1,1},{0x929,0x928,1,1},{0x931,0x930,1,1},{0x934,0x933,1,1},
+    {0x958,0x915,3,1},{0x95b,0x91c,1,1},{0x95c,0x921,2,1},{0x95e,0x92b,1,1},{0x95f,0x92f,1,1},
+    {0x9cb,0x9c7,1,1},{0x9cb,0x9be,1,1},{0x9cc,0x9c7,1,1},{0x9cc,0x9d7,1,1},{0x9dc,0x9a1,2,1},
+    {0x9df,0x9af,1,1},{0xa33,0xa32,1,1},{0xa36,0xa38,1,1},{0xa59,0xa16,2,1},{0xa5b,0xa1c,1,1},
+    {0xa5e,0xa2b,1,1},{0xb48,0xb47,1,1},{0xb4b,0xb47,1,1},{0xb4b,0xb3e,1,1},{0xb4c,0xb47,1,1},
+    {0xb4c,0xb57,1,1},{0xb5c,0xb21,2,1},{0xb94,0xb92,1,1},{0xb94,0xbd7,1,1},{0xbca,0xbc6,1,1},
+    {0xbca,0xbbe,1,1},{0xbcb,0xbc7,1,1},{0xbcb,0xbbe,1,1},{0xbcc,0xbc6,1,1},{0xbcc,0xbd7,1,1},
+    {0xcc0,0xcd5,1,1},{0xcc7,0xcd5,2,1},{0xcca,0xcc2,1,1},{0xccb,0xcc2,1,1},{0xccb,0xcd5,1,1},
+    {0xd4a,0xd46,1,1},{0xd4a,0xd3e,1,1},{0xd4b,0xd47,1,1},{0xd4b,0xd3e,1,1},{0xd4c,0xd46,1,1},
+    {0xd4c,0xd57,1,1},{0xdda,0xdd9,1,1},{0xddc,0xdd9,1,1},{0xddc,0xdcf,1,1},{0xddd,0xdd9,1,1},
+    {0xddd,0xdcf,1,1},{0xdde,0xdd9,1,1},{0xdde,0xddf,1,1},{0xf43,0xf42,1,1},{0xf4d,0xf4c,1,1},
+    {0xf52,0xf51,1,1},{0xf57,0xf56,1,1},{0xf5c,0xf5b,1,1},{0xf69,0xf40,1,1},{0x1026,0x1025,1,1},
+    {0x1b06,0x1b05,1,1},{0x1b06,0x1b35,1,1},{0x1b08,0x1b07,1,1},{0x1b08,0x1b35,1,1},
+    {0x1b0a,0x1b09,1,1},{0x1b0a,0x1b35,1,1},{0x1b0c,0x1b0b,1,1},{0x1b0c,0x1b35,1,1},
+    {0x1b0e,0x1b0d,1,1},{0x1b0e,0x1b35,1,1},{0x1b12,0x1b11,1,1},{0x1b12,0x1b35,1,1},
+    {0x1b3b,0x1b35,1,1},{0x1b3d,0x1b35,1,1},{0x1b40,0x1b3e,1,1},{0x1b40,0x1b35,1,1},
+    {0x1b41,0x1b3f,1,1},{0x1b41,0x1b35,1,1},{0x1b43,0x1b35,1,1},{0x1e00,0x41,1,1},{0x1e01,0x61,1,1},
+    {0x1e02,0x42,1,1},{0x1e03,0x62,1,1},{0x1e04,0x42,1,1},{0x1e05,0x62,1,1},{0x1e06,0x42,1,1},
+    {0x1e07,0x62,1,1},{0x1e08,0x43,1,1},{0x1e09,0x63,1,1},{0x1e0a,0x44,1,1},{0x1e0b,0x64,1,1},
+    {0x1e0c,0x44,1,1},{0x1e0d,0x64,1,1},{0x1e0e,0x44,1,1},{0x1e0f,0x64,1,1},{0x1e10,0x44,1,1},
+    {0x1e11,0x64,1,1},{0x1e12,0x44,1,1},{0x1e13,0x64,1,1},{0x1e14,0x45,1,1},{0x1e15,0x65,1,1},
+    {0x1e16,0x45,1,1},{0x1e17,0x65,1,1},{0x1e18,0x45,1,1},{0x1e19,0x65,1,1},{0x1e1a,0x45,1,1},
+    {0x1e1b,0x65,1,1},{0x1e1c,0x45,1,1},{0x1e1d,0x65,1,1},{0x1e1e,0x46,1,1},{0x1e1f,0x66,1,1},
+    {0x1e20,0x47,1,1},{0x1e21,0x67,1,1},{0x1e22,0x48,1,1},{0x1e23,0x68,1,1},{0x1e24,0x48,1,1},
+    {0x1e25,0x68,1,1},{0x1e26,0x48,1,1},{0x1e27,0x68,1,1},{0x1e28,0x48,1,1},{0x1e29,0x68,1,1},
+    {0x1e2a,0x48,1,1},{0x1e2b,0x68,1,1},{0x1e2c,0x49,1,1},{0x1e2d,0x69,1,1},{0x1e2e,0x49,1,1},
+    {0x1e2f,0x69,1,1},{0x1e30,0x4b,1,1},{0x1e31,0x6b,1,1},{0x1e32,0x4b,1,1},{0x1e33,0x6b,1,1},
+    {0x1e34,0x4b,1,1},{0x1e35,0x6b,1,1},{0x1e36,0x4c,1,1},{0x1e37,0x6c,1,1},{0x1e38,0x4c,1,1},
+    {0x1e39,0x6c,1,1},{0x1e3a,0x4c,1,1},{0x1e3b,0x6c,1,1},{0x1e3c,0x4c,1,1},{0x1e3d,0x6c,1,1},
+    {0x1e3e,0x4d,1,1},{0x1e3f,0x6d,1,1},{0x1e40,0x4d,1,1},{0x1e41,0x6d,1,1},{0x1e42,0x4d,1,1},
+    {0x1e43,0x6d,1,1},{0x1e44,0x4e,1,1},{0x1e45,0x6e,1,1},{0x1e46,0x4e,1,1},{0x1e47,0x6e,1,1},
+    {0x1e48,0x4e,1,1},{0x1e49,0x6e,1,1},{0x1e4a,0x4e,1,1},{0x1e4b,0x6e,1,1},{0x1e4c,0x4f,1,1},
+    {0x1e4d,0x6f,1,1},{0x1e4e,0x4f,1,1},{0x1e4f,0x6f,1,1},{0x1e50,0x4f,1,1},{0x1e51,0x6f,1,1},
+    {0x1e52,0x4f,1,1},{0x1e53,0x6f,1,1},{0x1e54,0x50,1,1},{0x1e55,0x70,1,1},{0x1e56,0x50,1,1},
+    {0x1e57,0x70,1,1},{0x1e58,0x52,1,1},{0x1e59,0x72,1,1},{0x1e5a,0x52,1,1},{0x1e5b,0x72,1,1},
+    {0x1e5c,0x52,1,1},{0x1e5d,0x72,1,1},{0x1e5e,0x52,1,1},{0x1e5f,0x72,1,1},{0x1e60,0x53,1,1},
+    {0x1e61,0x73,1,1},{0x1e62,0x53,1,1},{0x1e63,0x73,1,1},{0x1e64,0x53,1,1},{0x1e65,0x73,1,1},
+    {0x1e66,0x53,1,1},{0x1e67,0x73,1,1},{0x1e68,0x53,1,1},{0x1e69,0x73,1,1},{0x1e6a,0x54,1,1},
+    {0x1e6b,0x74,1,1},{0x1e6c,0x54,1,1},{0x1e6d,0x74,1,1},{0x1e6e,0x54,1,1},{0x1e6f,0x74,1,1},
+    {0x1e70,0x54,1,1},{0x1e71,0x74,1,1},{0x1e72,0x55,1,1},{0x1e73,0x75,1,1},{0x1e74,0x55,1,1},
+    {0x1e75,0x75,1,1},{0x1e76,0x55,1,1},{0x1e77,0x75,1,1},{0x1e78,0x55,1,1},{0x1e79,0x75,1,1},
+    {0x1e7a,0x55,1,1},{0x1e7b,0x75,1,1},{0x1e7c,0x56,1,1},{0x1e7d,0x76,1,1},{0x1e7e,0x56,1,1},
+    {0x1e7f,0x76,1,1},{0x1e80,0x57,1,1},{0x1e81,0x77,1,1},{0x1e82,0x57,1,1},{0x1e83,0x77,1,1},
+    {0x1e84,0x57,1,1},{0x1e85,0x77,1,1},{0x1e86,0x57,1,1},{0x1e87,0x77,1,1},{0x1e88,0x57,1,1},
+    {0x1e89,0x77,1,1},{0x1e8a,0x58,1,1},{0x1e8b,0x78,1,1},{0x1e8c,0x58,1,1},{0x1e8d,0x78,1,1},
+    {0x1e8e,0x59,1,1},{0x1e8f,0x79,1,1},{0x1e90,0x5a,1,1},{0x1e91,0x7a,1,1},{0x1e92,0x5a,1,1},
+    {0x1e93,0x7a,1,1},{0x1e94,0x5a,1,1},{0x1e95,0x7a,1,1},{0x1e96,0x68,1,1},{0x1e97,0x74,1,1},
+    {0x1e98,0x77,1,1},{0x1e99,0x79,1,1},{0x1e9b,0x17f,1,1},{0x1ea0,0x41,1,1},{0x1ea1,0x61,1,1},
+    {0x1ea2,0x41,1,1},{0x1ea3,0x61,1,1},{0x1ea4,0x41,1,1},{0x1ea5,0x61,1,1},{0x1ea6,0x41,1,1},
+    {0x1ea7,0x61,1,1},{0x1ea8,0x41,1,1},{0x1ea9,0x61,1,1},{0x1eaa,0x41,1,1},{0x1eab,0x61,1,1},
+    {0x1eac,0x41,1,1},{0x1ead,0x61,1,1},{0x1eae,0x41,1,1},{0x1eaf,0x61,1,1},{0x1eb0,0x41,1,1},
+    {0x1eb1,0x61,1,1},{0x1eb2,0x41,1,1},{0x1eb3,0x61,1,1},{0x1eb4,0x41,1,1},{0x1eb5,0x61,1,1},
+    {0x1eb6,0x41,1,1},{0x1eb7,0x61,1,1},{0x1eb8,0x45,1,1},{0x1eb9,0x65,1,1},{0x1eba,0x45,1,1},
+    {0x1ebb,0x65,1,1},{0x1ebc,0x45,1,1},{0x1ebd,0x65,1,1},{0x1ebe,0x45,1,1},{0x1ebf,0x65,1,1},
+    {0x1ec0,0x45,1,1},{0x1ec1,0x65,1,1},{0x1ec2,0x45,1,1},{0x1ec3,0x65,1,1},{0x1ec4,0x45,1,1},
+    {0x1ec5,0x65,1,1},{0x1ec6,0x45,1,1},{0x1ec7,0x65,1,1},{0x1ec8,0x49,1,1},{0x1ec9,0x69,1,1},
+    {0x1eca,0x49,1,1},{0x1ecb,0x69,1,1},{0x1ecc,0x4f,1,1},{0x1ecd,0x6f,1,1},{0x1ece,0x4f,1,1},
+    {0x1ecf,0x6f,1,1},{0x1ed0,0x4f,1,1},{0x1ed1,0x6f,1,1},{0x1ed2,0x4f,1,1},{0x1ed3,0x6f,1,1},
+    {0x1ed4,0x4f,1,1},{0x1ed5,0x6f,1,1},{0x1ed6,0x4f,1,1},{0x1ed7,0x6f,1,1},{0x1ed8,0x4f,1,1},
+    {0x1ed9,0x6f,1,1},{0x1eda,0x4f,1,1},{0x1edb,0x6f,1,1},{0x1edc,0x4f,1,1},{0x1edd,0x6f,1,1},
+    {0x1ede,0x4f,1,1},{0x1edf,0x6f,1,1},{0x1ee0,0x4f,1,1},{0x1ee1,0x6f,1,1},{0x1ee2,0x4f,1,1},
+    {0x1ee3,0x6f,1,1},{0x1ee4,0x55,1,1},{0x1ee5,0x75,1,1},{0x1ee6,0x55,1,1},{0x1ee7,0x75,1,1},
+    {0x1ee8,0x55,1,1},{0x1ee9,0x75,1,1},{0x1eea,0x55,1,1},{0x1eeb,0x75,1,1},{0x1eec,0x55,1,1},
+    {0x1eed,0x75,1,1},{0x1eee,0x55,1,1},{0x1eef,0x75,1,1},{0x1ef0,0x55,1,1},{0x1ef1,0x75,1,1},
+    {0x1ef2,0x59,1,1},{0x1ef3,0x79,1,1},{0x1ef4,0x59,1,1},{0x1ef5,0x79,1,1},{0x1ef6,0x59,1,1},
+    {0x1ef7,0x79,1,1},{0x1ef8,0x59,1,1},{0x1ef9,0x79,1,1},{0x1f00,0x3b1,1,1},{0x1f01,0x3b1,1,1},
+    {0x1f02,0x3b1,1,1},{0x1f03,0x3b1,1,1},{0x1f04,0x3b1,1,1},{0x1f05,0x3b1,1,1},{0x1f06,0x3b1,1,1},
+    {0x1f07,0x3b1,1,1},{0x1f08,0x391,1,1},{0x1f09,0x391,1,1},{0x1f0a,0x391,1,1},{0x1f0b,0x391,1,1},
+    {0x1f0c,0x391,1,1},{0x1f0d,0x391,1,1},{0x1f0e,0x391,1,1},{0x1f0f,0x391,1,1},{0x1f10,0x3b5,1,1},
+    {0x1f11,0x3b5,1,1},{0x1f12,0x3b5,1,1},{0x1f13,0x3b5,1,1},{0x1f14,0x3b5,1,1},{0x1f15,0x3b5,1,1},
+    {0x1f18,0x395,1,1},{0x1f19,0x395,1,1},{0x1f1a,0x395,1,1},{0x1f1b,0x395,1,1},{0x1f1c,0x395,1,1},
+    {0x1f1d,0x395,1,1},{0x1f20,0x3b7,1,1},{0x1f21,0x3b7,1,1},{0x1f22,0x3b7,1,1},{0x1f23,0x3b7,1,1},
+    {0x1f24,0x3b7,1,1},{0x1f25,0x3b7,1,1},{0x1f26,0x3b7,1,1},{0x1f27,0x3b7,1,1},{0x1f28,0x397,1,1},
+    {0x1f29,0x397,1,1},{0x1f2a,0x397,1,1},{0x1f2b,0x397,1,1},{0x1f2c,0x397,1,1},{0x1f2d,0x397,1,1},
+    {0x1f2e,0x397,1,1},{0x1f2f,0x397,1,1},{0x1f30,0x3b9,1,1},{0x1f31,0x3b9,1,1},{0x1f32,0x3b9,1,1},
+    {0x1f33,0x3b9,1,1},{0x1f34,0x3b9,1,1},{0x1f35,0x3b9,1,1},{0x1f36,0x3b9,1,1},{0x1f37,0x3b9,1,1},
+    {0x1f38,0x399,1,1},{0x1f39,0x399,1,1},{0x1f3a,0x399,1,1},{0x1f3b,0x399,1,1},{0x1f3c,0x399,1,1},
+    {0x1f3d,0x399,1,1},{0x1f3e,0x399,1,1},{0x1f3f,0x399,1,1},{0x1f40,0x3bf,1,1},{0x1f41,0x3bf,1,1},
+    {0x1f42,0x3bf,1,1},{0x1f43,0x3bf,1,1},{0x1f44,0x3bf,1,1},{0x1f45,0x3bf,1,1},{0x1f48,0x39f,1,1},
+    {0x1f49,0x39f,1,1},{0x1f4a,0x39f,1,1},{0x1f4b,0x39f,1,1},{0x1f4c,0x39f,1,1},{0x1f4d,0x39f,1,1},
+    {0x1f50,0x3c5,1,1},{0x1f51,0x3c5,1,1},{0x1f52,0x3c5,1,1},{0x1f53,0x3c5,1,1},{0x1f54,0x3c5,1,1},
+    {0x1f55,0x3c5,1,1},{0x1f56,0x3c5,1,1},{0x1f57,0x3c5,1,1},{0x1f59,0x3a5,1,1},{0x1f5b,0x3a5,1,1},
+    {0x1f5d,0x3a5,1,1},{0x1f5f,0x3a5,1,1},{0x1f60,0x3c9,1,1},{0x1f61,0x3c9,1,1},{0x1f62,0x3c9,1,1},
+    {0x1f63,0x3c9,1,1},{0x1f64,0x3c9,1,1},{0x1f65,0x3c9,1,1},{0x1f66,0x3c9,1,1},{0x1f67,0x3c9,1,1},
+    {0x1f68,0x3a9,1,1},{0x1f69,0x3a9,1,1},{0x1f6a,0x3a9,1,1},{0x1f6b,0x3a9,1,1},{0x1f6c,0x3a9,1,1},
+    {0x1f6d,0x3a9,1,1},{0x1f6e,0x3a9,1,1},{0x1f6f,0x3a9,1,1},{0x1f70,0x3b1,1,1},{0x1f71,0x3b1,1,1},
+    {0x1f72,0x3b5,1,1},{0x1f73,0x3b5,1,1},{0x1f74,0x3b7,1,1},{0x1f75,0x3b7,1,1},{0x1f76,0x3b9,1,1},
+    {0x1f77,0x3b9,1,1},{0x1f78,0x3bf,1,1},{0x1f79,0x3bf,1,1},{0x1f7a,0x3c5,1,1},{0x1f7b,0x3c5,1,1},
+    {0x1f7c,0x3c9,1,1},{0x1f7d,0x3c9,1,1},{0x1f80,0x3b1,1,1},{0x1f81,0x3b1,1,1},{0x1f82,0x3b1,1,1},
+    {0x1f83,0x3b1,1,1},{0x1f84,0x3b1,1,1},{0x1f85,0x3b1,1,1},{0x1f86,0x3b1,1,1},{0x1f87,0x3b1,1,1},
+    {0x1f88,0x391,1,1},{0x1f89,0x391,1,1},{0x1f8a,0x391,1,1},{0x1f8b,0x391,1,1},{0x1f8c,0x391,1,1},
+    {0x1f8d,0x391,1,1},{0x1f8e,0x391,1,1},{0x1f8f,0x391,1,1},{0x1f90,0x3b7,1,1},{0x1f91,0x3b7,1,1},
+    {0x1f92,0x3b7,1,1},{0x1f93,0x3b7,1,1},{0x1f94,0x3b7,1,1},{0x1f95,0x3b7,1,1},{0x1f96,0x3b7,1,1},
+    {0x1f97,0x3b7,1,1},{0x1f98,0x397,1,1},{0x1f99,0x397,1,1},{0x1f9a,0x397,1,1},{0x1f9b,0x397,1,1},
+    {0x1f9c,0x397,1,1},{0x1f9d,0x397,1,1},{0x1f9e,0x397,1,1},{0x1f9f,0x397,1,1},{0x1fa0,0x3c9,1,1},
+    {0x1fa1,0x3c9,1,1},{0x1fa2,0x3c9,1,1},{0x1fa3,0x3c9,1,1},{0x1fa4,0x3c9,1,1},{0x1fa5,0x3c9,1,1},
+    {0x1fa6,0x3c9,1,1},{0x1fa7,0x3c9,1,1},{0x1fa8,0x3a9,1,1},{0x1fa9,0x3a9,1,1},{0x1faa,0x3a9,1,1},
+    {0x1fab,0x3a9,1,1},{0x1fac,0x3a9,1,1},{0x1fad,0x3a9,1,1},{0x1fae,0x3a9,1,1},{0x1faf,0x3a9,1,1},
+    {0x1fb0,0x3b1,1,1},{0x1fb1,0x3b1,1,1},{0x1fb2,0x3b1,1,1},{0x1fb3,0x3b1,1,1},{0x1fb4,0x3b1,1,1},
+    {0x1fb6,0x3b1,1,1},{0x1fb7,0x3b1,1,1},{0x1fb8,0x391,1,1},{0x1fb9,0x391,1,1},{0x1fba,0x391,1,1},
+    {0x1fbb,0x391,1,1},{0x1fbc,0x391,1,1},{0x1fbe,0x3b9,1,1},{0x1fc1,0xa8,1,1},{0x1fc2,0x3b7,1,1},
+    {0x1fc3,0x3b7,1,1},{0x1fc4,0x3b7,1,1},{0x1fc6,0x3b7,1,1},{0x1fc7,0x3b7,1,1},{0x1fc8,0x395,1,1},
+    {0x1fc9,0x395,1,1},{0x1fca,0x397,1,1},{0x1fcb,0x397,1,1},{0x1fcc,0x397,1,1},{0x1fcd,0x1fbf,1,1},
+    {0x1fce,0x1fbf,1,1},{0x1fcf,0x1fbf,1,1},{0x1fd0,0x3b9,1,1},{0x1fd1,0x3b9,1,1},
+    {0x1fd2,0x3b9,1,1},{0x1fd3,0x3b9,1,1},{0x1fd6,0x3b9,1,1},{0x1fd7,0x3b9,1,1},{0x1fd8,0x399,1,1},
+    {0x1fd9,0x399,1,1},{0x1fda,0x399,1,1},{0x1fdb,0x399,1,1},{0x1fdd,0x1ffe,1,1},
+    {0x1fde,0x1ffe,1,1},{0x1fdf,0x1ffe,1,1},{0x1fe0,0x3c5,1,1},{0x1fe1,0x3c5,1,1},
+    {0x1fe2,0x3c5,1,1},{0x1fe3,0x3c5,1,1},{0x1fe4,0x3c1,1,1},{0x1fe5,0x3c1,1,1},{0x1fe6,0x3c5,1,1},
+    {0x1fe7,0x3c5,1,1},{0x1fe8,0x3a5,1,1},{0x1fe9,0x3a5,1,1},{0x1fea,0x3a5,1,1},{0x1feb,0x3a5,1,1},
+    {0x1fec,0x3a1,1,1},{0x1fed,0xa8,1,1},{0x1fee,0xa8,1,1},{0x1fef,0x60,1,1},{0x1ff2,0x3c9,1,1},
+    {0x1ff3,0x3c9,1,1},{0x1ff4,0x3c9,1,1},{0x1ff6,0x3c9,1,1},{0x1ff7,0x3c9,1,1},{0x1ff8,0x39f,1,1},
+    {0x1ff9,0x39f,1,1},{0x1ffa,0x3a9,1,1},{0x1ffb,0x3a9,1,1},{0x1ffc,0x3a9,1,1},{0x1ffd,0xb4,1,1},
+    {0x2126,0x3a9,1,1},{0x212a,0x4b,1,1},{0x212b,0x41,1,1},{0x219a,0x2190,1,1},{0x219b,0x2192,1,1},
+    {0x21ae,0x2194,1,1},{0x21cd,0x21d0,1,1},{0x21ce,0x21d4,1,1},{0x21cf,0x21d2,1,1},
+    {0x2204,0x2203,1,1},{0x2209,0x2208,1,1},{0x220c,0x220b,1,1},{0x2224,0x2223,2,2},
+    {0x2241,0x223c,1,1},{0x2244,0x2243,1,1},{0x2247,0x2245,1,1},{0x2249,0x2248,1,1},
+    {0x2260,0x3d,1,1},{0x2262,0x2261,1,1},{0x226d,0x224d,1,1},{0x226e,0x3c,1,1},{0x226f,0x3e,1,1},
+    {0x2270,0x2264,2,1},{0x2274,0x2272,2,1},{0x2278,0x2276,2,1},{0x2280,0x227a,2,1},
+    {0x2284,0x2282,2,1},{0x2288,0x2286,2,1},{0x22ac,0x22a2,1,1},{0x22ad,0x22a8,2,1},
+    {0x22af,0x22ab,1,1},{0x22e0,0x227c,2,1},{0x22e2,0x2291,2,1},{0x22ea,0x22b2,4,1},
+    {0x2329,0x3008,2,1},{0x2adc,0x2add,1,1},{0x304c,0x304b,12,2},{0x3065,0x3064,3,2},
+    {0x3070,0x306f,1,1},{0x3071,0x306f,1,1},{0x3073,0x3072,1,1},{0x3074,0x3072,1,1},
+    {0x3076,0x3075,1,1},{0x3077,0x3075,1,1},{0x3079,0x3078,1,1},{0x307a,0x3078,1,1},
+    {0x307c,0x307b,1,1},{0x307d,0x307b,1,1},{0x3094,0x3046,1,1},{0x309e,0x309d,1,1},
+    {0x30ac,0x30ab,12,2},{0x30c5,0x30c4,3,2},{0x30d0,0x30cf,1,1},{0x30d1,0x30cf,1,1},
+    {0x30d3,0x30d2,1,1},{0x30d4,0x30d2,1,1},{0x30d6,0x30d5,1,1},{0x30d7,0x30d5,1,1},
+    {0x30d9,0x30d8,1,1},{0x30da,0x30d8,1,1},{0x30dc,0x30db,1,1},{0x30dd,0x30db,1,1},
+    {0x30f4,0x30a6,1,1},{0x30f7,0x30ef,4,1},{0x30fe,0x30fd,1,1},{0xf900,0x8c48,1,1},
+    {0xf901,0x66f4,1,1},{0xf902,0x8eca,1,1},{0xf903,0x8cc8,1,1},{0xf904,0x6ed1,1,1},
+    {0xf905,0x4e32,1,1},{0xf906,0x53e5,1,1},{0xf907,0x9f9c,1,1},{0xf908,0x9f9c,1,1},
+    {0xf909,0x5951,1,1},{0xf90a,0x91d1,1,1},{0xf90b,0x5587,1,1},{0xf90c,0x5948,1,1},
+    {0xf90d,0x61f6,1,1},{0xf90e,0x7669,1,1},{0xf90f,0x7f85,1,1},{0xf910,0x863f,1,1},
+    {0xf911,0x87ba,1,1},{0xf912,0x88f8,1,1},{0xf913,0x908f,1,1},{0xf914,0x6a02,1,1},
+    {0xf915,0x6d1b,1,1},{0xf916,0x70d9,1,1},{0xf917,0x73de,1,1},{0xf918,0x843d,1,1},
+    {0xf919,0x916a,1,1},{0xf91a,0x99f1,1,1},{0xf91b,0x4e82,1,1},{0xf91c,0x5375,1,1},
+    {0xf91d,0x6b04,1,1},{0xf91e,0x721b,1,1},{0xf91f,0x862d,1,1},{0xf920,0x9e1e,1,1},
+    {0xf921,0x5d50,1,1},{0xf922,0x6feb,1,1},{0xf923,0x85cd,1,1},{0xf924,0x8964,1,1},
+    {0xf925,0x62c9,1,1},{0xf926,0x81d8,1,1},{0xf927,0x881f,1,1},{0xf928,0x5eca,1,1},
+    {0xf929,0x6717,1,1},{0xf92a,0x6d6a,1,1},{0xf92b,0x72fc,1,1},{0xf92c,0x90ce,1,1},
+    {0xf92d,0x4f86,1,1},{0xf92e,0x51b7,1,1},{0xf92f,0x52de,1,1},{0xf930,0x64c4,1,1},
+    {0xf931,0x6ad3,1,1},{0xf932,0x7210,1,1},{0xf933,0x76e7,1,1},{0xf934,0x8001,1,1},
+    {0xf935,0x8606,1,1},{0xf936,0x865c,1,1},{0xf937,0x8def,1,1},{0xf938,0x9732,1,1},
+    {0xf939,0x9b6f,1,1},{0xf93a,0x9dfa,1,1},{0xf93b,0x788c,1,1},{0xf93c,0x797f,1,1},
+    {0xf93d,0x7da0,1,1},{0xf93e,0x83c9,1,1},{0xf93f,0x9304,1,1},{0xf940,0x9e7f,1,1},
+    {0xf941,0x8ad6,1,1},{0xf942,0x58df,1,1},{0xf943,0x5f04,1,1},{0xf944,0x7c60,1,1},
+    {0xf945,0x807e,1,1},{0xf946,0x7262,1,1},{0xf947,0x78ca,1,1},{0xf948,0x8cc2,1,1},
+    {0xf949,0x96f7,1,1},{0xf94a,0x58d8,1,1},{0xf94b,0x5c62,1,1},{0xf94c,0x6a13,1,1},
+    {0xf94d,0x6dda,1,1},{0xf94e,0x6f0f,1,1},{0xf94f,0x7d2f,1,1},{0xf950,0x7e37,1,1},
+    {0xf951,0x964b,1,1},{0xf952,0x52d2,1,1},{0xf953,0x808b,1,1},{0xf954,0x51dc,1,1},
+    {0xf955,0x51cc,1,1},{0xf956,0x7a1c,1,1},{0xf957,0x7dbe,1,1},{0xf958,0x83f1,1,1},
+    {0xf959,0x9675,1,1},{0xf95a,0x8b80,1,1},{0xf95b,0x62cf,1,1},{0xf95c,0x6a02,1,1},
+    {0xf95d,0x8afe,1,1},{0xf95e,0x4e39,1,1},{0xf95f,0x5be7,1,1},{0xf960,0x6012,1,1},
+    {0xf961,0x7387,1,1},{0xf962,0x7570,1,1},{0xf963,0x5317,1,1},{0xf964,0x78fb,1,1},
+    {0xf965,0x4fbf,1,1},{0xf966,0x5fa9,1,1},{0xf967,0x4e0d,1,1},{0xf968,0x6ccc,1,1},
+    {0xf969,0x6578,1,1},{0xf96a,0x7d22,1,1},{0xf96b,0x53c3,1,1},{0xf96c,0x585e,1,1},
+    {0xf96d,0x7701,1,1},{0xf96e,0x8449,1,1},{0xf96f,0x8aaa,1,1},{0xf970,0x6bba,1,1},
+    {0xf971,0x8fb0,1,1},{0xf972,0x6c88,1,1},{0xf973,0x62fe,1,1},{0xf974,0x82e5,1,1},
+    {0xf975,0x63a0,1,1},{0xf976,0x7565,1,1},{0xf977,0x4eae,1,1},{0xf978,0x5169,1,1},
+    {0xf979,0x51c9,1,1},{0xf97a,0x6881,1,1},{0xf97b,0x7ce7,1,1},{0xf97c,0x826f,1,1},
+    {0xf97d,0x8ad2,1,1},{0xf97e,0x91cf,1,1},{0xf97f,0x52f5,1,1},{0xf980,0x5442,1,1},
+    {0xf981,0x5973,1,1},{0xf982,0x5eec,1,1},{0xf983,0x65c5,1,1},{0xf984,0x6ffe,1,1},
+    {0xf985,0x792a,1,1},{0xf986,0x95ad,1,1},{0xf987,0x9a6a,1,1},{0xf988,0x9e97,1,1},
+    {0xf989,0x9ece,1,1},{0xf98a,0x529b,1,1},{0xf98b,0x66c6,1,1},{0xf98c,0x6b77,1,1},
+    {0xf98d,0x8f62,1,1},{0xf98e,0x5e74,1,1},{0xf98f,0x6190,1,1},{0xf990,0x6200,1,1},
+    {0xf991,0x649a,1,1},{0xf992,0x6f23,1,1},{0xf993,0x7149,1,1},{0xf994,0x7489,1,1},
+    {0xf995,0x79ca,1,1},{0xf996,0x7df4,1,1},{0xf997,0x806f,1,1},{0xf998,0x8f26,1,1},
+    {0xf999,0x84ee,1,1},{0xf99a,0x9023,1,1},{0xf99b,0x934a,1,1},{0xf99c,0x5217,1,1},
+    {0xf99d,0x52a3,1,1},{0xf99e,0x54bd,1,1},{0xf99f,0x70c8,1,1},{0xf9a0,0x88c2,1,1},
+    {0xf9a1,0x8aaa,1,1},{0xf9a2,0x5ec9,1,1},{0xf9a3,0x5ff5,1,1},{0xf9a4,0x637b,1,1},
+    {0xf9a5,0x6bae,1,1},{0xf9a6,0x7c3e,1,1},{0xf9a7,0x7375,1,1},{0xf9a8,0x4ee4,1,1},
+    {0xf9a9,0x56f9,1,1},{0xf9aa,0x5be7,1,1},{0xf9ab,0x5dba,1,1},{0xf9ac,0x601c,1,1},
+    {0xf9ad,0x73b2,1,1},{0xf9ae,0x7469,1,1},{0xf9af,0x7f9a,1,1},{0xf9b0,0x8046,1,1},
+    {0xf9b1,0x9234,1,1},{0xf9b2,0x96f6,1,1},{0xf9b3,0x9748,1,1},{0xf9b4,0x9818,1,1},
+    {0xf9b5,0x4f8b,1,1},{0xf9b6,0x79ae,1,1},{0xf9b7,0x91b4,1,1},{0xf9b8,0x96b8,1,1},
+    {0xf9b9,0x60e1,1,1},{0xf9ba,0x4e86,1,1},{0xf9bb,0x50da,1,1},{0xf9bc,0x5bee,1,1},
+    {0xf9bd,0x5c3f,1,1},{0xf9be,0x6599,1,1},{0xf9bf,0x6a02,1,1},{0xf9c0,0x71ce,1,1},
+    {0xf9c1,0x7642,1,1},{0xf9c2,0x84fc,1,1},{0xf9c3,0x907c,1,1},{0xf9c4,0x9f8d,1,1},
+    {0xf9c5,0x6688,1,1},{0xf9c6,0x962e,1,1},{0xf9c7,0x5289,1,1},{0xf9c8,0x677b,1,1},
+    {0xf9c9,0x67f3,1,1},{0xf9ca,0x6d41,1,1},{0xf9cb,0x6e9c,1,1},{0xf9cc,0x7409,1,1},
+    {0xf9cd,0x7559,1,1},{0xf9ce,0x786b,1,1},{0xf9cf,0x7d10,1,1},{0xf9d0,0x985e,1,1},
+    {0xf9d1,0x516d,1,1},{0xf9d2,0x622e,1,1},{0xf9d3,0x9678,1,1},{0xf9d4,0x502b,1,1},
+    {0xf9d5,0x5d19,1,1},{0xf9d6,0x6dea,1,1},{0xf9d7,0x8f2a,1,1},{0xf9d8,0x5f8b,1,1},
+    {0xf9d9,0x6144,1,1},{0xf9da,0x6817,1,1},{0xf9db,0x7387,1,1},{0xf9dc,0x9686,1,1},
+    {0xf9dd,0x5229,1,1},{0xf9de,0x540f,1,1},{0xf9df,0x5c65,1,1},{0xf9e0,0x6613,1,1},
+    {0xf9e1,0x674e,1,1},{0xf9e2,0x68a8,1,1},{0xf9e3,0x6ce5,1,1},{0xf9e4,0x7406,1,1},
+    {0xf9e5,0x75e2,1,1},{0xf9e6,0x7f79,1,1},{0xf9e7,0x88cf,1,1},{0xf9e8,0x88e1,1,1},
+    {0xf9e9,0x91cc,1,1},{0xf9ea,0x96e2,1,1},{0xf9eb,0x533f,1,1},{0xf9ec,0x6eba,1,1},
+    {0xf9ed,0x541d,1,1},{0xf9ee,0x71d0,1,1},{0xf9ef,0x7498,1,1},{0xf9f0,0x85fa,1,1},
+    {0xf9f1,0x96a3,1,1},{0xf9f2,0x9c57,1,1},{0xf9f3,0x9e9f,1,1},{0xf9f4,0x6797,1,1},
+    {0xf9f5,0x6dcb,1,1},{0xf9f6,0x81e8,1,1},{0xf9f7,0x7acb,1,1},{0xf9f8,0x7b20,1,1},
+    {0xf9f9,0x7c92,1,1},{0xf9fa,0x72c0,1,1},{0xf9fb,0x7099,1,1},{0xf9fc,0x8b58,1,1},
+    {0xf9fd,0x4ec0,1,1},{0xf9fe,0x8336,1,1},{0xf9ff,0x523a,1,1},{0xfa00,0x5207,1,1},
+    {0xfa01,0x5ea6,1,1},{0xfa02,0x62d3,1,1},{0xfa03,0x7cd6,1,1},{0xfa04,0x5b85,1,1},
+    {0xfa05,0x6d1e,1,1},{0xfa06,0x66b4,1,1},{0xfa07,0x8f3b,1,1},{0xfa08,0x884c,1,1},
+    {0xfa09,0x964d,1,1},{0xfa0a,0x898b,1,1},{0xfa0b,0x5ed3,1,1},{0xfa0c,0x5140,1,1},
+    {0xfa0d,0x55c0,1,1},{0xfa10,0x585a,1,1},{0xfa12,0x6674,1,1},{0xfa15,0x51de,1,1},
+    {0xfa16,0x732a,1,1},{0xfa17,0x76ca,1,1},{0xfa18,0x793c,1,1},{0xfa19,0x795e,1,1},
+    {0xfa1a,0x7965,1,1},{0xfa1b,0x798f,1,1},{0xfa1c,0x9756,1,1},{0xfa1d,0x7cbe,1,1},
+    {0xfa1e,0x7fbd,1,1},{0xfa20,0x8612,1,1},{0xfa22,0x8af8,1,1},{0xfa25,0x9038,1,1},
+    {0xfa26,0x90fd,1,1},{0xfa2a,0x98ef,1,1},{0xfa2b,0x98fc,1,1},{0xfa2c,0x9928,1,1},
+    {0xfa2d,0x9db4,1,1},{0xfa2e,0x90de,1,1},{0xfa2f,0x96b7,1,1},{0xfa30,0x4fae,1,1},
+    {0xfa31,0x50e7,1,1},{0xfa32,0x514d,1,1},{0xfa33,0x52c9,1,1},{0xfa34,0x52e4,1,1},
+    {0xfa35,0x5351,1,1},{0xfa36,0x559d,1,1},{0xfa37,0x5606,1,1},{0xfa38,0x5668,1,1},
+    {0xfa39,0x5840,1,1},{0xfa3a,0x58a8,1,1},{0xfa3b,0x5c64,1,1},{0xfa3c,0x5c6e,1,1},
+    {0xfa3d,0x6094,1,1},{0xfa3e,0x6168,1,1},{0xfa3f,0x618e,1,1},{0xfa40,0x61f2,1,1},
+    {0xfa41,0x654f,1,1},{0xfa42,0x65e2,1,1},{0xfa43,0x6691,1,1},{0xfa44,0x6885,1,1},
+    {0xfa45,0x6d77,1,1},{0xfa46,0x6e1a,1,1},{0xfa47,0x6f22,1,1},{0xfa48,0x716e,1,1},
+    {0xfa49,0x722b,1,1},{0xfa4a,0x7422,1,1},{0xfa4b,0x7891,1,1},{0xfa4c,0x793e,1,1},
+    {0xfa4d,0x7949,1,1},{0xfa4e,0x7948,1,1},{0xfa4f,0x7950,1,1},{0xfa50,0x7956,1,1},
+    {0xfa51,0x795d,1,1},{0xfa52,0x798d,2,1},{0xfa54,0x7a40,1,1},{0xfa55,0x7a81,1,1},
+    {0xfa56,0x7bc0,1,1},{0xfa57,0x7df4,1,1},{0xfa58,0x7e09,1,1},{0xfa59,0x7e41,1,1},
+    {0xfa5a,0x7f72,1,1},{0xfa5b,0x8005,1,1},{0xfa5c,0x81ed,1,1},{0xfa5d,0x8279,1,1},
+    {0xfa5e,0x8279,1,1},{0xfa5f,0x8457,1,1},{0xfa60,0x8910,1,1},{0xfa61,0x8996,1,1},
+    {0xfa62,0x8b01,1,1},{0xfa63,0x8b39,1,1},{0xfa64,0x8cd3,1,1},{0xfa65,0x8d08,1,1},
+    {0xfa66,0x8fb6,1,1},{0xfa67,0x9038,1,1},{0xfa68,0x96e3,1,1},{0xfa69,0x97ff,1,1},
+    {0xfa6a,0x983b,1,1},{0xfa6b,0x6075,1,1},{0xfa6c,0x242ee,1,1},{0xfa6d,0x8218,1,1},
+    {0xfa70,0x4e26,1,1},{0xfa71,0x51b5,1,1},{0xfa72,0x5168,1,1},{0xfa73,0x4f80,1,1},
+    {0xfa74,0x5145,1,1},{0xfa75,0x5180,1,1},{0xfa76,0x52c7,1,1},{0xfa77,0x52fa,1,1},
+    {0xfa78,0x559d,1,1},{0xfa79,0x5555,1,1},{0xfa7a,0x5599,1,1},{0xfa7b,0x55e2,1,1},
+    {0xfa7c,0x585a,1,1},{0xfa7d,0x58b3,1,1},{0xfa7e,0x5944,1,1},{0xfa7f,0x5954,1,1},
+    {0xfa80,0x5a62,1,1},{0xfa81,0x5b28,1,1},{0xfa82,0x5ed2,1,1},{0xfa83,0x5ed9,1,1},
+    {0xfa84,0x5f69,1,1},{0xfa85,0x5fad,1,1},{0xfa86,0x60d8,1,1},{0xfa87,0x614e,1,1},
+    {0xfa88,0x6108,1,1},{0xfa89,0x618e,1,1},{0xfa8a,0x6160,1,1},{0xfa8b,0x61f2,1,1},
+    {0xfa8c,0x6234,1,1},{0xfa8d,0x63c4,1,1},{0xfa8e,0x641c,1,1},{0xfa8f,0x6452,1,1},
+    {0xfa90,0x6556,1,1},{0xfa91,0x6674,1,1},{0xfa92,0x6717,1,1},{0xfa93,0x671b,1,1},
+    {0xfa94,0x6756,1,1},{0xfa95,0x6b79,1,1},{0xfa96,0x6bba,1,1},{0xfa97,0x6d41,1,1},
+    {0xfa98,0x6edb,1,1},{0xfa99,0x6ecb,1,1},{0xfa9a,0x6f22,1,1},{0xfa9b,0x701e,1,1},
+    {0xfa9c,0x716e,1,1},{0xfa9d,0x77a7,1,1},{0xfa9e,0x7235,1,1},{0xfa9f,0x72af,1,1},
+    {0xfaa0,0x732a,1,1},{0xfaa1,0x7471,1,1},{0xfaa2,0x7506,1,1},{0xfaa3,0x753b,1,1},
+    {0xfaa4,0x761d,1,1},{0xfaa5,0x761f,1,1},{0xfaa6,0x76ca,1,1},{0xfaa7,0x76db,1,1},
+    {0xfaa8,0x76f4,1,1},{0xfaa9,0x774a,1,1},{0xfaaa,0x7740,1,1},{0xfaab,0x78cc,1,1},
+    {0xfaac,0x7ab1,1,1},{0xfaad,0x7bc0,1,1},{0xfaae,0x7c7b,1,1},{0xfaaf,0x7d5b,1,1},
+    {0xfab0,0x7df4,1,1},{0xfab1,0x7f3e,1,1},{0xfab2,0x8005,1,1},{0xfab3,0x8352,1,1},
+    {0xfab4,0x83ef,1,1},{0xfab5,0x8779,1,1},{0xfab6,0x8941,1,1},{0xfab7,0x8986,1,1},
+    {0xfab8,0x8996,1,1},{0xfab9,0x8abf,1,1},{0xfaba,0x8af8,1,1},{0xfabb,0x8acb,1,1},
+    {0xfabc,0x8b01,1,1},{0xfabd,0x8afe,1,1},{0xfabe,0x8aed,1,1},{0xfabf,0x8b39,1,1},
+    {0xfac0,0x8b8a,1,1},{0xfac1,0x8d08,1,1},{0xfac2,0x8f38,1,1},{0xfac3,0x9072,1,1},
+    {0xfac4,0x9199,1,1},{0xfac5,0x9276,1,1},{0xfac6,0x967c,1,1},{0xfac7,0x96e3,1,1},
+    {0xfac8,0x9756,1,1},{0xfac9,0x97db,1,1},{0xfaca,0x97ff,1,1},{0xfacb,0x980b,1,1},
+    {0xfacc,0x983b,1,1},{0xfacd,0x9b12,1,1},{0xface,0x9f9c,1,1},{0xfacf,0x2284a,1,1},
+    {0xfad0,0x22844,1,1},{0xfad1,0x233d5,1,1},{0xfad2,0x3b9d,1,1},{0xfad3,0x4018,1,1},
+    {0xfad4,0x4039,1,1},{0xfad5,0x25249,1,1},{0xfad6,0x25cd0,1,1},{0xfad7,0x27ed3,1,1},
+    {0xfad8,0x9f43,1,1},{0xfad9,0x9f8e,1,1},{0xfb1d,0x5d9,1,1},{0xfb1f,0x5f2,1,1},
+    {0xfb2a,0x5e9,1,1},{0xfb2b,0x5e9,1,1},{0xfb2c,0x5e9,1,1},{0xfb2d,0x5e9,1,1},{0xfb2e,0x5d0,1,1},
+    {0xfb2f,0x5d0,1,1},{0xfb30,0x5d0,7,1},{0xfb38,0x5d8,5,1},{0xfb3e,0x5de,2,2},{0xfb41,0x5e1,2,2},
+    {0xfb44,0x5e4,2,2},{0xfb47,0x5e7,4,1},{0xfb4b,0x5d5,1,1},{0xfb4c,0x5d1,1,1},{0xfb4d,0x5db,1,1},
+    {0xfb4e,0x5e4,1,1},{0x1109a,0x11099,2,2},{0x110ab,0x110a5,1,1},{0x1134b,0x11347,1,1},
+    {0x1134b,0x1133e,1,1},{0x1134c,0x11347,1,1},{0x1134c,0x11357,1,1},{0x114bb,0x114b9,1,1},
+    {0x114bc,0x114b9,1,1},{0x114bc,0x114b0,1,1},{0x114be,0x114b9,1,1},{0x114be,0x114bd,1,1},
+    {0x115ba,0x115b8,1,1},{0x115ba,0x115af,1,1},{0x115bb,0x115b9,1,1},{0x115bb,0x115af,1,1},
+    {0x1d15e,0x1d157,1,1},{0x1d15e,0x1d165,1,1},{0x1d15f,0x1d158,1,1},{0x1d15f,0x1d165,1,1},
+    {0x1d160,0x1d158,1,1},{0x1d160,0x1d165,1,1},{0x1d160,0x1d16e,1,1},{0x1d161,0x1d158,1,1},
+    {0x1d161,0x1d165,1,1},{0x1d161,0x1d16f,1,1},{0x1d162,0x1d158,1,1},{0x1d162,0x1d165,1,1},
+    {0x1d162,0x1d170,1,1},{0x1d163,0x1d158,1,1},{0x1d163,0x1d165,1,1},{0x1d163,0x1d171,1,1},
+    {0x1d164,0x1d158,1,1},{0x1d164,0x1d165,1,1},{0x1d164,0x1d172,1,1},{0x1d1bb,0x1d1b9,1,1},
+    {0x1d1bb,0x1d165,1,1},{0x1d1bc,0x1d1ba,1,1},{0x1d1bc,0x1d165,1,1},{0x1d1bd,0x1d1b9,1,1},
+    {0x1d1bd,0x1d165,1,1},{0x1d1bd,0x1d16e,1,1},{0x1d1be,0x1d1ba,1,1},{0x1d1be,0x1d165,1,1},
+    {0x1d1be,0x1d16e,1,1},{0x1d1bf,0x1d1b9,1,1},{0x1d1bf,0x1d165,1,1},{0x1d1bf,0x1d16f,1,1},
+    {0x1d1c0,0x1d1ba,1,1},{0x1d1c0,0x1d165,1,1},{0x1d1c0,0x1d16f,1,1},{0x2f800,0x4e3d,1,1},
+    {0x2f801,0x4e38,1,1},{0x2f802,0x4e41,1,1},{0x2f803,0x20122,1,1},{0x2f804,0x4f60,1,1},
+    {0x2f805,0x4fae,1,1},{0x2f806,0x4fbb,1,1},{0x2f807,0x5002,1,1},{0x2f808,0x507a,1,1},
+    {0x2f809,0x5099,1,1},{0x2f80a,0x50e7,1,1},{0x2f80b,0x50cf,1,1},{0x2f80c,0x349e,1,1},
+    {0x2f80d,0x2063a,1,1},{0x2f80e,0x514d,1,1},{0x2f80f,0x5154,1,1},{0x2f810,0x5164,1,1},
+    {0x2f811,0x5177,1,1},{0x2f812,0x2051c,1,1},{0x2f813,0x34b9,1,1},{0x2f814,0x5167,1,1},
+    {0x2f815,0x518d,1,1},{0x2f816,0x2054b,1,1},{0x2f817,0x5197,1,1},{0x2f818,0x51a4,1,1},
+    {0x2f819,0x4ecc,1,1},{0x2f81a,0x51ac,1,1},{0x2f81b,0x51b5,1,1},{0x2f81c,0x291df,1,1},
+    {0x2f81d,0x51f5,1,1},{0x2f81e,0x5203,1,1},{0x2f81f,0x34df,1,1},{0x2f820,0x523b,1,1},
+    {0x2f821,0x5246,1,1},{0x2f822,0x5272,1,1},{0x2f823,0x5277,1,1},{0x2f824,0x3515,1,1},
+    {0x2f825,0x52c7,1,1},{0x2f826,0x52c9,1,1},{0x2f827,0x52e4,1,1},{0x2f828,0x52fa,1,1},
+    {0x2f829,0x5305,2,1},{0x2f82b,0x5317,1,1},{0x2f82c,0x5349,1,1},{0x2f82d,0x5351,1,1},
+    {0x2f82e,0x535a,1,1},{0x2f82f,0x5373,1,1},{0x2f830,0x537d,1,1},{0x2f831,0x537f,1,1},
+    {0x2f832,0x537f,1,1},{0x2f833,0x537f,1,1},{0x2f834,0x20a2c,1,1},{0x2f835,0x7070,1,1},
+    {0x2f836,0x53ca,1,1},{0x2f837,0x53df,1,1},{0x2f838,0x20b63,1,1},{0x2f839,0x53eb,1,1},
+    {0x2f83a,0x53f1,1,1},{0x2f83b,0x5406,1,1},{0x2f83c,0x549e,1,1},{0x2f83d,0x5438,1,1},
+    {0x2f83e,0x5448,1,1},{0x2f83f,0x5468,1,1},{0x2f840,0x54a2,1,1},{0x2f841,0x54f6,1,1},
+    {0x2f842,0x5510,1,1},{0x2f843,0x5553,1,1},{0x2f844,0x5563,1,1},{0x2f845,0x5584,1,1},
+    {0x2f846,0x5584,1,1},{0x2f847,0x5599,1,1},{0x2f848,0x55ab,1,1},{0x2f849,0x55b3,1,1},
+    {0x2f84a,0x55c2,1,1},{0x2f84b,0x5716,1,1},{0x2f84c,0x5606,1,1},{0x2f84d,0x5717,1,1},
+    {0x2f84e,0x5651,1,1},{0x2f84f,0x5674,1,1},{0x2f850,0x5207,1,1},{0x2f851,0x58ee,1,1},
+    {0x2f852,0x57ce,1,1},{0x2f853,0x57f4,1,1},{0x2f854,0x580d,1,1},{0x2f855,0x578b,1,1},
+    {0x2f856,0x5832,1,1},{0x2f857,0x5831,1,1},{0x2f858,0x58ac,1,1},{0x2f859,0x214e4,1,1},
+    {0x2f85a,0x58f2,1,1},{0x2f85b,0x58f7,1,1},{0x2f85c,0x5906,1,1},{0x2f85d,0x591a,1,1},
+    {0x2f85e,0x5922,1,1},{0x2f85f,0x5962,1,1},{0x2f860,0x216a8,1,1},{0x2f861,0x216ea,1,1},
+    {0x2f862,0x59ec,1,1},{0x2f863,0x5a1b,1,1},{0x2f864,0x5a27,1,1},{0x2f865,0x59d8,1,1},
+    {0x2f866,0x5a66,1,1},{0x2f867,0x36ee,1,1},{0x2f868,0x36fc,1,1},{0x2f869,0x5b08,1,1},
+    {0x2f86a,0x5b3e,1,1},{0x2f86b,0x5b3e,1,1},{0x2f86c,0x219c8,1,1},{0x2f86d,0x5bc3,1,1},
+    {0x2f86e,0x5bd8,1,1},{0x2f86f,0x5be7,1,1},{0x2f870,0x5bf3,1,1},{0x2f871,0x21b18,1,1},
+    {0x2f872,0x5bff,1,1},{0x2f873,0x5c06,1,1},{0x2f874,0x5f53,1,1},{0x2f875,0x5c22,1,1},
+    {0x2f876,0x3781,1,1},{0x2f877,0x5c60,1,1},{0x2f878,0x5c6e,1,1},{0x2f879,0x5cc0,1,1},
+    {0x2f87a,0x5c8d,1,1},{0x2f87b,0x21de4,1,1},{0x2f87c,0x5d43,1,1},{0x2f87d,0x21de6,1,1},
+    {0x2f87e,0x5d6e,1,1},{0x2f87f,0x5d6b,1,1},{0x2f880,0x5d7c,1,1},{0x2f881,0x5de1,2,1},
+    {0x2f883,0x382f,1,1},{0x2f884,0x5dfd,1,1},{0x2f885,0x5e28,1,1},{0x2f886,0x5e3d,1,1},
+    {0x2f887,0x5e69,1,1},{0x2f888,0x3862,1,1},{0x2f889,0x22183,1,1},{0x2f88a,0x387c,1,1},
+    {0x2f88b,0x5eb0,1,1},{0x2f88c,0x5eb3,1,1},{0x2f88d,0x5eb6,1,1},{0x2f88e,0x5eca,1,1},
+    {0x2f88f,0x2a392,1,1},{0x2f890,0x5efe,1,1},{0x2f891,0x22331,1,1},{0x2f892,0x22331,1,1},
+    {0x2f893,0x8201,1,1},{0x2f894,0x5f22,1,1},{0x2f895,0x5f22,1,1},{0x2f896,0x38c7,1,1},
+    {0x2f897,0x232b8,1,1},{0x2f898,0x261da,1,1},{0x2f899,0x5f62,1,1},{0x2f89a,0x5f6b,1,1},
+    {0x2f89b,0x38e3,1,1},{0x2f89c,0x5f9a,1,1},{0x2f89d,0x5fcd,1,1},{0x2f89e,0x5fd7,1,1},
+    {0x2f89f,0x5ff9,1,1},{0x2f8a0,0x6081,1,1},{0x2f8a1,0x393a,1,1},{0x2f8a2,0x391c,1,1},
+    {0x2f8a3,0x6094,1,1},{0x2f8a4,0x226d4,1,1},{0x2f8a5,0x60c7,1,1},{0x2f8a6,0x6148,1,1},
+    {0x2f8a7,0x614c,1,1},{0x2f8a8,0x614e,1,1},{0x2f8a9,0x614c,1,1},{0x2f8aa,0x617a,1,1},
+    {0x2f8ab,0x618e,1,1},{0x2f8ac,0x61b2,1,1},{0x2f8ad,0x61a4,1,1},{0x2f8ae,0x61af,1,1},
+    {0x2f8af,0x61de,1,1},{0x2f8b0,0x61f2,1,1},{0x2f8b1,0x61f6,1,1},{0x2f8b2,0x6210,1,1},
+    {0x2f8b3,0x621b,1,1},{0x2f8b4,0x625d,1,1},{0x2f8b5,0x62b1,1,1},{0x2f8b6,0x62d4,1,1},
+    {0x2f8b7,0x6350,1,1},{0x2f8b8,0x22b0c,1,1},{0x2f8b9,0x633d,1,1},{0x2f8ba,0x62fc,1,1},
+    {0x2f8bb,0x6368,1,1},{0x2f8bc,0x6383,1,1},{0x2f8bd,0x63e4,1,1},{0x2f8be,0x22bf1,1,1},
+    {0x2f8bf,0x6422,1,1},{0x2f8c0,0x63c5,1,1},{0x2f8c1,0x63a9,1,1},{0x2f8c2,0x3a2e,1,1},
+    {0x2f8c3,0x6469,1,1},{0x2f8c4,0x647e,1,1},{0x2f8c5,0x649d,1,1},{0x2f8c6,0x6477,1,1},
+    {0x2f8c7,0x3a6c,1,1},{0x2f8c8,0x654f,1,1},{0x2f8c9,0x656c,1,1},{0x2f8ca,0x2300a,1,1},
+    {0x2f8cb,0x65e3,1,1},{0x2f8cc,0x66f8,1,1},{0x2f8cd,0x6649,1,1},{0x2f8ce,0x3b19,1,1},
+    {0x2f8cf,0x6691,1,1},{0x2f8d0,0x3b08,1,1},{0x2f8d1,0x3ae4,1,1},{0x2f8d2,0x5192,1,1},
+    {0x2f8d3,0x5195,1,1},{0x2f8d4,0x6700,1,1},{0x2f8d5,0x669c,1,1},{0x2f8d6,0x80ad,1,1},
+    {0x2f8d7,0x43d9,1,1},{0x2f8d8,0x6717,1,1},{0x2f8d9,0x671b,1,1},{0x2f8da,0x6721,1,1},
+    {0x2f8db,0x675e,1,1},{0x2f8dc,0x6753,1,1},{0x2f8dd,0x233c3,1,1},{0x2f8de,0x3b49,1,1},
+    {0x2f8df,0x67fa,1,1},{0x2f8e0,0x6785,1,1},{0x2f8e1,0x6852,1,1},{0x2f8e2,0x6885,1,1},
+    {0x2f8e3,0x2346d,1,1},{0x2f8e4,0x688e,1,1},{0x2f8e5,0x681f,1,1},{0x2f8e6,0x6914,1,1},
+    {0x2f8e7,0x3b9d,1,1},{0x2f8e8,0x6942,1,1},{0x2f8e9,0x69a3,1,1},{0x2f8ea,0x69ea,1,1},
+    {0x2f8eb,0x6aa8,1,1},{0x2f8ec,0x236a3,1,1},{0x2f8ed,0x6adb,1,1},{0x2f8ee,0x3c18,1,1},
+    {0x2f8ef,0x6b21,1,1},{0x2f8f0,0x238a7,1,1},{0x2f8f1,0x6b54,1,1},{0x2f8f2,0x3c4e,1,1},
+    {0x2f8f3,0x6b72,1,1},{0x2f8f4,0x6b9f,1,1},{0x2f8f5,0x6bba,2,1},{0x2f8f7,0x23a8d,1,1},
+    {0x2f8f8,0x21d0b,1,1},{0x2f8f9,0x23afa,1,1},{0x2f8fa,0x6c4e,1,1},{0x2f8fb,0x23cbc,1,1},
+    {0x2f8fc,0x6cbf,1,1},{0x2f8fd,0x6ccd,1,1},{0x2f8fe,0x6c67,1,1},{0x2f8ff,0x6d16,1,1},
+    {0x2f900,0x6d3e,1,1},{0x2f901,0x6d77,1,1},{0x2f902,0x6d41,1,1},{0x2f903,0x6d69,1,1},
+    {0x2f904,0x6d78,1,1},{0x2f905,0x6d85,1,1},{0x2f906,0x23d1e,1,1},{0x2f907,0x6d34,1,1},
+    {0x2f908,0x6e2f,1,1},{0x2f909,0x6e6e,1,1},{0x2f90a,0x3d33,1,1},{0x2f90b,0x6ecb,1,1},
+    {0x2f90c,0x6ec7,1,1},{0x2f90d,0x23ed1,1,1},{0x2f90e,0x6df9,1,1},{0x2f90f,0x6f6e,1,1},
+    {0x2f910,0x23f5e,1,1},{0x2f911,0x23f8e,1,1},{0x2f912,0x6fc6,1,1},{0x2f913,0x7039,1,1},
+    {0x2f914,0x701e,1,1},{0x2f915,0x701b,1,1},{0x2f916,0x3d96,1,1},{0x2f917,0x704a,1,1},
+    {0x2f918,0x707d,1,1},{0x2f919,0x7077,1,1},{0x2f91a,0x70ad,1,1},{0x2f91b,0x20525,1,1},
+    {0x2f91c,0x7145,1,1},{0x2f91d,0x24263,1,1},{0x2f91e,0x719c,1,1},{0x2f91f,0x243ab,1,1},
+    {0x2f920,0x7228,1,1},{0x2f921,0x7235,1,1},{0x2f922,0x7250,1,1},{0x2f923,0x24608,1,1},
+    {0x2f924,0x7280,1,1},{0x2f925,0x7295,1,1},{0x2f926,0x24735,1,1},{0x2f927,0x24814,1,1},
+    {0x2f928,0x737a,1,1},{0x2f929,0x738b,1,1},{0x2f92a,0x3eac,1,1},{0x2f92b,0x73a5,1,1},
+    {0x2f92c,0x3eb8,1,1},{0x2f92d,0x3eb8,1,1},{0x2f92e,0x7447,1,1},{0x2f92f,0x745c,1,1},
+    {0x2f930,0x7471,1,1},{0x2f931,0x7485,1,1},{0x2f932,0x74ca,1,1},{0x2f933,0x3f1b,1,1},
+    {0x2f934,0x7524,1,1},{0x2f935,0x24c36,1,1},{0x2f936,0x753e,1,1},{0x2f937,0x24c92,1,1},
+    {0x2f938,0x7570,1,1},{0x2f939,0x2219f,1,1},{0x2f93a,0x7610,1,1},{0x2f93b,0x24fa1,1,1},
+    {0x2f93c,0x24fb8,1,1},{0x2f93d,0x25044,1,1},{0x2f93e,0x3ffc,1,1},{0x2f93f,0x4008,1,1},
+    {0x2f940,0x76f4,1,1},{0x2f941,0x250f3,1,1},{0x2f942,0x250f2,1,1},{0x2f943,0x25119,1,1},
+    {0x2f944,0x25133,1,1},{0x2f945,0x771e,2,1},{0x2f947,0x771f,1,1},{0x2f948,0x774a,1,1},
+    {0x2f949,0x4039,1,1},{0x2f94a,0x778b,1,1},{0x2f94b,0x4046,1,1},{0x2f94c,0x4096,1,1},
+    {0x2f94d,0x2541d,1,1},{0x2f94e,0x784e,1,1},{0x2f94f,0x788c,1,1},{0x2f950,0x78cc,1,1},
+    {0x2f951,0x40e3,1,1},{0x2f952,0x25626,1,1},{0x2f953,0x7956,1,1},{0x2f954,0x2569a,1,1},
+    {0x2f955,0x256c5,1,1},{0x2f956,0x798f,1,1},{0x2f957,0x79eb,1,1},{0x2f958,0x412f,1,1},
+    {0x2f959,0x7a40,1,1},{0x2f95a,0x7a4a,1,1},{0x2f95b,0x7a4f,1,1},{0x2f95c,0x2597c,1,1},
+    {0x2f95d,0x25aa7,1,1},{0x2f95e,0x25aa7,1,1},{0x2f95f,0x7aee,1,1},{0x2f960,0x4202,1,1},
+    {0x2f961,0x25bab,1,1},{0x2f962,0x7bc6,1,1},{0x2f963,0x7bc9,1,1},{0x2f964,0x4227,1,1},
+    {0x2f965,0x25c80,1,1},{0x2f966,0x7cd2,1,1},{0x2f967,0x42a0,1,1},{0x2f968,0x7ce8,1,1},
+    {0x2f969,0x7ce3,1,1},{0x2f96a,0x7d00,1,1},{0x2f96b,0x25f86,1,1},{0x2f96c,0x7d63,1,1},
+    {0x2f96d,0x4301,1,1},{0x2f96e,0x7dc7,1,1},{0x2f96f,0x7e02,1,1},{0x2f970,0x7e45,1,1},
+    {0x2f971,0x4334,1,1},{0x2f972,0x26228,1,1},{0x2f973,0x26247,1,1},{0x2f974,0x4359,1,1},
+    {0x2f975,0x262d9,1,1},{0x2f976,0x7f7a,1,1},{0x2f977,0x2633e,1,1},{0x2f978,0x7f95,1,1},
+    {0x2f979,0x7ffa,1,1},{0x2f97a,0x8005,1,1},{0x2f97b,0x264da,1,1},{0x2f97c,0x26523,1,1},
+    {0x2f97d,0x8060,1,1},{0x2f97e,0x265a8,1,1},{0x2f97f,0x8070,1,1},{0x2f980,0x2335f,1,1},
+    {0x2f981,0x43d5,1,1},{0x2f982,0x80b2,1,1},{0x2f983,0x8103,1,1},{0x2f984,0x440b,1,1},
+    {0x2f985,0x813e,1,1},{0x2f986,0x5ab5,1,1},{0x2f987,0x267a7,1,1},{0x2f988,0x267b5,1,1},
+    {0x2f989,0x23393,1,1},{0x2f98a,0x2339c,1,1},{0x2f98b,0x8201,1,1},{0x2f98c,0x8204,1,1},
+    {0x2f98d,0x8f9e,1,1},{0x2f98e,0x446b,1,1},{0x2f98f,0x8291,1,1},{0x2f990,0x828b,1,1},
+    {0x2f991,0x829d,1,1},{0x2f992,0x52b3,1,1},{0x2f993,0x82b1,1,1},{0x2f994,0x82b3,1,1},
+    {0x2f995,0x82bd,1,1},{0x2f996,0x82e6,1,1},{0x2f997,0x26b3c,1,1},{0x2f998,0x82e5,1,1},
+    {0x2f999,0x831d,1,1},{0x2f99a,0x8363,1,1},{0x2f99b,0x83ad,1,1},{0x2f99c,0x8323,1,1},
+    {0x2f99d,0x83bd,1,1},{0x2f99e,0x83e7,1,1},{0x2f99f,0x8457,1,1},{0x2f9a0,0x8353,1,1},
+    {0x2f9a1,0x83ca,1,1},{0x2f9a2,0x83cc,1,1},{0x2f9a3,0x83dc,1,1},{0x2f9a4,0x26c36,1,1},
+    {0x2f9a5,0x26d6b,1,1},{0x2f9a6,0x26cd5,1,1},{0x2f9a7,0x452b,1,1},{0x2f9a8,0x84f1,1,1},
+    {0x2f9a9,0x84f3,1,1},{0x2f9aa,0x8516,1,1},{0x2f9ab,0x273ca,1,1},{0x2f9ac,0x8564,1,1},
+    {0x2f9ad,0x26f2c,1,1},{0x2f9ae,0x455d,1,1},{0x2f9af,0x4561,1,1},{0x2f9b0,0x26fb1,1,1},
+    {0x2f9b1,0x270d2,1,1},{0x2f9b2,0x456b,1,1},{0x2f9b3,0x8650,1,1},{0x2f9b4,0x865c,1,1},
+    {0x2f9b5,0x8667,1,1},{0x2f9b6,0x8669,1,1},{0x2f9b7,0x86a9,1,1},{0x2f9b8,0x8688,1,1},
+    {0x2f9b9,0x870e,1,1},{0x2f9ba,0x86e2,1,1},{0x2f9bb,0x8779,1,1},{0x2f9bc,0x8728,1,1},
+    {0x2f9bd,0x876b,1,1},{0x2f9be,0x8786,1,1},{0x2f9bf,0x45d7,1,1},{0x2f9c0,0x87e1,1,1},
+    {0x2f9c1,0x8801,1,1},{0x2f9c2,0x45f9,1,1},{0x2f9c3,0x8860,1,1},{0x2f9c4,0x8863,1,1},
+    {0x2f9c5,0x27667,1,1},{0x2f9c6,0x88d7,1,1},{0x2f9c7,0x88de,1,1},{0x2f9c8,0x4635,1,1},
+    {0x2f9c9,0x88fa,1,1},{0x2f9ca,0x34bb,1,1},{0x2f9cb,0x278ae,1,1},{0x2f9cc,0x27966,1,1},
+    {0x2f9cd,0x46be,1,1},{0x2f9ce,0x46c7,1,1},{0x2f9cf,0x8aa0,1,1},{0x2f9d0,0x8aed,1,1},
+    {0x2f9d1,0x8b8a,1,1},{0x2f9d2,0x8c55,1,1},{0x2f9d3,0x27ca8,1,1},{0x2f9d4,0x8cab,1,1},
+    {0x2f9d5,0x8cc1,1,1},{0x2f9d6,0x8d1b,1,1},{0x2f9d7,0x8d77,1,1},{0x2f9d8,0x27f2f,1,1},
+    {0x2f9d9,0x20804,1,1},{0x2f9da,0x8dcb,1,1},{0x2f9db,0x8dbc,1,1},{0x2f9dc,0x8df0,1,1},
+    {0x2f9dd,0x208de,1,1},{0x2f9de,0x8ed4,1,1},{0x2f9df,0x8f38,1,1},{0x2f9e0,0x285d2,1,1},
+    {0x2f9e1,0x285ed,1,1},{0x2f9e2,0x9094,1,1},{0x2f9e3,0x90f1,1,1},{0x2f9e4,0x9111,1,1},
+    {0x2f9e5,0x2872e,1,1},{0x2f9e6,0x911b,1,1},{0x2f9e7,0x9238,1,1},{0x2f9e8,0x92d7,2,1},
+    {0x2f9ea,0x927c,1,1},{0x2f9eb,0x93f9,1,1},{0x2f9ec,0x9415,1,1},{0x2f9ed,0x28bfa,1,1},
+    {0x2f9ee,0x958b,1,1},{0x2f9ef,0x4995,1,1},{0x2f9f0,0x95b7,1,1},{0x2f9f1,0x28d77,1,1},
+    {0x2f9f2,0x49e6,1,1},{0x2f9f3,0x96c3,1,1},{0x2f9f4,0x5db2,1,1},{0x2f9f5,0x9723,1,1},
+    {0x2f9f6,0x29145,1,1},{0x2f9f7,0x2921a,1,1},{0x2f9f8,0x4a6e,1,1},{0x2f9f9,0x4a76,1,1},
+    {0x2f9fa,0x97e0,1,1},{0x2f9fb,0x2940a,1,1},{0x2f9fc,0x4ab2,1,1},{0x2f9fd,0x29496,1,1},
+    {0x2f9fe,0x980b,1,1},{0x2f9ff,0x980b,1,1},{0x2fa00,0x9829,1,1},{0x2fa01,0x295b6,1,1},
+    {0x2fa02,0x98e2,1,1},{0x2fa03,0x4b33,1,1},{0x2fa04,0x9929,1,1},{0x2fa05,0x99a7,1,1},
+    {0x2fa06,0x99c2,1,1},{0x2fa07,0x99fe,1,1},{0x2fa08,0x4bce,1,1},{0x2fa09,0x29b30,1,1},
+    {0x2fa0a,0x9b12,1,1},{0x2fa0b,0x9c40,1,1},{0x2fa0c,0x9cfd,1,1},{0x2fa0d,0x4cce,1,1},
+    {0x2fa0e,0x4ced,1,1},{0x2fa0f,0x9d67,1,1},{0x2fa10,0x2a0ce,1,1},{0x2fa11,0x4cf8,1,1},
+    {0x2fa12,0x2a105,1,1},{0x2fa13,0x2a20e,1,1},{0x2fa14,0x2a291,1,1},{0x2fa15,0x9ebb,1,1},
+    {0x2fa16,0x4d56,1,1},{0x2fa17,0x9ef9,1,1},{0x2fa18,0x9efe,1,1},{0x2fa19,0x9f05,1,1},
+    {0x2fa1a,0x9f0f,1,1},{0x2fa1b,0x9f16,1,1},{0x2fa1c,0x9f3b,1,1},{0x2fa1d,0x2a600,1,1},
+};
+
+static const wordpiece_mapping wordpiece_lower_cases[] = {
+    {0xc0,0xe0,23,1},{0xd8,0xf8,7,1},{0x100,0x101,24,2},{0x130,0x69,1,1},{0x130,0x307,1,1},
+    {0x132,0x133,3,2},{0x139,0x13a,8,2},{0x14a,0x14b,23,2},{0x178,0xff,1,1},{0x179,0x17a,3,2},
+    {0x181,0x253,1,1},{0x182,0x183,2,2},{0x186,0x254,1,1},{0x187,0x188,1,1},{0x189,0x256,2,1},
+    {0x18b,0x18c,1,1},{0x18e,0x1dd,1,1},{0x18f,0x259,1,1},{0x190,0x25b,1,1},{0x191,0x192,1,1},
+    {0x193,0x260,1,1},{0x194,0x263,1,1},{0x196,0x269,1,1},{0x197,0x268,1,1},{0x198,0x199,1,1},
+    {0x19c,0x26f,1,1},{0x19d,0x272,1,1},{0x19f,0x275,1,1},{0x1a0,0x1a1,3,2},{0x1a6,0x280,1,1},
+    {0x1a7,0x1a8,1,1},{0x1a9,0x283,1,1},{0x1ac,0x1ad,1,1},{0x1ae,0x288,1,1},{0x1af,0x1b0,1,1},
+    {0x1b1,0x28a,2,1},{0x1b3,0x1b4,2,2},{0x1b7,0x292,1,1},{0x1b8,0x1b9,1,1},{0x1bc,0x1bd,1,1},
+    {0x1c4,0x1c6,1,1},{0x1c5,0x1c6,1,1},{0x1c7,0x1c9,1,1},{0x1c8,0x1c9,1,1},{0x1ca,0x1cc,1,1},
+    {0x1cb,0x1cc,9,2},{0x1de,0x1df,9,2},{0x1f1,0x1f3,1,1},{0x1f2,0x1f3,2,2},{0x1f6,0x195,1,1},
+    {0x1f7,0x1bf,1,1},{0x1f8,0x1f9,20,2},{0x220,0x19e,1,1},{0x222,0x223,9,2},{0x23a,0x2c65,1,1},
+    {0x23b,0x23c,1,1},{0x23d,0x19a,1,1},{0x23e,0x2c66,1,1},{0x241,0x242,1,1},{0x243,0x180,1,1},
+    {0x244,0x289,1,1},{0x245,0x28c,1,1},{0x246,0x247,5,2},{0x370,0x371,2,2},{0x376,0x377,1,1},
+    {0x37f,0x3f3,1,1},{0x386,0x3ac,1,1},{0x388,0x3ad,3,1},{0x38c,0x3cc,1,1},{0x38e,0x3cd,2,1},
+    {0x391,0x3b1,17,1},{0x3a3,0x3c3,9,1},{0x3cf,0x3d7,1,1},{0x3d8,0x3d9,12,2},{0x3f4,0x3b8,1,1},
+    {0x3f7,0x3f8,1,1},{0x3f9,0x3f2,1,1},{0x3fa,0x3fb,1,1},{0x3fd,0x37b,3,1},{0x400,0x450,16,1},
+    {0x410,0x430,32,1},{0x460,0x461,17,2},{0x48a,0x48b,27,2},{0x4c0,0x4cf,1,1},{0x4c1,0x4c2,7,2},
+    {0x4d0,0x4d1,48,2},{0x531,0x561,38,1},{0x10a0,0x2d00,38,1},{0x10c7,0x2d27,1,1},
+    {0x10cd,0x2d2d,1,1},{0x13a0,0xab70,80,1},{0x13f0,0x13f8,6,1},{0x1c89,0x1c8a,1,1},
+    {0x1c90,0x10d0,43,1},{0x1cbd,0x10fd,3,1},{0x1e00,0x1e01,75,2},{0x1e9e,0xdf,1,1},
+    {0x1ea0,0x1ea1,48,2},{0x1f08,0x1f00,8,1},{0x1f18,0x1f10,6,1},{0x1f28,0x1f20,8,1},
+    {0x1f38,0x1f30,8,1},{0x1f48,0x1f40,6,1},{0x1f59,0x1f51,4,2},{0x1f68,0x1f60,8,1},
+    {0x1f88,0x1f80,8,1},{0x1f98,0x1f90,8,1},{0x1fa8,0x1fa0,8,1},{0x1fb8,0x1fb0,2,1},
+    {0x1fba,0x1f70,2,1},{0x1fbc,0x1fb3,1,1},{0x1fc8,0x1f72,4,1},{0x1fcc,0x1fc3,1,1},
+    {0x1fd8,0x1fd0,2,1},{0x1fda,0x1f76,2,1},{0x1fe8,0x1fe0,2,1},{0x1fea,0x1f7a,2,1},
+    {0x1fec,0x1fe5,1,1},{0x1ff8,0x1f78,2,1},{0x1ffa,0x1f7c,2,1},{0x1ffc,0x1ff3,1,1},
+    {0x2126,0x3c9,1,1},{0x212a,0x6b,1,1},{0x212b,0xe5,1,1},{0x2132,0x214e,1,1},{0x2160,0x2170,16,1},
+    {0x2183,0x2184,1,1},{0x24b6,0x24d0,26,1},{0x2c00,0x2c30,48,1},{0x2c60,0x2c61,1,1},
+    {0x2c62,0x26b,1,1},{0x2c63,0x1d7d,1,1},{0x2c64,0x27d,1,1},{0x2c67,0x2c68,3,2},
+    {0x2c6d,0x251,1,1},{0x2c6e,0x271,1,1},{0x2c6f,0x250,1,1},{0x2c70,0x252,1,1},{0x2c72,0x2c73,1,1},
+    {0x2c75,0x2c76,1,1},{0x2c7e,0x23f,2,1},{0x2c80,0x2c81,50,2},{0x2ceb,0x2cec,2,2},
+    {0x2cf2,0x2cf3,1,1},{0xa640,0xa641,23,2},{0xa680,0xa681,14,2},{0xa722,0xa723,7,2},
+    {0xa732,0xa733,31,2},{0xa779,0xa77a,2,2},{0xa77d,0x1d79,1,1},{0xa77e,0xa77f,5,2},
+    {0xa78b,0xa78c,1,1},{0xa78d,0x265,1,1},{0xa790,0xa791,2,2},{0xa796,0xa797,10,2},
+    {0xa7aa,0x266,1,1},{0xa7ab,0x25c,1,1},{0xa7ac,0x261,1,1},{0xa7ad,0x26c,1,1},{0xa7ae,0x26a,1,1},
+    {0xa7b0,0x29e,1,1},{0xa7b1,0x287,1,1},{0xa7b2,0x29d,1,1},{0xa7b3,0xab53,1,1},
+    {0xa7b4,0xa7b5,8,2},{0xa7c4,0xa794,1,1},{0xa7c5,0x282,1,1},{0xa7c6,0x1d8e,1,1},
+    {0xa7c7,0xa7c8,2,2},{0xa7cb,0x264,1,1},{0xa7cc,0xa7cd,8,2},{0xa7dc,0x19b,1,1},
+    {0xa7f5,0xa7f6,1,1},{0xff21,0xff41,26,1},{0x10400,0x10428,40,1},{0x104b0,0x104d8,36,1},
+    {0x10570,0x10597,11,1},{0x1057c,0x105a3,15,1},{0x1058c,0x105b3,7,1},{0x10594,0x105bb,2,1},
+    {0x10c80,0x10cc0,51,1},{0x10d50,0x10d70,22,1},{0x118a0,0x118c0,32,1},{0x16e40,0x16e60,32,1},
+    {0x16ea0,0x16ebb,25,1},{0x1e900,0x1e922,34,1},
+};
+// clang-format on
+
+#endif
+
+enum { WORDPIECE_MAX_CHARACTERS = 100 }; // a longer word is [UNK]
+enum { WORDPIECE_MAX_MAPPED = 4 };       // the most characters that one step makes of one
+
+// ---- Loading
+
+// The name comes before the key, since some files give [CLS] the bos_token_id of another model.
+static bool wordpiece_find_special(const vocabulary *v, const gguf *g, const char *name,
+                                   const char *key, infer_token *token, infer_error *err) {
+    *token = vocabulary_match_special(v, text_of(name), true);
+    if (*token < 0 && !gguf_get_int(g, key, 0, v->n_tokens - 1, token, err)) return false;
+    return *token >= 0 ||
+           FAIL(err, INFER_ERROR_FORMAT, "the vocabulary has no %s, and %s is missing", name, key);
+}
+
+// A token that was added to the vocabulary is matched before the text is split, even inside a
+// word. Files do not say whether that is before or after the text is normalized.
+static bool wordpiece_survey(wordpiece *w, infer_error *err) {
+    const vocabulary *v = w->vocabulary;
+    const size_t mark_size = strlen(VOCABULARY_SPACE_MARK);
+    for (infer_token token = 0; token < v->n_tokens; token++) {
+        const text t = vocabulary_text(v, token);
+        w->longest_token = max_u64(w->longest_token, t.size);
+        if (!v->flags[token] && t.size > mark_size &&
+            memcmp(t.data, VOCABULARY_SPACE_MARK, mark_size) == 0)
+            return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                        "WordPiece with added tokens, such as '%.*s', is not supported",
+                        TEXT_ARGS(t));
+    }
+    return true;
+}
+
+// Older files do not say whether the model is cased, but only a cased one has a token for "A".
+bool wordpiece_load(wordpiece *w, const vocabulary *v, const gguf *g, infer_error *err) {
+    *w = (wordpiece){.vocabulary = v};
+    int lowers_case = vocabulary_find(v, text_of(" A")) < 0;
+    if (!gguf_get_int(g, VOCABULARY_KEY("normalizer.lowercase"), 0, 1, &lowers_case, err))
+        return false;
+    int strips_accents = lowers_case;
+    if (!gguf_get_int(g, VOCABULARY_KEY("normalizer.strip_accents"), 0, 1, &strips_accents, err))
+        return false;
+    w->lowers_case = lowers_case;
+    w->strips_accents = strips_accents;
+    return wordpiece_find_special(v, g, "[CLS]", VOCABULARY_KEY("bos_token_id"), &w->start, err) &&
+           wordpiece_find_special(v, g, "[SEP]", VOCABULARY_KEY("seperator_token_id"),
+                                  &w->separator, err) &&
+           wordpiece_find_special(v, g, "[UNK]", VOCABULARY_KEY("unknown_token_id"), &w->unknown,
+                                  err) &&
+           wordpiece_survey(w, err);
+}
+
+// ---- Characters
+
+typedef enum wordpiece_class {
+    WORDPIECE_LETTER,      // or whatever else is a part of a word
+    WORDPIECE_DROPPED,     // control and format characters
+    WORDPIECE_SPACE,       // ends a word
+    WORDPIECE_PUNCTUATION, // is a word by itself
+    WORDPIECE_IDEOGRAPH,   // and so is a CJK ideograph
+    WORDPIECE_ACCENT,      // a nonspacing mark
+} wordpiece_class;
+
+static wordpiece_class wordpiece_class_of(uint32_t code) {
+    if (code < COUNT_OF(wordpiece_ascii)) return (wordpiece_class)wordpiece_ascii[code];
+    const wordpiece_run *run = wordpiece_classes;
+    for (int count = COUNT_OF(wordpiece_classes); count > 1; count -= count / 2)
+        if ((uint32_t)run[count / 2].start <= code) run += count / 2;
+    return (wordpiece_class)run->kind;
+}
+
+// Looks a character up in a table of `n` runs. Returns how many characters it becomes.
+static int wordpiece_map(const wordpiece_mapping *runs, int n, uint32_t code, uint32_t *out) {
+    const wordpiece_mapping *run = runs, *end = runs + n;
+    for (int count = n; count > 1; count -= count / 2)
+        if ((uint32_t)run[count / 2].first <= code) run += count / 2;
+    const uint32_t first = run->first, offset = code - first;
+    const uint32_t stride = run->stride, count = run->count;
+    out[0] = code;
+    if (code < first || offset % stride || offset / stride >= count) return 1;
+    while (run > runs && run[-1].first == run->first) run--;
+    int n_mapped = 0;
+    for (; run < end && (uint32_t)run->first == first; run++)
+        out[n_mapped++] = run->target + offset;
+    return n_mapped;
+}
+
+// Decomposes a character (NFD) and drops the accents. A Hangul syllable becomes two or three jamo.
+static int wordpiece_strip(uint32_t code, uint32_t *out) {
+    enum { FIRST_SYLLABLE = 0xac00, N_INITIALS = 19, N_VOWELS = 21, N_FINALS = 28 };
+    const uint32_t syllable = code - FIRST_SYLLABLE;
+    if (syllable >= N_INITIALS * N_VOWELS * N_FINALS)
+        return wordpiece_map(wordpiece_bases, COUNT_OF(wordpiece_bases), code, out);
+    out[0] = 0x1100 + syllable / (N_VOWELS * N_FINALS);
+    out[1] = 0x1161 + syllable / N_FINALS % N_VOWELS;
+    out[2] = 0x11a7 + syllable % N_FINALS;
+    return syllable % N_FINALS ? 3 : 2;
+}
+
+static int wordpiece_lower(uint32_t code, uint32_t *out) {
+    if (code >= 0x80)
+        return wordpiece_map(wordpiece_lower_cases, COUNT_OF(wordpiece_lower_cases), code, out);
+    out[0] = code >= 'A' && code <= 'Z' ? code + ('a' - 'A') : code;
+    return 1;
+}
+
+// Writes a character as UTF-8, and returns its size.
+static size_t wordpiece_spell(uint32_t code, char *out) {
+    static const uint8_t leads[] = {0, 0, 0xc0, 0xe0, 0xf0};
+    const size_t size = 1 + (size_t)(code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    for (size_t i = size - 1; i > 0; i--, code >>= 6) out[i] = (char)(0x80 | (code & 0x3f));
+    out[0] = (char)(leads[size] | code);
+    return size;
+}
+
+// ---- Words
+
+typedef struct wordpiece_word {
+    const wordpiece *wordpiece;
+    void (*emit)(void *user, infer_token token);
+    void *user;
+    char bytes[1 + 4 * WORDPIECE_MAX_CHARACTERS]; // a space, and then the word
+    size_t size;
+    int n_characters; // counted even when they no longer fit
+} wordpiece_word;
+
+// Finds the longest token at `*start`, and moves past it. Returns -1 if there is none.
+static infer_token wordpiece_match(const wordpiece_word *word, size_t *start) {
+    const wordpiece *w = word->wordpiece;
+    const size_t least_end = max_u64(*start, 1) + 1; // the leading space alone is no token
+    for (size_t end = min_u64(word->size, *start + w->longest_token); end >= least_end; end--) {
+        if (end < word->size && (word->bytes[end] & 0xc0) == 0x80) continue; // within a character
+        const infer_token token =
+            vocabulary_find(w->vocabulary, (text){word->bytes + *start, end - *start});
+        if (token < 0) continue;
+        *start = end;
+        return token;
+    }
+    return -1;
+}
+
+// Emits the word's tokens, or one [UNK] if any part of it has none.
+static void wordpiece_end_word(wordpiece_word *word) {
+    if (word->n_characters == 0) return;
+    infer_token tokens[WORDPIECE_MAX_CHARACTERS];
+    int n_tokens = 0;
+    bool is_known = word->n_characters <= WORDPIECE_MAX_CHARACTERS;
+    for (size_t start = 0; is_known && start < word->size; n_tokens++) {
+        tokens[n_tokens] = wordpiece_match(word, &start);
+        is_known = tokens[n_tokens] >= 0;
+    }
+    if (!is_known) word->emit(word->user, word->wordpiece->unknown);
+    for (int i = 0; is_known && i < n_tokens; i++) word->emit(word->user, tokens[i]);
+    word->size = 1;
+    word->n_characters = 0;
+}
+
+// Adds a character that has been normalized.
+static void wordpiece_add(wordpiece_word *word, uint32_t code) {
+    const bool stands_alone = wordpiece_class_of(code) == WORDPIECE_PUNCTUATION;
+    if (stands_alone) wordpiece_end_word(word);
+    if (word->n_characters < WORDPIECE_MAX_CHARACTERS)
+        word->size += wordpiece_spell(code, word->bytes + word->size);
+    if (word->n_characters <= WORDPIECE_MAX_CHARACTERS) word->n_characters++;
+    if (stands_alone) wordpiece_end_word(word);
+}
+
+static void wordpiece_normalize(wordpiece_word *word, uint32_t code) {
+    const wordpiece *w = word->wordpiece;
+    uint32_t bases[WORDPIECE_MAX_MAPPED] = {code};
+    const int n_bases = w->strips_accents && code >= 0x80 ? wordpiece_strip(code, bases) : 1;
+    for (int i = 0; i < n_bases; i++) {
+        uint32_t letters[WORDPIECE_MAX_MAPPED] = {bases[i]};
+        const int n_letters = w->lowers_case ? wordpiece_lower(bases[i], letters) : 1;
+        for (int k = 0; k < n_letters; k++) wordpiece_add(word, letters[k]);
+    }
+}
+
+void wordpiece_encode(const wordpiece *w, text input, void emit(void *user, infer_token token),
+                      void *user) {
+    wordpiece_word word = {.wordpiece = w, .emit = emit, .user = user, .bytes = " ", .size = 1};
+    for (size_t at = 0; at < input.size;) {
+        const unicode_char c = unicode_at(input, at);
+        const wordpiece_class kind = wordpiece_class_of(c.code);
+        at += c.size;
+        if (kind == WORDPIECE_DROPPED || (kind == WORDPIECE_ACCENT && w->strips_accents)) continue;
+        if (kind == WORDPIECE_SPACE || kind == WORDPIECE_IDEOGRAPH) wordpiece_end_word(&word);
+        if (kind != WORDPIECE_SPACE) wordpiece_normalize(&word, c.code);
+        if (kind == WORDPIECE_IDEOGRAPH) wordpiece_end_word(&word);
+    }
+    wordpiece_end_word(&word);
 }
 
 // ==== src/plan/cost.c
@@ -9040,12 +9245,13 @@ typedef struct slice {
 // Below, x is in[0] after the op's `norm` and `gate`, if it has them.
 typedef enum op_kind {
     // out[0] = the token's row of the embedding table, times embedding_scale; out[1] = the token.
+    // An encoder adds the rows of the token's type and position.
     OP_EMBED,
     // out[i] = matrices[i] x. In MLA, one weight holds a matrix for each attention head of x.
     OP_MATMUL,
     // Applies the QK norms and RoPE, scales q, and stores k and v in the KV cache.
     // in = q, k, v and, in MLA, the part of the queries that RoPE rotates; out[0] = q. A cache of
-    // pooled keys takes k from the rows that end a run.
+    // pooled keys takes k from the rows that end a run. A block that shares a cache has only q.
     OP_ROPE_STORE,
     // out[0] = softmax(q K^T) V, causal. in = q, and any selection, sinks and relative bias.
     OP_ATTEND,
@@ -9076,6 +9282,15 @@ typedef enum op_kind {
     // it runs that too.
     OP_NGRAMS,
 
+    // The next three are an encoder's, in which each span is one whole text.
+
+    // out[0] = softmax(score_scale q k^T) v, over all the rows of the span. in = q, k, v.
+    OP_ATTEND_TEXT,
+    // In place: the LayerNorm of in[0], whose scales and biases are in `vectors`.
+    OP_LAYER_NORM,
+    // In place: pools the rows of each span into its last, as network.pooling says.
+    OP_POOL_TEXT,
+
     // The rest work on each row alone, though the first two also read its history. `vectors` has
     // their weights, and the functions that add them have their equations.
 
@@ -9100,9 +9315,15 @@ typedef enum op_kind {
     OP_DEPTH_MIX,
     // out[0] = (1 - tanh(forget)) x + tanh(gain) message. in = x, message, forget, gain.
     OP_GATE_MESSAGE,
+    // out[0] = x. in[1] has a gate for each value, or a sigmoid's for each head, and is not kept.
+    OP_GATE,
 } op_kind;
 
-typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU } op_gate;
+// A product's input can have a sigmoid or SiLU, and OP_GATE any but SiLU.
+typedef enum op_gate { GATE_NONE, GATE_SIGMOID, GATE_SILU, GATE_GELU, GATE_IDENTITY } op_gate;
+
+// A function of each product of an OP_MATMUL. Only an encoder has one.
+typedef enum op_function { FUNCTION_NONE, FUNCTION_GELU, FUNCTION_TANH } op_function;
 
 typedef enum op_state_kind {
     OP_STATE_NONE,
@@ -9140,6 +9361,7 @@ typedef struct op {
     op_gate gate; // multiplies in[0] by this function of in[1]
     const weight *matrices[OP_MAX_SLICES];
     int n_matrices;
+    op_function function;
     bool adds;         // the result is added to out[0] instead of replacing it
     bool outputs_only; // the op comes after OP_KEEP_OUTPUTS
     const weight *factor;
@@ -9194,6 +9416,7 @@ INFER_INLINE int plan_hidden_width(const plan *p) { return p->ops[p->n_ops - 2].
 
 // The softcap of an op's products: each becomes cap * tanh(x / cap). 0 means none.
 INFER_INLINE float op_cap(const plan *p, const op *o) {
+    if (o->function == FUNCTION_TANH) return 1;
     return o->out[0].buffer == BUFFER_LOGITS ? p->net->logit_cap : 0;
 }
 
@@ -9245,6 +9468,7 @@ typedef struct step {
     const infer_token *tokens;
     float *const *logits, *const *hidden; // a destination for each output row; NULL: not wanted
     float *residual;              // [n_rows][plan.carried]: the rows between ranges of blocks
+    const uint8_t *token_types;   // of each row, for an encoder
     const step_context *contexts; // of each span; NULL: n-grams are not looked up
 
     // The rest is for tensor parallelism.
@@ -9435,6 +9659,8 @@ static void cost_add_state(op_cost *cost, const op *o, const step_span *span) {
         cost->bytes += (double)attention_row_bytes(a) * a->n_kv_heads * n_read;
         cost->multiply_adds +=
             (double)(a->head_dim + a->value_head_dim) * a->n_heads * span->n_rows * n_seen;
+    } else if (o->kind == OP_ATTEND_TEXT) {
+        cost->multiply_adds += 2.0 * o->in[0].width * span->n_rows * span->n_rows;
     } else if (o->kind == OP_DELTA_RULE) {
         double n_floats = (double)o->out[0].width * o->block->delta_net.head_size;
         cost->bytes += 2 * sizeof(float) * n_floats;
@@ -9605,6 +9831,9 @@ INFER_PRIVATE op *plan_matmul_into(planner *p, slice out, const weight *matrix, 
 // out = rmsnorm(in, norm), or a copy if `norm` is NULL.
 INFER_PRIVATE op *plan_norm(planner *p, slice out, slice in, const weight *norm);
 
+// out = in * gate(gates)
+INFER_PRIVATE void plan_gate(planner *p, slice out, slice in, op_gate gate, slice gates);
+
 // Adds an op that reads the history of its in[0], and then the op that keeps that history.
 INFER_PRIVATE op *plan_with_history(planner *p, op o, op_history history);
 INFER_PRIVATE op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in,
@@ -9626,7 +9855,7 @@ INFER_PRIVATE bool plan_adds(const planner *p, slice result);
 INFER_PRIVATE void plan_finish(planner *p, slice result);
 
 // The output projection: y = W_out (rmsnorm(heads, norm) * gate(gates)). The norm and the gates may
-// be absent.
+// be absent. Without a norm, there may be one gate for each head.
 INFER_PRIVATE void plan_output(planner *p, const weight *out, slice heads, const weight *norm,
                                op_gate gate, slice gates);
 
@@ -9677,7 +9906,7 @@ static void plan_delta_net(planner *p, const delta_net *d) {
     const slice beta = plan_product(p, inputs, d->beta, BUFFER_PROJECTED);
     slice alpha =
         plan_product(p, inputs, d->alpha_down ? d->alpha_down : d->alpha, BUFFER_PROJECTED);
-    if (d->gate_down) {
+    if (WITH_LARGE_MODELS && d->gate_down) {
         gates = plan_product(p, plan_matmul(p, gates, NULL), d->gate, BUFFER_PROJECTED);
         alpha = plan_product(p, plan_matmul(p, alpha, NULL), d->alpha, BUFFER_PROJECTED);
     }
@@ -9694,6 +9923,23 @@ static void plan_delta_net(planner *p, const delta_net *d) {
                 gates);
 }
 
+// A gated short convolution (LFM):
+//
+//   u = W_in h * W_in_gate h                 [n_embd]
+//   y = W_out (conv(u) * W_out_gate h)       causal, by channel
+static void plan_gated_conv(planner *p, const gated_conv *g) {
+    op *inputs = plan_matmul(p, p->residual, p->block->norm);
+    const slice in_gates = plan_product(p, inputs, g->in_gate, BUFFER_PROJECTED);
+    const slice out_gates = plan_product(p, inputs, g->out_gate, BUFFER_PROJECTED);
+    const slice in = plan_product(p, inputs, g->in, BUFFER_PROJECTED);
+    const slice gated = plan_slice(p, BUFFER_PRECISE, in.width);
+    const slice convolved = plan_slice(p, BUFFER_MIXED, in.width);
+    plan_gate(p, gated, in, GATE_IDENTITY, in_gates);
+    plan_short_conv(p, &g->conv, convolved, gated, (slice){0});
+    plan_gate(p, convolved, convolved, GATE_IDENTITY, out_gates);
+    plan_output(p, g->out, convolved, NULL, GATE_NONE, (slice){0});
+}
+
 // ---- Feed-forward
 
 // A dense feed-forward. With the usual activation, silu(g) * u, it is SwiGLU.
@@ -9706,6 +9952,15 @@ static void plan_dense(planner *p, const feed_forward *f, slice result) {
     plan_add(
         p,
         (op){.kind = OP_FFN_UP, .in = {h.x}, .out = {hidden}, .norm = h.norm, .feed_forward = f});
+    op *down = plan_matmul_into(p, result, f->dense.down, hidden);
+    down->adds = plan_adds(p, result);
+}
+
+// A feed-forward without a gate: y = W_down gelu(W_up h), where gelu(u) = u (1 + erf(u / √2)) / 2
+static void plan_ungated(planner *p, const feed_forward *f, slice result) {
+    op *up = plan_matmul(p, p->residual, p->block->norm);
+    up->function = FUNCTION_GELU;
+    const slice hidden = plan_product(p, up, f->dense.up, BUFFER_PROJECTED);
     op *down = plan_matmul_into(p, result, f->dense.down, hidden);
     down->adds = plan_adds(p, result);
 }
@@ -9761,13 +10016,44 @@ static void plan_dense_beside_experts(planner *p, const feed_forward *f, slice r
 
 static void plan_feed_forward(planner *p, const feed_forward *f) {
     const slice result = plan_result(p);
-    if (f->routed_norm)
+    if (WITH_LARGE_MODELS && f->routed_norm)
         plan_dense_beside_experts(p, f, result);
-    else if (f->n_experts > 0)
+    else if (WITH_LARGE_MODELS && f->n_experts > 0)
         plan_experts(p, f, result);
+    else if (!f->dense.gate)
+        plan_ungated(p, f, result);
     else
         plan_dense(p, f, result);
     plan_finish(p, result);
+}
+
+// ---- Per-layer inputs
+
+// Gemma 4 E2B and E4B give each layer an input of its own, e[layer], which rows carry. It starts as
+// a part of the token's row of a table, times the square root of its width. Before the first layer:
+//
+//   e[layer] += rmsnorm((W_projection x)[layer] / sqrt(n_embd))   for all layers
+static void plan_project_layer_inputs(planner *p, const layer_input *l) {
+    op *projection = plan_matmul(p, p->residual, NULL);
+    const slice projected = plan_product(p, projection, l->projection, BUFFER_PRECISE);
+    plan_norm(p, p->ngrams, projected, l->projection_norm)->adds = true;
+    p->used[BUFFER_PRECISE] = 0; // the products have been used
+}
+
+// A layer ends with:
+//
+//   y = W_out (gelu(W_gate x) * e[layer]) / sqrt(2)
+//   x = out_scale * (x + rmsnorm(y, out_norm))
+static void plan_take_layer_input(planner *p, const layer_input *l) {
+    const int width = l->gate->n_out;
+    const slice input = {BUFFER_RESIDUAL, p->ngrams.first + l->index * width, width};
+    const slice gates = plan_product(p, plan_matmul(p, p->residual, NULL), l->gate, BUFFER_PRECISE);
+    const slice gated = plan_slice(p, BUFFER_PRECISE, width);
+    plan_gate(p, gated, input, GATE_GELU, gates);
+    const slice result = plan_product(p, plan_matmul(p, gated, NULL), l->out, BUFFER_PRECISE);
+    op *sum = plan_norm(p, p->residual, result, l->out_norm);
+    sum->adds = true;
+    sum->factor = l->out_scale;
 }
 
 // ---- The two ends of the model
@@ -9796,6 +10082,20 @@ static void plan_lm_head(planner *p, const weight *output) {
     const slice logits = {BUFFER_LOGITS, 0, output->n_out};
     op *projection = plan_matmul_into(p, logits, output, p->residual);
     projection->norm = p->block->norm;
+}
+
+// An encoder's head gives each text's pooled x or, in a reranker, a score:
+//
+//   score = W_classifier tanh(W_pooler x)
+static void plan_encoder_head(planner *p, const encoder_parts *e) {
+    slice result = p->residual;
+    if (e->classifier) {
+        op *pooler = plan_matmul(p, p->residual, NULL);
+        pooler->function = FUNCTION_TANH;
+        const slice pooled = plan_product(p, pooler, e->pooler, BUFFER_PRECISE);
+        result = plan_product(p, plan_matmul(p, pooled, NULL), e->classifier, BUFFER_PRECISE);
+    }
+    plan_add(p, (op){.kind = OP_HIDDEN, .in = {result}});
 }
 
 // ---- Drafters
@@ -9867,7 +10167,7 @@ static void plan_taps(planner *p, const network *net) {
 // ---- The whole model
 
 static bool plan_needs_squares(const network *net) {
-    if (!net->is_shard) return false;
+    if (!WITH_CLUSTER || !net->is_shard) return false;
     for (int i = 0; i < net->n_blocks; i++)
         if (block_norms_all_heads(&net->blocks[i])) return true;
     return false;
@@ -9890,32 +10190,52 @@ static void plan_carried(planner *p, const network *net) {
     const slice last = n_features > 0           ? result->features
                        : net->shares_selections ? result->selection
                                                 : p->residual;
-    const bool is_padded = net->is_shard || net->residual != RESIDUAL_PLAIN;
+    const bool is_padded = net->is_shard || net->residual != RESIDUAL_PLAIN || net->ngrams;
     result->carried = is_padded ? result->widths[BUFFER_RESIDUAL] : last.first + last.width;
 }
 
 // The first block that runs only on the rows whose outputs are wanted. In most feed-forwards no row
 // affects another, so a final one and its connections can skip the other rows too, unless a drafter
-// reads them.
+// reads them or their mean is taken.
 static int plan_first_output_block(const network *net) {
     const int lm_head = net->n_blocks - 1, n_connections = net->residual != RESIDUAL_PLAIN;
     const residual_block *last = &net->blocks[lm_head - 1 - n_connections];
     if (net->draft_inputs.keeps_rows) return lm_head;
+    if (net->is_encoder && net->pooling == TEXT_POOLING_MEAN) return lm_head;
     if (last->kind != BLOCK_FEED_FORWARD || last->out_conv.taps[0]) return lm_head - n_connections;
     return lm_head - 1 - 2 * n_connections;
 }
 
 static void plan_block(planner *p, const network *net, const residual_block *b) {
+    if (b->layer_input.projection) plan_project_layer_inputs(p, &b->layer_input);
     switch (b->kind) {
     case BLOCK_EMBEDDING: plan_embedding(p); break;
-    case BLOCK_CONNECTION: plan_connection(p, b); break;
+    case BLOCK_CONNECTION:
+        if (WITH_LARGE_MODELS) plan_connection(p, b);
+        break;
     case BLOCK_ATTENTION: plan_attention(p, &b->attention); break;
     case BLOCK_DELTA_NET: plan_delta_net(p, &b->delta_net); break;
+    case BLOCK_CONVOLUTION: plan_gated_conv(p, &b->gated_conv); break;
     case BLOCK_FEED_FORWARD: plan_feed_forward(p, &b->feed_forward); break;
-    case BLOCK_LM_HEAD: plan_lm_head(p, b->vocabulary); break;
-    case BLOCK_CONTEXT: plan_context(p, net); break;
-    case BLOCK_JOIN: plan_join(p, &net->draft); break;
+    case BLOCK_LM_HEAD:
+        if (net->is_encoder)
+            plan_encoder_head(p, &net->encoder);
+        else
+            plan_lm_head(p, b->vocabulary);
+        break;
+    case BLOCK_CONTEXT:
+        if (WITH_DRAFT_NETWORKS) plan_context(p, net);
+        break;
+    case BLOCK_JOIN:
+        if (WITH_DRAFT_NETWORKS) plan_join(p, &net->draft);
+        break;
     }
+    if (b->layer_input.gate) plan_take_layer_input(p, &b->layer_input);
+    if (b->sum_norm.scales)
+        plan_add(p, (op){.kind = OP_LAYER_NORM,
+                         .in = {p->residual},
+                         .out = {p->residual},
+                         .vectors = {b->sum_norm.scales, b->sum_norm.biases}});
 }
 
 bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
@@ -9934,12 +10254,14 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
         memset(p.used, 0, sizeof p.used);
         if (i == plan_first_output_block(net)) {
             slice kept = p.residual;
-            if (net->residual != RESIDUAL_PLAIN) kept.width = result->carried;
+            if (net->residual != RESIDUAL_PLAIN || net->ngrams) kept.width = result->carried;
+            if (net->is_encoder)
+                plan_add(&p, (op){.kind = OP_POOL_TEXT, .in = {kept}, .out = {kept}});
             plan_add(&p, (op){.kind = OP_KEEP_OUTPUTS, .in = {kept}, .out = {kept}});
             p.outputs_only = true;
         }
         plan_block(&p, net, p.block);
-        plan_taps(&p, net);
+        if (WITH_DRAFT_NETWORKS) plan_taps(&p, net);
         result->first_op[i + 1] = result->n_ops;
     }
     INFER_ASSERT(result->n_ops <= PLAN_MAX_BLOCK_OPS * net->n_blocks);
@@ -9964,7 +10286,8 @@ const char *op_name(const op *o) {
         [OP_NGRAMS] = "n-grams",    [OP_SHORT_CONV] = "convolve",  [OP_POOL] = "pool",
         [OP_REMEMBER] = "history",  [OP_RELATIVE_BIAS] = "bias",   [OP_UPDATE_STREAMS] = "update",
         [OP_GATE_STREAMS] = "read", [OP_WEIGH_STREAMS] = "read",   [OP_GATE_NGRAMS] = "n-grams",
-        [OP_DEPTH_MIX] = "read",    [OP_GATE_MESSAGE] = "message",
+        [OP_DEPTH_MIX] = "read",    [OP_GATE_MESSAGE] = "message", [OP_ATTEND_TEXT] = "attend",
+        [OP_LAYER_NORM] = "norm",   [OP_POOL_TEXT] = "pool",       [OP_GATE] = "gate",
     };
     return o->kind == OP_MATMUL ? op_matmul_name(o) : names[o->kind];
 }
@@ -9986,7 +10309,7 @@ static op *plan_store(planner *p, const attention *a, slice q, slice k, slice v)
                             .in = {q, k, v},
                             .out = {q},
                             .attention = a,
-                            .state = plan_kv_cache(a)});
+                            .state = a->shares_cache ? (op_state){0} : plan_kv_cache(a)});
 }
 
 // ---- Pooled keys, and the indexer
@@ -10024,7 +10347,7 @@ static slice plan_pool(planner *p, const attention *a) {
 static slice plan_indexer(planner *p, const attention *a, slice q, slice k, slice gate) {
     const attention *indexer = a->indexer;
     slice selection = p->plan->selection;
-    if (!indexer) return selection;
+    if (!WITH_LARGE_MODELS || !indexer) return selection;
     if (!selection.width) selection = plan_slice(p, BUFFER_PRECISE, a->n_selected);
     plan_store(p, indexer, q, indexer->pooling.ratio ? plan_pool(p, indexer) : k, (slice){0});
     plan_add(p, (op){.kind = OP_INDEX, .in = {q, gate}, .out = {selection}, .attention = indexer});
@@ -10067,7 +10390,7 @@ static slice plan_convolved_heads(planner *p, slice in, const weight *norm, cons
 //   bias[distance] = r table[distance]                           0 past the end of the table
 static slice plan_relative_bias(planner *p, const attention *a, slice queries) {
     const relative_bias *r = &a->relative;
-    if (!r->table) return (slice){0};
+    if (!WITH_LARGE_MODELS || !r->table) return (slice){0};
     const slice bias = plan_slice(p, BUFFER_PROJECTED, a->n_heads * r->table->n_out);
     plan_add(p, (op){.kind = OP_RELATIVE_BIAS,
                      .in = {queries},
@@ -10087,10 +10410,12 @@ static slice plan_relative_bias(planner *p, const attention *a, slice queries) {
 //   o = softmax(q K^T + bias) V          causal, and within any window or selection
 //   y = W_out (o * sigmoid(W_gate h))    [n_embd]; the gate and the bias are optional
 //
+// A block that shares an earlier one's KV cache computes neither k nor v.
+//
 // With a clip, k = clip(k), and q = gain * clip(q_scales * q), where for n tokens so far
 // gain = 1 + log_gain * ln(max(1, n / log_floor)).
 static void plan_grouped_attention(planner *p, const attention *a) {
-    const bool has_own_inputs = a->k_input_norm != NULL;
+    const bool has_own_inputs = WITH_LARGE_MODELS && a->k_input_norm != NULL;
     const block_input h = plan_input(p);
     op *inputs = plan_matmul(p, h.x, h.norm);
     const slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
@@ -10114,6 +10439,22 @@ static void plan_grouped_attention(planner *p, const attention *a) {
         p,
         (op){.kind = OP_ATTEND, .in = {q, selection, sinks, bias}, .out = {heads}, .attention = a});
     plan_output(p, a->out, heads, NULL, GATE_SIGMOID, gates);
+}
+
+// An encoder's attention. A token attends to all of its text, so there is no KV cache.
+//
+//   q, k, v = W_q x, W_k x, W_v x              [n_heads][head_dim]
+//   o       = softmax(score_scale q K^T) V
+//   y       = W_out o                          [n_embd]
+static void plan_text_attention(planner *p, const attention *a) {
+    op *inputs = plan_matmul(p, p->residual, p->block->norm);
+    const slice q = plan_product(p, inputs, a->q, BUFFER_PROJECTED);
+    const slice k = plan_product(p, inputs, a->k, BUFFER_PROJECTED);
+    const slice v = plan_product(p, inputs, a->v, BUFFER_PROJECTED);
+    plan_slice(p, BUFFER_PROJECTED, GROUP); // values are read in whole groups, past the last head
+    const slice heads = plan_slice(p, BUFFER_MIXED, v.width);
+    plan_add(p, (op){.kind = OP_ATTEND_TEXT, .in = {q, k, v}, .out = {heads}, .attention = a});
+    plan_output(p, a->out, heads, NULL, GATE_NONE, (slice){0});
 }
 
 // ---- Latent attention
@@ -10177,8 +10518,10 @@ static void plan_latent_attention(planner *p, const attention *a) {
 }
 
 void plan_attention(planner *p, const attention *a) {
-    if (a->is_latent)
+    if (WITH_LARGE_MODELS && a->is_latent)
         plan_latent_attention(p, a);
+    else if (p->plan->net->is_encoder)
+        plan_text_attention(p, a);
     else
         plan_grouped_attention(p, a);
 }
@@ -10416,6 +10759,10 @@ op *plan_norm(planner *p, slice out, slice in, const weight *norm) {
     return plan_add(p, (op){.kind = OP_NORM, .in = {in}, .out = {out}, .norm = norm});
 }
 
+void plan_gate(planner *p, slice out, slice in, op_gate gate, slice gates) {
+    plan_add(p, (op){.kind = OP_GATE, .in = {in, gates}, .out = {out}, .gate = gate});
+}
+
 // ---- Ops that look back
 
 op *plan_with_history(planner *p, op o, op_history history) {
@@ -10438,7 +10785,8 @@ op *plan_with_history(planner *p, op o, op_history history) {
 // Within a span, the start is the span's, and the dynamic taps are laid out as dynamic[i][head].
 op *plan_short_conv(planner *p, const short_conv *c, slice out, slice in, slice dynamic) {
     op o = {.kind = OP_SHORT_CONV, .in = {in, dynamic}, .out = {out}, .conv = c};
-    for (int i = 0; i < c->n_taps; i++) o.vectors[i] = c->taps[c->n_taps - 1 - i];
+    const int n_vectors = c->is_stacked ? 1 : c->n_taps;
+    for (int i = 0; i < n_vectors; i++) o.vectors[i] = c->taps[n_vectors - 1 - i];
     if (c->is_within_span) return plan_add(p, o);
     return plan_with_history(p, o, (op_history){c->state_slot, (c->n_taps - 1) * c->dilation});
 }
@@ -10483,6 +10831,10 @@ void plan_finish(planner *p, slice result) {
 
 void plan_output(planner *p, const weight *out, slice heads, const weight *norm, op_gate gate,
                  slice gates) {
+    if (gates.width && gates.width < heads.width) {
+        plan_gate(p, heads, heads, gate, gates);
+        gates = (slice){0};
+    }
     const slice result = plan_result(p);
     op *projection = plan_matmul_into(p, result, out, heads);
     projection->norm = norm;
@@ -10506,6 +10858,7 @@ void plan_output(planner *p, const weight *out, slice heads, const weight *norm,
 //
 //   TIER(name), TIER_TARGET     its prefix, and an attribute for the instructions that it may use
 //   TIER_DOT                    whether it has vec_dot
+//   TIER_ONLY_DOT               whether the build leaves out its products without vec_dot
 //   LANES                       32-bit lanes in a vector
 //   FLOAT_TOKENS                tokens whose sums fit the registers, at two vectors each
 //   INT16_TOKENS                likewise, for sums of int16 products
@@ -10666,6 +11019,9 @@ typedef struct kernels {
     // out = x * sigmoid(gates), or x * silu(gates); `out` may be `x`.
     void (*gate)(float *out, const float *x, const float *gates, bool silu, int n);
 
+    // x = x (1 + erf(x / sqrt(2))) / 2
+    void (*gelu)(float *x, int n);
+
     // x = e^(x - max), where -INFINITY gives 0. Returns the sum.
     float (*softmax)(float *x, int n, float *max);
 
@@ -10700,7 +11056,7 @@ INFER_PRIVATE const kernels *kernels_find(const char *isa, infer_error *err);
 INFER_PRIVATE const kernels *scalar_kernels(void);
 #ifdef __x86_64__
 INFER_PRIVATE const kernels *avx2_kernels(void);
-INFER_PRIVATE const kernels *avx_vnni_kernels(void); // NULL if the compiler is too old for them
+INFER_PRIVATE const kernels *avx_vnni_kernels(void); // NULL if the build lacks them
 INFER_PRIVATE const kernels *avx512_kernels(void);
 INFER_PRIVATE const kernels *avx512_vnni_kernels(void);
 INFER_PRIVATE const kernels *avx512_bf16_kernels(void);
@@ -10712,6 +11068,9 @@ INFER_PRIVATE const kernels *i8mm_kernels(void);
 
 // ---- The steps that all tiers share
 
+// GELU is within 4e-6 of x sigmoid(x P(x^2)). These are P's coefficients, from the highest power's.
+#define GELU_SERIES 2.22526525e-6F, -6.0934428e-5F, -2.50952247e-4F, 7.29398613e-2F, 1.59565515F
+
 INFER_INLINE float kernel_combine_one(const float *const *rows, const float *weights, int n_rows,
                                       int i) {
     float sum = weights[0] * rows[0][i];
@@ -10719,7 +11078,7 @@ INFER_INLINE float kernel_combine_one(const float *const *rows, const float *wei
     return sum;
 }
 
-INFER_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
+INFER_HOT_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
 #pragma GCC unroll 4
     for (int half = SUM_LANES / 2; half > 0; half /= 2)
         for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
@@ -10728,13 +11087,13 @@ INFER_INLINE float kernel_sum_lanes(float lanes[SUM_LANES]) {
 
 // Attention's weights each fit an int16, and their sum is so small that a weighted sum of 12-bit
 // values fits 32 bits. The margin is for rounding. A NaN in the sum is passed on.
-INFER_INLINE float kernel_weight_unit(float largest, float sum) {
+INFER_HOT_INLINE float kernel_weight_unit(float largest, float sum) {
     const float by_largest = largest * (1.0F / INT16_MAX), by_sum = sum * (1.0F / (0x100000 - 256));
     return by_largest > by_sum ? by_largest : by_sum;
 }
 
 // Sets a group's scale from its largest magnitude, and returns what its inputs are multiplied by.
-INFER_INLINE float kernel_set_scale(activation_group *g, float largest, int headroom) {
+INFER_HOT_INLINE float kernel_set_scale(activation_group *g, float largest, int headroom) {
     const float limit = (float)(128 - max_int(headroom, 1));
     g->scale = largest / limit;
     return largest > 1e-30F ? limit / largest : 0;
@@ -10742,7 +11101,7 @@ INFER_INLINE float kernel_set_scale(activation_group *g, float largest, int head
 
 // The sum of headroom (x0 + x1) - x0 (x1 + 128) over the pairs, in a factored form. The loop covers
 // half a group, so that compilers vectorize it.
-INFER_INLINE int32_t kernel_excess(const activation_group *g, int headroom) {
+INFER_HOT_INLINE int32_t kernel_excess(const activation_group *g, int headroom) {
     static const int8_t is_paired[GROUP / 2] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
     int32_t sum = 0;
     if (headroom == 0) return 0;
@@ -10754,8 +11113,8 @@ INFER_INLINE int32_t kernel_excess(const activation_group *g, int headroom) {
     return sum - WINOGRAD_PAIRS * headroom * (128 - headroom);
 }
 
-INFER_INLINE void kernel_set_sums(activation_group *g, int first_half, int second_half,
-                                  int headroom) {
+INFER_HOT_INLINE void kernel_set_sums(activation_group *g, int first_half, int second_half,
+                                      int headroom) {
     g->excess = kernel_excess(g, headroom);
     g->sum = g->scale * (float)(first_half + second_half);
     g->offsets[0] = -128 * (first_half + second_half);
@@ -10772,7 +11131,7 @@ INFER_INLINE float kernel_part_sum(const activation_group *g, bool fine, int hal
 
 #endif
 
-#define SIMD static TIER_TARGET
+#define SIMD INFER_HOT static TIER_TARGET
 #define SIMD_INLINE SIMD inline __attribute__((always_inline))
 #define SIMD_NOINLINE SIMD __attribute__((noinline))
 
@@ -10833,6 +11192,10 @@ enum { RUN_GROUPS = 8 };
 // A row of format.h's tables as a value, so that in an inlined kernel its fields are constants.
 #define FORMAT_CONSTANTS(name, id, ...) ((format){NULL, FORMAT_##name, __VA_ARGS__})
 
+// Whether there is a kernel for a tile of `n` tokens. INFER_MINIMAL has those of up to `few` and of
+// `most`, and takes other tiles in several passes.
+#define SIMD_HAS_TILE(n, few, most) (WITH_ALL_KERNELS || (n) <= (few) || (n) == (most))
+
 // Replaces the 16-bit indices in `n` words, a multiple of 8, by their entries.
 INFER_INLINE __attribute__((always_inline)) void simd_find_entries(void *words, size_t n,
                                                                    const uint16_t *entries) {
@@ -10881,7 +11244,7 @@ INFER_INLINE __attribute__((always_inline)) void simd_prefetch(const uint8_t *bl
         .round_weights = TIER(round_weights), .to_halves = TIER(to_halves),                        \
         .from_halves = TIER(from_halves), .combine = TIER(combine),                                \
         .multiply_add = TIER(multiply_add), .dot = TIER(dot_floats),                               \
-        .exponentiate = TIER(exponentiate), .widen = TIER(widen)                                   \
+        .exponentiate = TIER(exponentiate), .widen = TIER(widen), .gelu = TIER(gelu)               \
     }
 
 #endif
@@ -11134,6 +11497,16 @@ SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, 
     for (int i = 0; i < n; i += LANES) {
         vec_floats v = vec_load(x + i), gate = vec_load(gates + i);
         vec_store(out + i, TIER(times_sigmoid)(silu ? v * gate : v, gate));
+    }
+}
+
+SIMD void TIER(gelu)(float *x, int n) {
+    static const float series[] = {GELU_SERIES};
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i), sum = vec_splat(series[0]);
+        unrolled_for (int k = 1; k < COUNT_OF(series); k++)
+            sum = vec_fma(sum, v * v, vec_splat(series[k]));
+        vec_store(x + i, TIER(times_sigmoid)(v, v * sum));
     }
 }
 
@@ -11615,7 +11988,7 @@ SIMD_INLINE void TIER(update_slice)(const delta_rule *d, bool has_decays) {
 
 SIMD void TIER(recur)(const delta_rule *d) {
     if (!d->has_recalled) TIER(recall)(d);
-    if (d->decays)
+    if (WITH_LARGE_MODELS && d->decays)
         TIER(update_slice)(d, true);
     else
         TIER(update_slice)(d, false);
@@ -11656,10 +12029,12 @@ SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tok
 }
 
 SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
-    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
-        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
+    for (int first = 0, n_taken; first < p.n_tokens; first += n_taken) {
+        n_taken = min_int(p.n_tokens - first, FLOAT_TOKENS);
+        while (!SIMD_HAS_TILE(n_taken, 2, FLOAT_TOKENS)) n_taken--;
         unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
-            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+            if (SIMD_HAS_TILE(n, 2, FLOAT_TOKENS) && n == n_taken)
+                TIER(multiply_tokens)(p, f, first, n);
     }
 }
 
@@ -11713,11 +12088,12 @@ SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
     const size_t pace = (size_t)divide_up(step_bytes, n_passes);
     const uint8_t *ahead =
         (const uint8_t *)p.panel + max_int(p.n_pairs * step_bytes, PREFETCH_BYTES);
-    for (int first = 0; first < p.n_tokens; first += INT16_TOKENS) {
-        const size_t left = (size_t)min_int(p.n_tokens - first, INT16_TOKENS);
+    for (int first = 0, n_taken; first < p.n_tokens; first += n_taken) {
+        n_taken = min_int(p.n_tokens - first, INT16_TOKENS);
+        while (!SIMD_HAS_TILE(n_taken, 4, INT16_TOKENS)) n_taken--;
         for (size_t row = 0; row < PANEL_ROWS; row += (size_t)2 * LANES) {
             unrolled_for (size_t n = 1; n <= INT16_TOKENS; n++)
-                if (n == left)
+                if (SIMD_HAS_TILE(n, 4, INT16_TOKENS) && n == (size_t)n_taken)
                     TIER(multiply_int16_block)(p, dot, row, (size_t)first, n, &ahead, pace);
         }
     }
@@ -11847,8 +12223,9 @@ SIMD_INLINE void arm_fill_run_of(arm_run *restrict run, format f, const uint8_t 
 
 #define FORMAT_CASE(name, ...)                                                                     \
     case FORMAT_##name:                                                                            \
-        arm_fill_run_of(run, FORMAT_CONSTANTS(name, __VA_ARGS__), panel, order, NULL, n_groups,    \
-                        paired);                                                                   \
+        if (FORMAT_IS_BUILT(FORMAT_##name))                                                        \
+            arm_fill_run_of(run, FORMAT_CONSTANTS(name, __VA_ARGS__), panel, order, NULL,          \
+                            n_groups, paired);                                                     \
         break;
 
 SIMD_NOINLINE void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel, read_order order,
@@ -11857,6 +12234,7 @@ SIMD_NOINLINE void arm_fill_run(arm_run *run, format_id id, const uint8_t *panel
     switch (id) {
         DIRECT_FORMATS(FORMAT_CASE)
     default:
+        if (!WITH_RARE_FORMATS) break;
         neon_unpack_block(block, id, panel, order);
         if (format_find(id)->fine)
             arm_fill_run_of(run, ARM_UNPACKED(true), panel, order, block, RUN_GROUPS, paired);
@@ -12037,7 +12415,9 @@ SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_fir
             ARM(multiply_large_blocks)(*p, f, false);                                              \
     }
 #define DIRECT_CASE(name, ...)                                                                     \
-    case FORMAT_##name: ARM(one_##name)(p); break;
+    case FORMAT_##name:                                                                            \
+        if (FORMAT_IS_BUILT(FORMAT_##name)) ARM(one_##name)(p);                                    \
+        break;
 
 DIRECT_FORMATS(DIRECT_KERNEL)
 
@@ -12045,6 +12425,7 @@ SIMD void ARM(multiply_one)(const product *p) {
     switch (p->format->id) {
         DIRECT_FORMATS(DIRECT_CASE)
     default:
+        if (!WITH_RARE_FORMATS) break;
         if (p->format->fine)
             ARM(multiply_large_blocks)(*p, ARM_UNPACKED(true), true);
         else
@@ -12236,7 +12617,9 @@ SIMD_INLINE void ARM(multiply_large_blocks)(product p, format f, bool unpack_fir
             ARM(multiply_large_blocks)(*p, f, false);                                              \
     }
 #define DIRECT_CASE(name, ...)                                                                     \
-    case FORMAT_##name: ARM(one_##name)(p); break;
+    case FORMAT_##name:                                                                            \
+        if (FORMAT_IS_BUILT(FORMAT_##name)) ARM(one_##name)(p);                                    \
+        break;
 
 DIRECT_FORMATS(DIRECT_KERNEL)
 
@@ -12244,6 +12627,7 @@ SIMD void ARM(multiply_one)(const product *p) {
     switch (p->format->id) {
         DIRECT_FORMATS(DIRECT_CASE)
     default:
+        if (!WITH_RARE_FORMATS) break;
         if (p->format->fine)
             ARM(multiply_large_blocks)(*p, ARM_UNPACKED(true), true);
         else
@@ -12612,6 +12996,12 @@ typedef struct operand {
     input_rounding rounding;
 } operand;
 
+// What rounding to int8 left over, of some tokens of the current tile; see remainders.c.
+typedef struct tile_remainders {
+    activation_group *groups; // [group][n]
+    int tokens[TILE_TOKENS], n;
+} tile_remainders;
+
 // One thread's scratch memory.
 typedef struct workspace {
     _Alignas(CACHE_LINE) operand prepared; // the thread's own copy of an input of FEW_ROWS
@@ -12638,6 +13028,10 @@ typedef struct workspace {
     float *head;                    // one head of a query, a key or a value
     activation_group *query_groups; // a block of queries as int8, for a quantized KV cache
     uint8_t *kv_panel;              // keys or values, where the cache does not hold them as a panel
+
+    // An encoder.
+    float *text_scratch; // for OP_ATTEND_TEXT
+    tile_remainders remainders;
 
     // Attention over an int16 KV cache.
     uint16_t *halves;           // one head, as F16
@@ -12774,9 +13168,14 @@ INFER_INLINE void job_rms_norm(const cpu_job *j, float *out, const float *x, con
     job_norm_by(j, out, x, w, j->kernels->sum_squares(x, w->n_out) / (float)w->n_out);
 }
 
+// gelu(g) = g sigmoid(1.5958 (g + 0.044715 g^3)). This is the argument of that sigmoid.
+INFER_HOT_INLINE float cpu_gelu_argument(float g) {
+    return (float)((double)g * g + 22.3638602) * g * 0.0713548163F;
+}
+
 INFER_INLINE size_t cpu_query_stride(int head_dim) { return (size_t)round_up(head_dim, SUM_LANES); }
 
-INFER_INLINE void prefetch_floats(const float *x, int n) {
+INFER_HOT_INLINE void prefetch_floats(const float *x, int n) {
     for (int i = 0; i < n; i += CACHE_LINE / (int)sizeof *x) __builtin_prefetch(x + i, 0, 2);
 }
 
@@ -12905,8 +13304,9 @@ INFER_PRIVATE void cpu_layer_norm(const cpu_job *j, float *x, const weight *w, c
 // Runs an op that works on each row alone, for this thread's share of the rows.
 INFER_PRIVATE void cpu_each_row(const cpu_job *j, void run(const cpu_job *j, int row));
 
-// ---- streams.c, history.c and kv.c: ops for cpu_each_row
+// ---- rows.c, streams.c, history.c and kv.c: ops for cpu_each_row
 
+INFER_PRIVATE void cpu_gate(const cpu_job *j, int row);
 INFER_PRIVATE void cpu_update_streams(const cpu_job *j, int row);
 INFER_PRIVATE void cpu_gate_streams(const cpu_job *j, int row);
 INFER_PRIVATE void cpu_weigh_streams(const cpu_job *j, int row);
@@ -12949,6 +13349,19 @@ INFER_PRIVATE void cpu_score_keys(const cpu_job *j, const uint8_t *keys, const u
                                   int n_keys, int n_queries);
 INFER_PRIVATE void cpu_attend(const cpu_job *j);
 
+// ---- encoder.c
+
+INFER_PRIVATE size_t cpu_text_scratch_floats(const attention *a, int n_ctx);
+INFER_PRIVATE void cpu_attend_text(const cpu_job *j);
+INFER_PRIVATE void cpu_norm_layer(const cpu_job *j);
+INFER_PRIVATE void cpu_pool_text(const cpu_job *j);
+
+// ---- remainders.c
+
+// These follow cpu_load_tile and cpu_multiply, in an encoder.
+INFER_PRIVATE void cpu_load_remainders(const cpu_job *j, const operand *in, token_tile tile);
+INFER_PRIVATE void cpu_add_remainders(const cpu_job *j, piece p, float *sums);
+
 // ---- indexer.c
 
 INFER_PRIVATE void cpu_index(const cpu_job *j);
@@ -12966,7 +13379,9 @@ INFER_PRIVATE void cpu_delta_rule(const cpu_job *j);
 
 #endif
 
-INFER_INLINE bool kv_has_rows(const attention *a) { return a->is_latent || a->n_selected; }
+INFER_INLINE bool kv_has_rows(const attention *a) {
+    return WITH_LARGE_MODELS && (a->is_latent || a->n_selected);
+}
 
 // The dimensions of a value, padded to whole panels.
 INFER_INLINE int kv_values(const attention *a) { return round_up(a->value_head_dim, PANEL_ROWS); }
@@ -13023,7 +13438,7 @@ INFER_INLINE uint8_t *kv_chunk(const cpu_job *j, int span, int chunk, int kv_hea
 }
 
 // Copies bytes into the cache, or out of it. Returns the end of those `outside` it.
-INFER_INLINE uint8_t *kv_copy(void *cached, void *outside, size_t size, bool is_inward) {
+INFER_HOT_INLINE uint8_t *kv_copy(void *cached, void *outside, size_t size, bool is_inward) {
     memcpy(is_inward ? cached : outside, is_inward ? outside : cached, size);
     return (uint8_t *)outside + size;
 }
@@ -13116,7 +13531,7 @@ static float *attention_head(const cpu_job *j, slice s, int kv_head, int query) 
 
 // Makes a block's queries the current tile, for cpu_score_keys. Keys of integers need them as
 // integers.
-static void attention_load_queries(const cpu_job *j, query_block b) {
+INFER_HOT static void attention_load_queries(const cpu_job *j, query_block b) {
     const attention *a = j->op->attention;
     for (int t = 0; t < b.n; t++) {
         const float *q = attention_head(j, j->op->in[0], b.kv_head, b.first + t);
@@ -13304,7 +13719,7 @@ static void attention_merge(const cpu_job *j, float *total, const float *next) {
 }
 
 // Divides by the softmax's sum, which includes any sink, and writes the query's output.
-static void attention_finish(const cpu_job *j, float *total, int kv_head, int query) {
+INFER_HOT static void attention_finish(const cpu_job *j, float *total, int kv_head, int query) {
     const attention *a = j->op->attention;
     int n = kv_values(a), head = kv_head * attention_group(j) + query % attention_group(j);
     const int row = query / attention_group(j);
@@ -13439,10 +13854,11 @@ void cpu_attend(const cpu_job *j) {
 #define TIER(name) avx2_##name
 #define TIER_TARGET __attribute__((target("avx2,fma,f16c")))
 #if __GNUC__ >= 11 || __clang_major__ >= 12 // older assemblers lack AVX-VNNI
-#define TIER_DOT 1
+#define TIER_DOT WITH_ALL_KERNELS
 #else
 #define TIER_DOT 0
 #endif
+#define TIER_ONLY_DOT 0
 #define LANES 8
 #define FLOAT_TOKENS 6
 #define INT16_TOKENS 4
@@ -13723,6 +14139,16 @@ SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, 
     for (int i = 0; i < n; i += LANES) {
         vec_floats v = vec_load(x + i), gate = vec_load(gates + i);
         vec_store(out + i, TIER(times_sigmoid)(silu ? v * gate : v, gate));
+    }
+}
+
+SIMD void TIER(gelu)(float *x, int n) {
+    static const float series[] = {GELU_SERIES};
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i), sum = vec_splat(series[0]);
+        unrolled_for (int k = 1; k < COUNT_OF(series); k++)
+            sum = vec_fma(sum, v * v, vec_splat(series[k]));
+        vec_store(x + i, TIER(times_sigmoid)(v, v * sum));
     }
 }
 
@@ -14204,7 +14630,7 @@ SIMD_INLINE void TIER(update_slice)(const delta_rule *d, bool has_decays) {
 
 SIMD void TIER(recur)(const delta_rule *d) {
     if (!d->has_recalled) TIER(recall)(d);
-    if (d->decays)
+    if (WITH_LARGE_MODELS && d->decays)
         TIER(update_slice)(d, true);
     else
         TIER(update_slice)(d, false);
@@ -14245,10 +14671,12 @@ SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tok
 }
 
 SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
-    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
-        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
+    for (int first = 0, n_taken; first < p.n_tokens; first += n_taken) {
+        n_taken = min_int(p.n_tokens - first, FLOAT_TOKENS);
+        while (!SIMD_HAS_TILE(n_taken, 2, FLOAT_TOKENS)) n_taken--;
         unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
-            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+            if (SIMD_HAS_TILE(n, 2, FLOAT_TOKENS) && n == n_taken)
+                TIER(multiply_tokens)(p, f, first, n);
     }
 }
 
@@ -14302,11 +14730,12 @@ SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
     const size_t pace = (size_t)divide_up(step_bytes, n_passes);
     const uint8_t *ahead =
         (const uint8_t *)p.panel + max_int(p.n_pairs * step_bytes, PREFETCH_BYTES);
-    for (int first = 0; first < p.n_tokens; first += INT16_TOKENS) {
-        const size_t left = (size_t)min_int(p.n_tokens - first, INT16_TOKENS);
+    for (int first = 0, n_taken; first < p.n_tokens; first += n_taken) {
+        n_taken = min_int(p.n_tokens - first, INT16_TOKENS);
+        while (!SIMD_HAS_TILE(n_taken, 4, INT16_TOKENS)) n_taken--;
         for (size_t row = 0; row < PANEL_ROWS; row += (size_t)2 * LANES) {
             unrolled_for (size_t n = 1; n <= INT16_TOKENS; n++)
-                if (n == left)
+                if (SIMD_HAS_TILE(n, 4, INT16_TOKENS) && n == (size_t)n_taken)
                     TIER(multiply_int16_block)(p, dot, row, (size_t)first, n, &ahead, pace);
         }
     }
@@ -14461,14 +14890,15 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
     const int n_vectors = TIER(held_vectors)(dot), per_pass = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
-    if (dot && ahead && n_tokens >= per_pass) { // apart, so that the loop below has no branches
+    const bool peels = dot && WITH_ALL_KERNELS; // the first pass, so that the loop has no branches
+    if (peels && ahead && n_tokens >= per_pass) {
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, ahead);
         x += per_pass;
         out += (size_t)per_pass * p.out_stride;
         ahead = NULL;
     }
     for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
-        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, dot ? NULL : ahead);
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, peels ? NULL : ahead);
     for (; x < end; x++, out += p.out_stride, ahead = NULL)
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
 }
@@ -14487,11 +14917,12 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
 
 SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     const int n_groups = f.block_weights / GROUP;
+    const bool unrolls = !dot && (WITH_ALL_KERNELS || f.id != FORMAT_Q5_K); // Q5_K gains least
     TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += f.block_weights) {
         // With one token, unpacking is most of the work. A CPU with no dot instruction needs its
         // shifts to be constants, and one that has it streams faster from the shorter loop.
-        if (!dot && p.n_tokens == 1) {
+        if (unrolls && p.n_tokens == 1) {
             unrolled_for (int i = 0; i < n_groups; i++, p.groups += p.group_stride)
                 TIER(multiply_group)(p, f, dot, true, i);
         } else {
@@ -14535,7 +14966,7 @@ SIMD_NOINLINE void TIER(multiply_codebook)(const product *p, bool dot) {
 // A function for each of DIRECT_FORMATS, in which its fields are constants.
 #define DIRECT_KERNEL(name, ...)                                                                   \
     SIMD_NOINLINE void TIER(multiply_##name)(const product *p, bool dot) {                         \
-        if (TIER_DOT && dot)                                                                       \
+        if (TIER_DOT && (dot || TIER_ONLY_DOT))                                                    \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), true);               \
         else                                                                                       \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), false);              \
@@ -14545,7 +14976,9 @@ SIMD_NOINLINE void TIER(multiply_codebook)(const product *p, bool dot) {
         TIER(multiply_##name)(p);                                                                  \
         break;
 #define DIRECT_CASE(name, ...)                                                                     \
-    case FORMAT_##name: TIER(multiply_##name)(p, dot); break;
+    case FORMAT_##name:                                                                            \
+        if (FORMAT_IS_BUILT(FORMAT_##name)) TIER(multiply_##name)(p, dot);                         \
+        break;
 
 DIRECT_FORMATS(DIRECT_KERNEL)
 
@@ -14553,7 +14986,8 @@ SIMD_INLINE void TIER(multiply_any)(const product *p, bool dot) {
     switch (p->format->id) {
         FLOAT_FORMATS(FLOAT_CASE)
         DIRECT_FORMATS(DIRECT_CASE)
-    default: TIER(multiply_codebook)(p, dot);
+    default:
+        if (WITH_RARE_FORMATS) TIER(multiply_codebook)(p, dot);
     }
 }
 
@@ -14740,6 +15174,7 @@ const kernels *avx_vnni_kernels(void) {
 #undef TIER
 #undef TIER_TARGET
 #undef TIER_DOT
+#undef TIER_ONLY_DOT
 #undef LANES
 #undef FLOAT_TOKENS
 #undef INT16_TOKENS
@@ -14755,6 +15190,7 @@ const kernels *avx_vnni_kernels(void) {
 #define TIER(name) avx512_##name
 #define TIER_TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")))
 #define TIER_DOT 1
+#define TIER_ONLY_DOT (!WITH_ALL_KERNELS)
 #define LANES 16
 #define FLOAT_TOKENS 8
 #define INT16_TOKENS 8
@@ -15049,6 +15485,16 @@ SIMD void TIER(gate)(float *out, const float *x, const float *gates, bool silu, 
     }
 }
 
+SIMD void TIER(gelu)(float *x, int n) {
+    static const float series[] = {GELU_SERIES};
+    for (int i = 0; i < n; i += LANES) {
+        vec_floats v = vec_load(x + i), sum = vec_splat(series[0]);
+        unrolled_for (int k = 1; k < COUNT_OF(series); k++)
+            sum = vec_fma(sum, v * v, vec_splat(series[k]));
+        vec_store(x + i, TIER(times_sigmoid)(v, v * sum));
+    }
+}
+
 SIMD float TIER(softmax)(float *x, int n, float *max) {
     vec_floats tops = vec_splat(-INFINITY), sums[SUM_LANES / LANES] = {{0}};
     for (int i = 0; i < n; i += LANES) tops = vec_max(vec_load(x + i), tops);
@@ -15527,7 +15973,7 @@ SIMD_INLINE void TIER(update_slice)(const delta_rule *d, bool has_decays) {
 
 SIMD void TIER(recur)(const delta_rule *d) {
     if (!d->has_recalled) TIER(recall)(d);
-    if (d->decays)
+    if (WITH_LARGE_MODELS && d->decays)
         TIER(update_slice)(d, true);
     else
         TIER(update_slice)(d, false);
@@ -15568,10 +16014,12 @@ SIMD_INLINE void TIER(multiply_tokens)(product p, format f, int first, int n_tok
 }
 
 SIMD_INLINE void TIER(multiply_floats)(product p, format f) {
-    for (int first = 0; first < p.n_tokens; first += FLOAT_TOKENS) {
-        int left = min_int(p.n_tokens - first, FLOAT_TOKENS);
+    for (int first = 0, n_taken; first < p.n_tokens; first += n_taken) {
+        n_taken = min_int(p.n_tokens - first, FLOAT_TOKENS);
+        while (!SIMD_HAS_TILE(n_taken, 2, FLOAT_TOKENS)) n_taken--;
         unrolled_for (int n = 1; n <= FLOAT_TOKENS; n++)
-            if (n == left) TIER(multiply_tokens)(p, f, first, n);
+            if (SIMD_HAS_TILE(n, 2, FLOAT_TOKENS) && n == n_taken)
+                TIER(multiply_tokens)(p, f, first, n);
     }
 }
 
@@ -15625,11 +16073,12 @@ SIMD_INLINE void TIER(multiply_int16_panel)(int16_product p, bool dot) {
     const size_t pace = (size_t)divide_up(step_bytes, n_passes);
     const uint8_t *ahead =
         (const uint8_t *)p.panel + max_int(p.n_pairs * step_bytes, PREFETCH_BYTES);
-    for (int first = 0; first < p.n_tokens; first += INT16_TOKENS) {
-        const size_t left = (size_t)min_int(p.n_tokens - first, INT16_TOKENS);
+    for (int first = 0, n_taken; first < p.n_tokens; first += n_taken) {
+        n_taken = min_int(p.n_tokens - first, INT16_TOKENS);
+        while (!SIMD_HAS_TILE(n_taken, 4, INT16_TOKENS)) n_taken--;
         for (size_t row = 0; row < PANEL_ROWS; row += (size_t)2 * LANES) {
             unrolled_for (size_t n = 1; n <= INT16_TOKENS; n++)
-                if (n == left)
+                if (SIMD_HAS_TILE(n, 4, INT16_TOKENS) && n == (size_t)n_taken)
                     TIER(multiply_int16_block)(p, dot, row, (size_t)first, n, &ahead, pace);
         }
     }
@@ -15784,14 +16233,15 @@ SIMD_INLINE void TIER(add_tokens)(product p, format f, bool dot, const vec_group
     const int n_vectors = TIER(held_vectors)(dot), per_pass = dot ? 4 : 2;
     const activation_group *x = p.groups, *end = x + n_tokens;
     float *out = p.out + row;
-    if (dot && ahead && n_tokens >= per_pass) { // apart, so that the loop below has no branches
+    const bool peels = dot && WITH_ALL_KERNELS; // the first pass, so that the loop has no branches
+    if (peels && ahead && n_tokens >= per_pass) {
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, ahead);
         x += per_pass;
         out += (size_t)per_pass * p.out_stride;
         ahead = NULL;
     }
     for (; end - x >= per_pass; x += per_pass, out += (size_t)per_pass * p.out_stride, ahead = NULL)
-        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, dot ? NULL : ahead);
+        TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, per_pass, peels ? NULL : ahead);
     for (; x < end; x++, out += p.out_stride, ahead = NULL)
         TIER(add_group)(out, p.out_stride, f, dot, w, n_vectors, x, 1, ahead);
 }
@@ -15810,11 +16260,12 @@ SIMD_INLINE void TIER(multiply_group)(product p, format f, bool dot, bool single
 
 SIMD_INLINE void TIER(multiply_quantized)(product p, format f, bool dot) {
     const int n_groups = f.block_weights / GROUP;
+    const bool unrolls = !dot && (WITH_ALL_KERNELS || f.id != FORMAT_Q5_K); // Q5_K gains least
     TIER(start_sums)(p);
     for (int at = 0; at < p.n_in; at += f.block_weights) {
         // With one token, unpacking is most of the work. A CPU with no dot instruction needs its
         // shifts to be constants, and one that has it streams faster from the shorter loop.
-        if (!dot && p.n_tokens == 1) {
+        if (unrolls && p.n_tokens == 1) {
             unrolled_for (int i = 0; i < n_groups; i++, p.groups += p.group_stride)
                 TIER(multiply_group)(p, f, dot, true, i);
         } else {
@@ -15858,7 +16309,7 @@ SIMD_NOINLINE void TIER(multiply_codebook)(const product *p, bool dot) {
 // A function for each of DIRECT_FORMATS, in which its fields are constants.
 #define DIRECT_KERNEL(name, ...)                                                                   \
     SIMD_NOINLINE void TIER(multiply_##name)(const product *p, bool dot) {                         \
-        if (TIER_DOT && dot)                                                                       \
+        if (TIER_DOT && (dot || TIER_ONLY_DOT))                                                    \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), true);               \
         else                                                                                       \
             TIER(multiply_quantized)(*p, FORMAT_CONSTANTS(name, __VA_ARGS__), false);              \
@@ -15868,7 +16319,9 @@ SIMD_NOINLINE void TIER(multiply_codebook)(const product *p, bool dot) {
         TIER(multiply_##name)(p);                                                                  \
         break;
 #define DIRECT_CASE(name, ...)                                                                     \
-    case FORMAT_##name: TIER(multiply_##name)(p, dot); break;
+    case FORMAT_##name:                                                                            \
+        if (FORMAT_IS_BUILT(FORMAT_##name)) TIER(multiply_##name)(p, dot);                         \
+        break;
 
 DIRECT_FORMATS(DIRECT_KERNEL)
 
@@ -15876,7 +16329,8 @@ SIMD_INLINE void TIER(multiply_any)(const product *p, bool dot) {
     switch (p->format->id) {
         FLOAT_FORMATS(FLOAT_CASE)
         DIRECT_FORMATS(DIRECT_CASE)
-    default: TIER(multiply_codebook)(p, dot);
+    default:
+        if (WITH_RARE_FORMATS) TIER(multiply_codebook)(p, dot);
     }
 }
 
@@ -16081,6 +16535,7 @@ const kernels *avx512_bf16_kernels(void) {
 #undef TIER
 #undef TIER_TARGET
 #undef TIER_DOT
+#undef TIER_ONLY_DOT
 #undef LANES
 #undef FLOAT_TOKENS
 #undef INT16_TOKENS
@@ -16367,6 +16822,11 @@ INFER_INLINE uint64_t cpu_swap_float_mode(uint64_t mode) { return mode; }
 
 enum { CPU_BATCH_ROWS = 16 }; // a step of this many rows is bound by arithmetic, not by memory
 
+// cpu_each_row, for an op that only the largest models have.
+static inline void cpu_large_op(const cpu_job *j, void (*run)(const cpu_job *j, int row)) {
+    if (WITH_LARGE_MODELS) cpu_each_row(j, run);
+}
+
 static void cpu_run_op(const cpu_job *j) {
     switch (j->op->kind) {
     case OP_EMBED: cpu_embed(j); break;
@@ -16376,23 +16836,31 @@ static void cpu_run_op(const cpu_job *j) {
     case OP_CONVOLVE: cpu_convolve(j); break;
     case OP_DELTA_RULE: cpu_delta_rule(j); break;
     case OP_FFN_UP: cpu_ffn_up(j); break;
-    case OP_FFN_DOWN: cpu_ffn_down(j); break;
+    case OP_FFN_DOWN:
+        if (WITH_LARGE_MODELS) cpu_ffn_down(j);
+        break;
     case OP_KEEP_OUTPUTS: cpu_keep_outputs(j); break;
     case OP_HIDDEN:
     case OP_NORM: cpu_norm(j); break;
     case OP_SQUARES: cpu_squares(j); break;
-    case OP_INDEX: cpu_index(j); break;
+    case OP_INDEX:
+        if (WITH_LARGE_MODELS) cpu_index(j);
+        break;
     case OP_NGRAMS: cpu_ngrams(j); break;
+    case OP_ATTEND_TEXT: cpu_attend_text(j); break;
+    case OP_LAYER_NORM: cpu_norm_layer(j); break;
+    case OP_POOL_TEXT: cpu_pool_text(j); break;
     case OP_SHORT_CONV: cpu_each_row(j, cpu_short_conv); break;
-    case OP_POOL: cpu_each_row(j, cpu_pool); break;
+    case OP_POOL: cpu_large_op(j, cpu_pool); break;
     case OP_REMEMBER: cpu_remember(j); break;
-    case OP_RELATIVE_BIAS: cpu_each_row(j, cpu_relative_bias); break;
-    case OP_UPDATE_STREAMS: cpu_each_row(j, cpu_update_streams); break;
-    case OP_GATE_STREAMS: cpu_each_row(j, cpu_gate_streams); break;
-    case OP_WEIGH_STREAMS: cpu_each_row(j, cpu_weigh_streams); break;
-    case OP_GATE_NGRAMS: cpu_each_row(j, cpu_gate_ngrams); break;
-    case OP_DEPTH_MIX: cpu_each_row(j, cpu_depth_mix); break;
-    case OP_GATE_MESSAGE: cpu_each_row(j, cpu_gate_message); break;
+    case OP_RELATIVE_BIAS: cpu_large_op(j, cpu_relative_bias); break;
+    case OP_UPDATE_STREAMS: cpu_large_op(j, cpu_update_streams); break;
+    case OP_GATE_STREAMS: cpu_large_op(j, cpu_gate_streams); break;
+    case OP_WEIGH_STREAMS: cpu_large_op(j, cpu_weigh_streams); break;
+    case OP_GATE_NGRAMS: cpu_large_op(j, cpu_gate_ngrams); break;
+    case OP_DEPTH_MIX: cpu_large_op(j, cpu_depth_mix); break;
+    case OP_GATE_MESSAGE: cpu_large_op(j, cpu_gate_message); break;
+    case OP_GATE: cpu_each_row(j, cpu_gate); break;
     }
 }
 
@@ -16490,8 +16958,10 @@ static void cpu_run_ops(cpu *c) {
 
 static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error *err) {
     for (int i = 0, row = 0; i < s->n_spans; i++) {
-        c->span_sessions[i] = session_link_find(c->sessions, s->spans[i].session, err);
-        if (!c->span_sessions[i]) return false;
+        if (!c->net->is_encoder) {
+            c->span_sessions[i] = session_link_find(c->sessions, s->spans[i].session, err);
+            if (!c->span_sessions[i]) return false;
+        }
         for (int at = 0; at < s->spans[i].n_rows; at++)
             c->rows[row++] = (struct row_place){i, s->spans[i].position + at};
     }
@@ -16513,7 +16983,8 @@ static bool cpu_submit(device *d, const step *s, block_range blocks, infer_error
     op_range ops = step_ops(s, c->config.plan, blocks);
     cpu_copy_residual(c, s, blocks.first, true);
     if (!cpu_run_range(c, s, ops.first, ops.end, err)) return false;
-    if (s->routing && c->end_op[-1].kind == OP_FFN_DOWN) *s->routing += cpu_routing(c);
+    if (WITH_CLUSTER && s->routing && c->end_op[-1].kind == OP_FFN_DOWN)
+        *s->routing += cpu_routing(c);
     cpu_copy_residual(c, s, blocks.end, false);
     return true;
 }
@@ -16616,7 +17087,7 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
                           .close_session = cpu_close_session,
                           .submit = cpu_submit,
                           .transfer_state = cpu_transfer_state,
-                          .trace = cpu_trace,
+                          .trace = WITH_GPU ? cpu_trace : NULL,
                           .free = cpu_free},
                .config = *config,
                .net = config->plan->net,
@@ -16627,6 +17098,163 @@ device *cpu_new(const cpu_config *config, const monitor *m, infer_error *err) {
         return &c->device;
     cpu_free(&c->device);
     return NULL;
+}
+
+// ==== src/cpu/encoder.c
+// encoder.c: the ops that only an encoder (BERT) has. Each span of a step is one whole text.
+
+// ---- Attention
+
+typedef float encoder_four __attribute__((vector_size(16), aligned(4), may_alias));
+
+// A thread's keys and values of one head, as F32 panels, and the scores of a block of queries.
+typedef struct encoder_scratch {
+    float *keys, *values, *scores;
+    size_t score_stride;
+} encoder_scratch;
+
+static encoder_scratch encoder_divide_scratch(float *memory, int head_dim, int n_keys) {
+    const size_t n_padded = (size_t)round_up(n_keys, PANEL_ROWS);
+    const size_t size = n_padded * (size_t)round_up(head_dim, PANEL_ROWS);
+    return (encoder_scratch){memory, memory + size, memory + 2 * size, n_padded + SUM_LANES};
+}
+
+size_t cpu_text_scratch_floats(const attention *a, int n_ctx) {
+    const size_t n_padded = (size_t)round_up(n_ctx, PANEL_ROWS);
+    return 2 * n_padded * (size_t)round_up(a->head_dim, PANEL_ROWS) +
+           QUERY_BLOCK * (n_padded + SUM_LANES);
+}
+
+// One head of one text, whose rows are [first, first + n).
+typedef struct encoder_task {
+    int head, first, n;
+} encoder_task;
+
+static float *encoder_head(const cpu_job *j, slice s, encoder_task task, int position) {
+    return job_row(j, s, task.first + position) +
+           (size_t)task.head * (size_t)j->op->attention->head_dim;
+}
+
+// A panel of keys has a row for each of PANEL_ROWS positions, and takes in the scale of the scores.
+// A panel of values has a row for each of PANEL_ROWS dimensions, and a column for each position.
+INFER_HOT static void encoder_pack(const cpu_job *j, encoder_task task, encoder_scratch s) {
+    const size_t size = (size_t)j->op->attention->head_dim, n = (size_t)task.n;
+    const int n_padded = round_up(task.n, PANEL_ROWS);
+    const float scale = j->op->attention->score_scale;
+    for (size_t at = 0; at < (size_t)n_padded; at += 4) {
+        const float *keys[4];
+        for (int k = 0; k < 4; k++)
+            keys[k] = encoder_head(j, j->op->in[1], task, min_int((int)at + k, task.n - 1));
+        float *rows = s.keys + (at - at % PANEL_ROWS) * size + at % PANEL_ROWS;
+        for (size_t i = 0; i < size; i++)
+            *(encoder_four *)(rows + i * PANEL_ROWS) =
+                (encoder_four){keys[0][i], keys[1][i], keys[2][i], keys[3][i]} * scale;
+    }
+
+    // A last panel that is not full takes in what follows the head, and those sums are not used.
+    for (size_t at = 0; at < n; at++) {
+        const float *value = encoder_head(j, j->op->in[2], task, (int)at);
+        for (size_t i = 0; i < size; i += PANEL_ROWS)
+            memcpy(s.values + i * n + at * PANEL_ROWS, value + i, PANEL_ROWS * sizeof *value);
+    }
+}
+
+// Attends with `n_queries` of the text's queries, from position `first` on.
+INFER_HOT static void encoder_attend_block(const cpu_job *j, encoder_task task, encoder_scratch s,
+                                           int first, int n_queries) {
+    const int size = j->op->attention->head_dim, n_padded = round_up(task.n, SUM_LANES);
+    const float *rows[QUERY_BLOCK];
+    for (int t = 0; t < n_queries; t++) rows[t] = encoder_head(j, j->op->in[0], task, first + t);
+    product p = {.format = format_find(FORMAT_F32),
+                 .n_in = size,
+                 .n_tokens = n_queries,
+                 .floats = rows,
+                 .out_stride = s.score_stride};
+    for (int at = 0; at < task.n; at += PANEL_ROWS) {
+        p.panel = (const uint8_t *)(s.keys + (size_t)at * (size_t)size);
+        p.out = s.scores + at;
+        j->kernels->multiply(&p);
+    }
+
+    float sums[QUERY_BLOCK], unseen[SUM_LANES];
+    for (int i = 0; i < SUM_LANES; i++) unseen[i] = -INFINITY;
+    for (size_t t = 0; t < (size_t)n_queries; t++)
+        memcpy(s.scores + t * s.score_stride + task.n, unseen, sizeof unseen);
+    for (int t = 0; t < n_queries; t++) {
+        float *scores = s.scores + (size_t)t * s.score_stride;
+        sums[t] = j->kernels->softmax(scores, n_padded, &(float){0});
+        rows[t] = scores;
+    }
+
+    p.n_in = task.n;
+    p.out = j->ws->sums[0];
+    p.out_stride = PANEL_ROWS;
+    for (int at = 0; at < size; at += PANEL_ROWS) {
+        p.panel = (const uint8_t *)(s.values + (size_t)at * (size_t)task.n);
+        j->kernels->multiply(&p);
+        for (int t = 0; t < n_queries; t++) {
+            float *mixed = p.out + (size_t)t * PANEL_ROWS;
+            float *out = encoder_head(j, j->op->out[0], task, first + t) + at;
+            const bool is_full = size - at >= PANEL_ROWS;
+            j->kernels->scale(is_full ? out : mixed, mixed, 1 / sums[t], NULL, PANEL_ROWS);
+            if (!is_full) memcpy(out, mixed, (size_t)(size - at) * sizeof *out);
+        }
+    }
+}
+
+static int encoder_first_row(const cpu_job *j, int span) {
+    int first = 0;
+    for (int i = 0; i < span; i++) first += j->cpu->step->spans[i].n_rows;
+    return first;
+}
+
+// A text's heads are neighbouring tasks, since they are neighbours in memory.
+void cpu_attend_text(const cpu_job *j) {
+    const attention *a = j->op->attention;
+    const step *st = j->cpu->step;
+    for_each_task (index, j->thread, a->n_heads * st->n_spans) {
+        const int span = index / a->n_heads;
+        const encoder_task task = {index % a->n_heads, encoder_first_row(j, span),
+                                   st->spans[span].n_rows};
+        const encoder_scratch s = encoder_divide_scratch(j->ws->text_scratch, a->head_dim, task.n);
+        encoder_pack(j, task, s);
+        for (int first = 0; first < task.n; first += QUERY_BLOCK)
+            encoder_attend_block(j, task, s, first, min_int(task.n - first, QUERY_BLOCK));
+    }
+}
+
+// ---- LayerNorm and pooling
+
+// The mean is a dot product with ones, which are zeros in the padding.
+void cpu_norm_layer(const cpu_job *j) {
+    const kernels *k = j->kernels;
+    const int n = j->op->in[0].width, n_padded = round_up(n, SUM_LANES);
+    float *ones = j->ws->prepared.floats;
+    for (int i = 0; i < n_padded; i++) ones[i] = i < n ? 1 : 0;
+    for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
+        float *x = job_row(j, j->op->in[0], row);
+        k->blend(x, 1, ones, -k->dot(x, ones, n_padded) / (float)n, n_padded);
+        k->scale(x, x, job_norm_factor(j, x, n, j->cpu->net->norm_epsilon),
+                 job_vector(j, j->op->vectors[0]), n_padded);
+        k->blend(x, 1, job_vector(j, j->op->vectors[1]), 1, n_padded);
+    }
+}
+
+void cpu_pool_text(const cpu_job *j) {
+    const text_pooling how = j->cpu->net->pooling;
+    const slice x = j->op->in[0];
+    const int n_padded = round_up(x.width, SUM_LANES);
+    for_each_task (span, j->thread, j->cpu->step->n_spans) {
+        const int n_rows = j->cpu->step->spans[span].n_rows, first = encoder_first_row(j, span);
+        float *last = job_row(j, x, first + n_rows - 1);
+        if (how == TEXT_POOLING_MEAN) {
+            for (int row = first; row < first + n_rows - 1; row++)
+                j->kernels->blend(last, 1, job_row(j, x, row), 1, n_padded);
+            j->kernels->scale(last, last, 1 / (float)n_rows, NULL, n_padded);
+        } else if (how != TEXT_POOLING_LAST) {
+            memmove(last, job_row(j, x, first), (size_t)n_padded * sizeof *last);
+        }
+    }
 }
 
 // ==== src/cpu/ffn_down.c
@@ -16825,23 +17453,21 @@ typedef struct ffn_up_task {
 
 // Rewrites a panel's products so that the activation is values * sigmoid(gates), which the gate
 // kernel computes. SwiGLU needs nothing here, since that kernel has it built in.
-static void ffn_activate(const feed_forward *f, float *restrict gates, float *restrict values,
-                         int n_tokens) {
+INFER_HOT static void ffn_activate(const feed_forward *f, float *restrict gates,
+                                   float *restrict values, int n_tokens) {
     const activation kind = f->activation;
     if (kind == ACTIVATION_GELU) {
         for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
-            float g = gates[i];
-            values[i] *= g;
-            gates[i] = (float)((double)g * g + 22.3638602) * g *
-                       0.0713548163F; // 1.5958 (g + 0.044715 g^3)
+            values[i] *= gates[i];
+            gates[i] = cpu_gelu_argument(gates[i]);
         }
-    } else if (kind == ACTIVATION_CLAMPED) {
+    } else if (WITH_LARGE_MODELS && kind == ACTIVATION_CLAMPED) {
         for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
             float g = gates[i] > 7 ? 7 : gates[i], u = values[i] > 7 ? 7 : values[i];
             values[i] = g * ((u < -7 ? -7 : u) + 1);
             gates[i] = 1.702F * g;
         }
-    } else if (kind == ACTIVATION_LIMITED) {
+    } else if (WITH_LARGE_MODELS && kind == ACTIVATION_LIMITED) {
         const float most_gate = f->gate_limit, most = f->up_limit;
         for (int i = 0; i < n_tokens * PANEL_ROWS; i++) {
             float g = gates[i] > most_gate ? most_gate : gates[i];
@@ -16862,16 +17488,18 @@ static void ffn_apply_caps(const cpu_job *j, const float *gates, float *values, 
 }
 
 // Turns the products in ws->sums into activations, and stores them as the down matrix wants them.
-static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
+INFER_HOT static void ffn_up_store(const cpu_job *j, const expert_tile *tile, int panel) {
     const activation kind = j->op->feed_forward->activation;
     const weight *down = tile->branch->down;
     const input_rounding rounding = job_rounding(j, &down, 1);
     const int n = tile->tokens.n;
     float *gates = j->ws->sums[0], *values = j->ws->sums[1];
     ffn_activate(j->op->feed_forward, gates, values, n);
-    if (kind == ACTIVATION_CAPPED) ffn_apply_caps(j, gates, values, n * PANEL_ROWS);
+    if (WITH_LARGE_MODELS && kind == ACTIVATION_CAPPED)
+        ffn_apply_caps(j, gates, values, n * PANEL_ROWS);
     j->kernels->gate(values, values, gates, kind == ACTIVATION_SILU, n * PANEL_ROWS);
-    const bool is_moe = j->op->feed_forward->n_used > 0; // if not, an OP_MATMUL follows
+    // Without experts, an OP_MATMUL follows.
+    const bool is_moe = WITH_LARGE_MODELS && j->op->feed_forward->n_used > 0;
     if (is_moe && down->format->code_bits) {
         j->kernels->quantize(j->cpu->activations + tile->first_group + (size_t)panel * (size_t)n,
                              values, n, rounding.headroom);
@@ -17024,6 +17652,13 @@ static float conv_dynamic_tap(const cpu_job *j, int row, int head, int back) {
     return c->dynamic ? job_row(j, j->op->in[1], row)[index] : 0;
 }
 
+// The weights of the token `back` places before.
+static const float *conv_tap(const cpu_job *j, int back) {
+    const short_conv *c = j->op->conv;
+    if (!c->is_stacked) return job_vector(j, j->op->vectors[back]);
+    return job_vector(j, c->taps[0]) + (size_t)(c->n_taps - 1 - back) * (size_t)c->taps[0]->n_out;
+}
+
 void cpu_short_conv(const cpu_job *j, int row) {
     const op *o = j->op;
     const short_conv *c = o->conv;
@@ -17031,7 +17666,7 @@ void cpu_short_conv(const cpu_job *j, int row) {
     const int start = c->is_within_span ? j->cpu->step->spans[place.span].position : 0;
     const int n_taps = min_int((place.position - start) / c->dilation + 1, c->n_taps);
     const int width = o->in[0].width, head_size = width / max_int(o->in[1].width / c->n_taps, 1);
-    const float *inputs[CONV_TAPS];
+    const float *inputs[CONV_MAX_TAPS];
     for (int i = 0; i < n_taps; i++) inputs[i] = history_find(j, row, i * c->dilation);
     for (int at = 0, n; at < width; at += n) {
         float sums[CONV_RUN], *out = job_row(j, o->out[0], row) + at;
@@ -17040,7 +17675,7 @@ void cpu_short_conv(const cpu_job *j, int row) {
         for (int i = 0; i < n_taps; i++) {
             const float extra =
                 conv_dynamic_tap(j, row, at / head_size, i) + (i == 0 && c->adds_input ? 1.0F : 0);
-            j->kernels->multiply_add(sums, job_vector(j, o->vectors[i]) + at, inputs[i] + at, n);
+            j->kernels->multiply_add(sums, conv_tap(j, i) + at, inputs[i] + at, n);
             if (extra != 0) j->kernels->blend(sums, 1, inputs[i] + at, extra, n);
         }
         j->kernels->scale(sums, sums, c->scale, NULL, n);
@@ -17196,6 +17831,7 @@ void cpu_index(const cpu_job *j) {
 // ==== src/cpu/kernels.c
 // kernels.c: chooses the kernel tier.
 
+
 enum { KERNELS_MAX_TIERS = 5 };
 
 #ifdef __x86_64__
@@ -17228,30 +17864,20 @@ static int kernels_list_simd(const kernels **tiers) {
     tiers[n++] = avx2_kernels();
     if (more & KERNELS_AVX_VNNI && avx_vnni_kernels()) tiers[n++] = avx_vnni_kernels();
     if (!has_avx512) return n;
-    tiers[n++] = has_vnni ? avx512_vnni_kernels() : avx512_kernels();
-    if (has_vnni && more & KERNELS_AVX512_BF16 && kernels_is_amd())
+    if (has_vnni) tiers[n++] = avx512_vnni_kernels();
+    if (WITH_ALL_KERNELS && !has_vnni) tiers[n++] = avx512_kernels();
+    if (WITH_ALL_KERNELS && has_vnni && more & KERNELS_AVX512_BF16 && kernels_is_amd())
         tiers[n++] = avx512_bf16_kernels();
     return n;
 }
 #elif defined(__aarch64__)
-#ifdef __linux__
-#include <sys/auxv.h>
-#endif
-
-// On Linux, the kernel reports the CPU's features. Elsewhere the compiler's flags decide.
 static int kernels_list_simd(const kernels **tiers) {
-#ifdef __linux__
-    bool dotprod = getauxval(AT_HWCAP) >> 20 & 1, i8mm = getauxval(AT_HWCAP2) >> 13 & 1;
-#elif defined(__ARM_FEATURE_DOTPROD)
-    bool dotprod = true, i8mm = false;
-#else
-    bool dotprod = false, i8mm = false;
-#endif
+    const arm_features features = machine_arm_features();
     tiers[0] = neon_kernels();
     tiers[1] = dotprod_kernels();
     tiers[2] = i8mm_kernels();
-    if (!dotprod) return 1;
-    return i8mm ? 3 : 2;
+    if (!features.has_dotprod) return 1;
+    return features.has_i8mm ? 3 : 2;
 }
 #else
 static int kernels_list_simd(const kernels **tiers) {
@@ -17270,8 +17896,9 @@ const kernels *kernels_find(const char *isa, infer_error *err) {
         return tiers[n_tiers - 1]; // the best of the AVX-512 tiers
     char known[128] = "";
     for (int i = 0; i < n_tiers; i++) list_append(known, sizeof known, tiers[i]->name);
-    error_set(err, INFER_ERROR_UNSUPPORTED, "kernel tier '%.40s' is not one that this CPU runs: %s",
-              isa, known);
+    error_set(err, INFER_ERROR_UNSUPPORTED,
+              "kernel tier '%.40s' is not one that this CPU runs%s: %s", isa,
+              WITH_ALL_KERNELS ? "" : " in this build (INFER_MINIMAL)", known);
     return NULL;
 }
 
@@ -17332,7 +17959,7 @@ void cpu_set_rotations(const cpu_job *j) {
 
 // Turns a head forwards or, with a `sign` of -1, backwards. Products of floats are exact as
 // doubles, so it makes no difference whether the compiler fuses them.
-static void kv_turn(const attention *a, float *head, const float *turn, float sign) {
+INFER_HOT static void kv_turn(const attention *a, float *head, const float *turn, float sign) {
     const rope *r = a->rope;
     float *x = head + a->first_rotated;
     int stride = r->adjacent ? 2 : 1, apart = r->adjacent ? 1 : r->n_pairs;
@@ -17395,13 +18022,14 @@ void cpu_relative_bias(const cpu_job *j, int row) {
 }
 
 // Copies head `index` of a slice to `to`, and returns the end of the copy.
-static float *kv_take_head(const cpu_job *j, float *to, slice s, int row, int index, int n_heads) {
+INFER_HOT static float *kv_take_head(const cpu_job *j, float *to, slice s, int row, int index,
+                                     int n_heads) {
     size_t n = (size_t)(s.width / n_heads);
     memcpy(to, job_row(j, s, row) + (size_t)index * n, n * sizeof *to);
     return to + n;
 }
 
-static void kv_prepare_query(const cpu_job *j, int row, int index) {
+INFER_HOT static void kv_prepare_query(const cpu_job *j, int row, int index) {
     const attention *a = j->op->attention;
     float *head = j->ws->head;
     float *rest = kv_take_head(j, head, j->op->in[0], row, index, a->n_heads);
@@ -17409,7 +18037,7 @@ static void kv_prepare_query(const cpu_job *j, int row, int index) {
     if (a->q_norm && !a->norms_all_heads) job_rms_norm(j, head, head, a->q_norm);
     if (a->norms_queries) kv_norm_without_weight(j, head, a->head_dim);
     float factor = a->score_scale;
-    if (a->clip > 0) {
+    if (WITH_LARGE_MODELS && a->clip > 0) {
         const float *scales = job_vector(j, a->q_scales) + (size_t)index * (size_t)a->head_dim;
         j->kernels->scale(head, head, 1, scales, a->head_dim);
         factor *= kv_query_gain(j, row) * kv_clip_factor(j, head, a->head_dim, a->clip);
@@ -17538,10 +18166,10 @@ void cpu_rope_store(const cpu_job *j) {
         const int kv_head = task % per_run / per_kv_head;
         const int query = task % per_kv_head - 1; // -1: the KV head itself
         for (int row = first; row < end; row++) {
-            if (query < 0)
-                kv_store(j, row, kv_head);
-            else
+            if (query >= 0)
                 kv_prepare_query(j, row, kv_head * group + query);
+            else if (!a->shares_cache)
+                kv_store(j, row, kv_head);
         }
     }
 }
@@ -17567,7 +18195,7 @@ static int kv_int16_length(const attention *a, kv_side side) {
 }
 
 // The step between F16 numbers of the size of the largest, or a NaN if one is not finite.
-static float kv_int16_coarsest_step(const uint16_t *halves, int n) {
+INFER_HOT static float kv_int16_coarsest_step(const uint16_t *halves, int n) {
     int16_t lanes[SUM_LANES] = {0}, largest = 0;
     for (int first = 0; first < n; first += SUM_LANES)
         for (int i = 0; i < SUM_LANES; i++)
@@ -17579,7 +18207,7 @@ static float kv_int16_coarsest_step(const uint16_t *halves, int n) {
 
 // Rounds ws->halves to ws->integers, and returns their scale. The largest element of a value gets
 // its own 11 bits. That of a key gets up to 15, and as many as the key's length allows.
-static float kv_int16_round(const cpu_job *j, kv_side side) {
+INFER_HOT static float kv_int16_round(const cpu_job *j, kv_side side) {
     const workspace *ws = j->ws;
     const int length = kv_int16_length(j->op->attention, side), n = round_up(length, SUM_LANES);
     memset(ws->halves + length, 0, (size_t)(n - length) * sizeof *ws->halves);
@@ -17592,8 +18220,8 @@ static float kv_int16_round(const cpu_job *j, kv_side side) {
 }
 
 // Copies ws->integers into the chunk's panels, or out of them.
-INFER_INLINE void kv_int16_copy(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side,
-                                bool is_inward) {
+INFER_HOT_INLINE void kv_int16_copy(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side,
+                                    bool is_inward) {
     const attention *a = j->op->attention;
     const size_t length = (size_t)kv_int16_length(a, side), row = at % PANEL_ROWS;
     int16_t *integers = j->ws->integers;
@@ -17617,7 +18245,7 @@ INFER_INLINE void kv_int16_copy(const cpu_job *j, uint8_t *chunk, size_t at, kv_
                     is_inward);
 }
 
-void kv_int16_store(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side) {
+INFER_HOT void kv_int16_store(const cpu_job *j, uint8_t *chunk, size_t at, kv_side side) {
     const float scale = kv_int16_round(j, side);
     kv_scales(j->op->attention, chunk, side)[at] = (uint16_t)(float_to_bits(scale) >> 16);
     kv_int16_copy(j, chunk, at, side, true);
@@ -17927,9 +18555,10 @@ typedef struct matmul_task {
     token_tile tile;
 } matmul_task;
 
-static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile) {
+INFER_HOT static void matmul_store(const cpu_job *j, slice out, int panel, token_tile tile) {
     const int column = panel * PANEL_ROWS, n = min_int(PANEL_ROWS, out.width - column);
     const float cap = op_cap(j->cpu->config.plan, j->op);
+    if (j->op->function == FUNCTION_GELU) j->kernels->gelu(j->ws->sums[0], tile.n * PANEL_ROWS);
     for (int t = 0; t < tile.n; t++) {
         float *row = job_row(j, out, tile.first + t);
         if (!row) continue; // only its hidden state is wanted
@@ -18027,17 +18656,21 @@ void cpu_matmul(const cpu_job *j) {
     if (!cpu_prepare(j, o->matrices, o->n_matrices, &in)) return;
     const matmul_tasks tasks = matmul_cut(j);
     if (tasks.n == 0) return;
-    if (o->matrices[0]->n_experts > 1) {
+    if (WITH_LARGE_MODELS && o->matrices[0]->n_experts > 1) {
         matmul_heads(j, &in);
         return;
     }
+    const bool is_encoder = j->cpu->net->is_encoder;
     int loaded = -1;
     for_each_node_task (index, j->thread, tasks.n) {
         const matmul_task task = matmul_find_task(j, &tasks, index);
         const uint8_t *next = cpu_takes_next_task(j, index, tasks.n)
                                   ? matmul_task_start(j, &tasks, index + 1)
                                   : cpu_next_op_start(j);
-        if (task.tile.first != loaded) cpu_load_tile(j, &in, task.tile, o->in[0].width);
+        if (task.tile.first != loaded) {
+            cpu_load_tile(j, &in, task.tile, o->in[0].width);
+            if (is_encoder) cpu_load_remainders(j, &in, task.tile);
+        }
         loaded = task.tile.first;
         if (task.piece.part == ALL_PARTS) {
             cpu_multiply(j, task.piece, next, task.tile.n, j->ws->sums[0]);
@@ -18047,6 +18680,9 @@ void cpu_matmul(const cpu_job *j) {
             if (!cpu_finish_piece(parts, tasks.n_parts)) continue;
             cpu_add_parts(j, parts, tasks.n_parts, task.tile.n, j->ws->sums[0]);
         }
+        if (is_encoder)
+            cpu_add_remainders(j, (piece){task.piece.matrix, 0, task.piece.panel, ALL_PARTS},
+                               j->ws->sums[0]);
         matmul_store(j, task.out, task.piece.panel, task.tile);
     }
 }
@@ -18070,8 +18706,8 @@ typedef struct extents {
     int activation_width; // of an MoE block, for all of a token's experts
     int n_experts, n_choices;
     int head_size, partial_floats, delta_size;
-    bool has_indexer;
-    size_t row_partial_floats, staging_bytes;
+    bool has_indexer, is_encoder;
+    size_t row_partial_floats, text_scratch_floats, staging_bytes;
 } extents;
 
 static void *memory_take(tally *t, uint64_t count, uint64_t size) {
@@ -18097,7 +18733,7 @@ static bool memory_rounds_input(const op *o) {
 static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     if (o->kind == OP_MATMUL || o->kind == OP_FFN_UP)
         e->input_width = max_int(e->input_width, o->in[0].width);
-    if (o->norm || o->gate || memory_rounds_input(o))
+    if (o->norm || o->gate || memory_rounds_input(o) || o->kind == OP_LAYER_NORM)
         e->float_width = max_int(e->float_width, o->in[0].width);
     if (o->kind == OP_FFN_UP) {
         if (o->feed_forward->n_used)
@@ -18110,6 +18746,8 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
     if (o->kind == OP_DELTA_RULE)
         e->delta_size = max_int(e->delta_size, o->block->delta_net.head_size);
     if (o->kind == OP_INDEX) e->has_indexer = true;
+    if (a && o->kind == OP_ATTEND_TEXT)
+        e->text_scratch_floats = max_u64(e->text_scratch_floats, cpu_text_scratch_floats(a, n_ctx));
     if (a && o->kind == OP_ATTEND) {
         e->partial_floats = max_int(e->partial_floats, cpu_partial_floats(a));
         e->row_partial_floats =
@@ -18120,7 +18758,7 @@ static void memory_extend_by_op(extents *e, const op *o, int n_ctx) {
 
 static extents memory_extents(const cpu_config *config) {
     const plan *p = config->plan;
-    extents e = {0};
+    extents e = {.is_encoder = p->net->is_encoder};
     for (const op *o = p->ops; o < p->ops + p->n_ops; o++)
         if (config->blocks[o->block - p->net->blocks]) memory_extend_by_op(&e, o, config->n_ctx);
     for (const weight *w = p->net->weights; w < p->net->weights + p->net->n_weights; w++) {
@@ -18144,6 +18782,7 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
         (uint64_t)min_int(n_batch, TILE_TOKENS) * (uint64_t)(e->input_width / GROUP);
     workspace ws = {.prepared = memory_operand(t, e, FEW_ROWS)};
     ws.gathered = memory_take(t, tile_groups, sizeof *ws.gathered);
+    ws.remainders.groups = memory_take(t, e->is_encoder ? tile_groups : 0, sizeof *ws.gathered);
     ws.staging = memory_take(t, e->staging_bytes, 1);
     ws.choices = memory_take(t, (uint64_t)FEW_ROWS * (uint64_t)e->n_choices, sizeof(expert_choice));
     ws.sorted = memory_take(t, n_choices, sizeof(expert_choice));
@@ -18160,6 +18799,7 @@ static workspace memory_workspace(tally *t, const extents *e, int n_batch) {
     ws.integers = memory_take(t, cpu_query_stride(e->head_size), sizeof *ws.integers);
     ws.queries = memory_take(t, QUERY_BLOCK, cpu_query_stride(e->head_size) * sizeof *ws.queries);
     ws.weights = memory_take(t, QUERY_BLOCK, KV_CHUNK * sizeof *ws.weights);
+    ws.text_scratch = memory_take(t, e->text_scratch_floats, sizeof(float));
     ws.tentative = memory_take(t, STATE_SLICE, (size_t)e->delta_size * sizeof(float));
     for (int i = 0; i < COUNT_OF(ws.sums); i++)
         ws.sums[i] = memory_take(t, TILE_TOKENS, PANEL_ROWS * sizeof(float));
@@ -18260,7 +18900,9 @@ footprint cpu_measure(const cpu_config *config) {
 }
 
 // ==== src/cpu/ngrams.c
-// ngrams.c: OP_NGRAMS, which reads the embeddings of each token's n-grams from the model's file.
+// ngrams.c: OP_NGRAMS, which reads the embeddings of each token's n-grams, or its per-layer
+// inputs, from the model's file.
+//
 // The table is too large to load, and a token needs only a few scattered rows. A step first asks
 // the system for all of its rows, and for those of the prompt's next batch, so that the disk works
 // while the layers are computed. Asking blocks once the disk's queue is full, so a thread does it.
@@ -18319,25 +18961,34 @@ void cpu_start_ngrams(cpu *c) {
     if (!reads->has_thread) ngrams_ask(c);
 }
 
-// The threads go through the list together, in the order in which
-// its rows were asked for.
+// A long row is read from the file in pieces.
+static void ngrams_read_row(const cpu_job *j, const weight *table, int row, float *out) {
+    const uint8_t *held = cpu_stored_panel(j->cpu, table, 0, row / PANEL_ROWS);
+    if (held) { // the model was loaded from memory
+        format_to_floats(table->format, held + (size_t)(row % PANEL_ROWS) * weight_row_bytes(table),
+                         out, table->n_in);
+        return;
+    }
+    uint8_t bytes[NGRAM_MAX_WIDTH * sizeof(float)];
+    for (int at = 0; at < table->n_in; at += NGRAM_MAX_WIDTH) {
+        const int n = min_int(table->n_in - at, NGRAM_MAX_WIDTH);
+        const uint64_t offset = weight_row_offset(table, 0, row) + format_bytes(table->format, at);
+        if (!file_read(table->tensor->file, bytes, offset, format_bytes(table->format, n),
+                       &j->ws->fault))
+            return;
+        format_to_floats(table->format, bytes, out + at, n);
+    }
+}
+
+// The threads go through the list together, in the order in which its rows were asked for.
 void cpu_ngrams(const cpu_job *j) {
     if (j->op != j->cpu->ngrams.op) return;
-    const weight *table = j->cpu->net->ngrams->rows;
-    const int n_heads = ngram_heads(j->cpu->net->ngrams);
-    const size_t size = weight_row_bytes(table);
-    uint8_t bytes[NGRAM_MAX_WIDTH * sizeof(float)];
+    const ngram_table *t = j->cpu->net->ngrams;
+    const int n_heads = ngram_heads(t), width = t->rows->n_in;
     for (int i = j->thread->index; i < j->n_rows * n_heads; i += j->thread->n_threads) {
-        const int row = j->cpu->ngrams.rows[i];
-        float *out =
-            job_row(j, j->op->out[0], i / n_heads) + (size_t)(i % n_heads) * (size_t)table->n_in;
-        const uint8_t *held = cpu_stored_panel(j->cpu, table, 0, row / PANEL_ROWS);
-        if (held) // the model was loaded from memory
-            format_to_floats(table->format, held + (size_t)(row % PANEL_ROWS) * size, out,
-                             table->n_in);
-        else if (file_read(table->tensor->file, bytes, weight_row_offset(table, 0, row), size,
-                           &j->ws->fault))
-            format_to_floats(table->format, bytes, out, table->n_in);
+        float *out = job_row(j, j->op->out[0], i / n_heads) + (size_t)(i % n_heads) * (size_t)width;
+        ngrams_read_row(j, t->rows, j->cpu->ngrams.rows[i], out);
+        if (t->scale != 1) j->kernels->scale(out, out, t->scale, NULL, width);
     }
 }
 
@@ -18350,10 +19001,11 @@ bool cpu_check_ngrams(const cpu *c, infer_error *err) {
         fault->code = INFER_OK;
     }
     if (ok && file_has_changed(f))
-        return FAIL(err, INFER_ERROR_SYSTEM,
-                    "%s has changed, and its n-gram table is read as it is needed; load the model "
-                    "again",
-                    f->name);
+        return FAIL(
+            err, INFER_ERROR_SYSTEM,
+            "%s has changed, and a table of embeddings is read from it as it is needed; load "
+            "the model again",
+            f->name);
     return ok;
 }
 
@@ -18425,7 +19077,7 @@ int cpu_tile_size(int n, int n_tiles) {
     return round_up(divide_up(n, max_int(divide_up(n, TILE_TOKENS), n_tiles)), 4);
 }
 
-void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in) {
+INFER_HOT void cpu_load_tile(const cpu_job *j, const operand *in, token_tile tile, int n_in) {
     workspace *ws = j->ws;
     ws->tile_rounding = in->rounding;
     ws->tile_groups = ws->gathered;
@@ -18527,8 +19179,8 @@ PANEL_INLINE void panel_copy_rows(panel_copy c, const format *f, size_t row_byte
     }
 }
 
-void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const format *f,
-                size_t row_bytes) {
+INFER_HOT void panel_pack(uint8_t *panel, const uint8_t *const rows[PANEL_ROWS], const format *f,
+                          size_t row_bytes) {
     panel_copy_rows((panel_copy){panel, (uint8_t *const *)rows, true}, f, row_bytes);
 }
 
@@ -18626,7 +19278,7 @@ const uint8_t *cpu_next_op_start(const cpu_job *j) {
     for (next.op++; next.op < j->cpu->end_op; next.op++) {
         next.n_rows = next.op->outputs_only ? j->cpu->step->n_outputs : j->cpu->step->n_rows;
         if (next.op->kind == OP_MATMUL) return cpu_matmul_start(&next);
-        if (next.op->kind == OP_FFN_DOWN) return cpu_ffn_down_start(&next);
+        if (WITH_LARGE_MODELS && next.op->kind == OP_FFN_DOWN) return cpu_ffn_down_start(&next);
         if (next.op->kind == OP_FFN_UP) break; // its experts have not been chosen
     }
     return NULL;
@@ -18717,6 +19369,63 @@ const shared_sums *cpu_add_parts(const cpu_job *j, const shared_sums *parts, int
     return parts + n_parts;
 }
 
+// ==== src/cpu/remainders.c
+// remainders.c: more precise products for an encoder's first and last tokens, and short texts.
+//
+// BERT gives [CLS] and [SEP] a few activations that are 20 times the usual size, so the rest of
+// their int8 groups keep only a few bits. That would be most of a short text's error in Q8_0. So
+// what the rounding left over is quantized too, and its product is added: W x = W q + W (x - q).
+
+enum { REMAINDERS_SHORT_TEXT = 8 }; // tokens, of which there are too few for errors to average out
+
+// After the pooling, each row stands for a whole text.
+static bool remainders_are_wanted(const cpu_job *j, int row) {
+    if (j->op->outputs_only) return true;
+    const struct row_place place = j->cpu->rows[row];
+    const int n_rows = j->cpu->step->spans[place.span].n_rows;
+    return n_rows <= REMAINDERS_SHORT_TEXT || place.position == 0 || place.position == n_rows - 1;
+}
+
+void cpu_load_remainders(const cpu_job *j, const operand *in, token_tile tile) {
+    tile_remainders *r = &j->ws->remainders;
+    r->n = 0;
+    for (int t = 0; t < tile.n && in->groups; t++)
+        if (remainders_are_wanted(j, tile.first + t)) r->tokens[r->n++] = t;
+    for (int i = 0; i < r->n; i++) {
+        const size_t row = (size_t)tile.first + (size_t)r->tokens[i];
+        const activation_group *rounded = in->groups + row * in->group_stride;
+        const float *x = job_row(j, j->op->in[0], (int)row);
+        for (int g = 0; g < j->op->in[0].width / GROUP; g++, x += GROUP) {
+            float rest[GROUP];
+            for (int k = 0; k < GROUP; k++) rest[k] = rounded[g].values[k];
+            j->kernels->blend(rest, -rounded[g].scale, x, 1, GROUP);
+            j->kernels->quantize(&r->groups[g * r->n + i], rest, 1, in->rounding.headroom);
+        }
+    }
+}
+
+void cpu_add_remainders(const cpu_job *j, piece p, float *sums) {
+    workspace *ws = j->ws;
+    const tile_remainders *r = &ws->remainders;
+    if (r->n == 0 || !p.matrix->format->code_bits) return;
+    weight unbiased = *p.matrix;
+    unbiased.bias = NULL;
+    p.matrix = &unbiased;
+
+    // The remainders take the place of the current tile for one product.
+    const activation_group *tile_groups = ws->tile_groups;
+    const size_t tile_group_stride = ws->tile_group_stride;
+    ws->tile_groups = r->groups;
+    ws->tile_group_stride = (size_t)r->n;
+    cpu_multiply(j, p, NULL, r->n, ws->sums[1]);
+    ws->tile_groups = tile_groups;
+    ws->tile_group_stride = tile_group_stride;
+
+    for (size_t i = 0; i < (size_t)r->n; i++)
+        j->kernels->blend(sums + (size_t)r->tokens[i] * PANEL_ROWS, 1, ws->sums[1] + i * PANEL_ROWS,
+                          1, PANEL_ROWS);
+}
+
 // ==== src/cpu/roofline.c
 // roofline.c: measures the peak memory bandwidth and int8 arithmetic of the device's
 // threads.
@@ -18797,9 +19506,9 @@ ROOFLINE_LOOP(roofline_avx_vnni, 32,
               ".byte 0xc4, 0xc2 - (\\r >> 3 << 7), 0x0d, 0x50, 0xc7 + ((\\r & 7) << 3)")
 
 static roofline_loop *roofline_find_loop(const kernels *k) {
-    if (k == avx512_vnni_kernels() || k == avx512_bf16_kernels()) return roofline_vnni;
+    if (strncmp(k->name, "avx512-", strlen("avx512-")) == 0) return roofline_vnni;
+    if (strcmp(k->name, "avx512") == 0) return roofline_avx512;
     if (k == avx_vnni_kernels()) return roofline_avx_vnni;
-    if (k == avx512_kernels()) return roofline_avx512;
     return k == avx2_kernels() ? roofline_avx2 : NULL;
 }
 #elif defined(__aarch64__)
@@ -18953,10 +19662,12 @@ void cpu_choose_experts(const cpu_job *j) {
     const row_range rows = job_rows_to_prepare(j);
     for (int row = rows.first; row < rows.end; row++) {
         expert_choice *chosen = routing_choices(j) + (size_t)row * (size_t)routing_per_row(f);
-        if (j->cpu->routed)
+        if (WITH_GPU && j->cpu->routed)
             routing_adopt(j->cpu->routed, f, row, chosen);
-        else
+        else if (WITH_LARGE_MODELS && f->n_experts > 0)
             routing_choose(j, f, row, chosen);
+        else
+            *chosen = (expert_choice){.row = row, .weight = 1};
     }
 }
 
@@ -19032,7 +19743,8 @@ void cpu_norm(const cpu_job *j) {
         if (o->norm && o->in[1].width)
             job_norm_by(j, normed, x, o->norm, *job_row(j, o->in[1], row));
         else if (o->norm)
-            job_rms_norm(j, normed, x, o->norm);
+            for (int at = 0; at < n; at += o->norm->n_out)
+                job_rms_norm(j, normed + at, x + at, o->norm);
         if (o->adds)
             j->kernels->blend(to, 1, normed, 1, round_up(n, SUM_LANES));
         else
@@ -19046,6 +19758,25 @@ void cpu_squares(const cpu_job *j) {
     slice x = j->op->in[0];
     for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++)
         *job_row(j, j->op->out[0], row) = j->kernels->sum_squares(job_row(j, x, row), x.width);
+}
+
+void cpu_gate(const cpu_job *j, int row) {
+    const op *o = j->op;
+    const int n_gates = o->in[1].width, n = round_up(n_gates, SUM_LANES);
+    const size_t head_size = (size_t)(o->in[0].width / n_gates);
+    const float *x = job_row(j, o->in[0], row);
+    float *gates = job_row(j, o->in[1], row), *out = job_row(j, o->out[0], row);
+    if (o->gate == GATE_SIGMOID) {
+        cpu_sigmoid(j, gates, 1, n);
+        for (size_t i = 0; i < (size_t)n_gates; i++)
+            j->kernels->combine(out + i * head_size, &(const float *){x + i * head_size}, gates + i,
+                                1, (int)head_size);
+        return;
+    }
+    j->kernels->scale(out, x, 1, gates, n);
+    if (o->gate != GATE_GELU) return;
+    for (int i = 0; i < n; i++) gates[i] = cpu_gelu_argument(gates[i]);
+    j->kernels->gate(out, out, gates, false, n);
 }
 
 void cpu_each_row(const cpu_job *j, void run(const cpu_job *j, int row)) {
@@ -19210,6 +19941,15 @@ static void scalar_gate(float *out, const float *x, const float *gates, bool sil
     for (int i = 0; i < n; i++) out[i] = times_sigmoid(silu ? x[i] * gates[i] : x[i], gates[i]);
 }
 
+static void scalar_gelu(float *x, int n) {
+    static const float series[] = {GELU_SERIES};
+    for (int i = 0; i < n; i++) {
+        float sum = series[0];
+        for (int k = 1; k < COUNT_OF(series); k++) sum = fused(sum, x[i] * x[i], series[k]);
+        x[i] = times_sigmoid(x[i], x[i] * sum);
+    }
+}
+
 static float scalar_softmax(float *x, int n, float *max) {
     float lanes[SUM_LANES] = {0}, top = -INFINITY;
     for (int i = 0; i < n; i++) top = x[i] > top ? x[i] : top;
@@ -19316,6 +20056,7 @@ const kernels *scalar_kernels(void) {
         .exponentiate = scalar_exponentiate,
         .add_to_rows = scalar_add_to_rows,
         .gate = scalar_gate,
+        .gelu = scalar_gelu,
         .softmax = scalar_softmax,
         .convolve = scalar_convolve,
         .recur = scalar_recur,
@@ -19742,8 +20483,16 @@ static const uint8_t *weights_row(const cpu_job *j, const weight *w, int row) {
     return j->ws->staging;
 }
 
+// x += a row of a table. The scratch is as wide as x, for the LayerNorm that follows.
+static void weights_add_row(const cpu_job *j, float *x, const weight *table, int row) {
+    float *values = j->ws->prepared.floats;
+    format_to_floats(table->format, weights_row(j, table, row), values, table->n_in);
+    j->kernels->combine(x, (const float *[]){x, values}, (const float[]){1, 1}, 2, table->n_in);
+}
+
 void cpu_embed(const cpu_job *j) {
     const weight *table = j->op->block->vocabulary;
+    const encoder_parts *e = &j->cpu->net->encoder;
     int n_carried = j->cpu->config.plan->widths[BUFFER_RESIDUAL];
     for (int row = job_first_row(j, 0); row < job_first_row(j, 1); row++) {
         float *x = job_row(j, j->op->out[0], row);
@@ -19752,6 +20501,8 @@ void cpu_embed(const cpu_job *j) {
         memset(x + table->n_in, 0, (size_t)(n_carried - table->n_in) * sizeof *x);
         j->kernels->scale(x, x, j->cpu->net->embedding_scale, NULL,
                           round_up(table->n_in, SUM_LANES));
+        if (e->token_types) weights_add_row(j, x, e->token_types, j->cpu->step->token_types[row]);
+        if (e->positions) weights_add_row(j, x, e->positions, j->cpu->rows[row].position);
         if (j->op->out[1].width) *job_row(j, j->op->out[1], row) = (float)j->cpu->step->tokens[row];
     }
 }
@@ -19988,6 +20739,7 @@ GPU_CONSTANT(GPU_HAS_SQRT_SOFTPLUS, 4);
 GPU_CONSTANT(GPU_ADDS_INPUT, 1);
 GPU_CONSTANT(GPU_HAS_SILU, 2);
 GPU_CONSTANT(GPU_WITHIN_SPAN, 4);
+GPU_CONSTANT(GPU_STACKED_TAPS, 8);
 
 // Values of GPU_ID_MODE. The last three are for prepare.comp.
 GPU_CONSTANT(GPU_STORE, 0);    // y = the result
@@ -20362,7 +21114,7 @@ INFER_INLINE uint64_t gpu_chunk_slabs_bytes(const glu *routed) {
     X(combine) X(conv_history) X(delta_rule) X(embed) X(experts) X(gather) X(keep_outputs) \
     X(matvec) X(merge) X(prepare) X(rope_store) X(route) X(score) X(sort) X(top_k) \
     X(depth_mix) X(gate_message) X(gate_ngrams) X(gate_streams) X(pool) X(relative_bias) \
-    X(remember) X(short_conv) X(update_streams) X(weigh_streams)
+    X(remember) X(short_conv) X(update_streams) X(weigh_streams) X(gate)
 // clang-format on
 #define GPU_TILE_SHADERS(X) X(attend) X(gemm) X(peak)
 
@@ -20684,7 +21436,6 @@ typedef struct driver_pipeline {
 } driver_pipeline;
 
 typedef struct driver {
-    void *library;
     PFN_vkGetInstanceProcAddr find;
 #define DRIVER_FIELD(name) PFN_vk##name name;
     DRIVER_FUNCTIONS(DRIVER_FIELD)
@@ -20786,8 +21537,6 @@ INFER_PRIVATE bool region_write(driver *v, const region *to, uint64_t offset, co
 
 #endif
 #endif
-
-#include <unistd.h>
 
 typedef struct adapter_request {
     bool is_named; // "vulkan" in some form, so that finding none is a failure
@@ -20995,8 +21744,9 @@ static void adapter_describe(const driver *v, driver_gpu *g) {
     if (all.properties.vendorID == ADAPTER_INTEL && g->subgroup_size)
         adapter_suit_intel(g, third.minSubgroupSize);
     adapter_choose_queue(v, g, 1e-9 * limits->timestampPeriod);
-    adapter_measure(v, g, extensions & HAS_BUDGET,
-                    drm.hasRender ? machine_gpu_memory((int)drm.renderMinor, "") : 0);
+    const machine_gpu in_system = {drm.hasRender ? (int)drm.renderMinor : -1,
+                                   first.deviceLUIDValid ? first.deviceLUID : NULL};
+    adapter_measure(v, g, extensions & HAS_BUDGET, machine_gpu_memory(&in_system));
 }
 
 bool driver_inspect(const driver *v, int index, driver_gpu *found) {
@@ -21070,6 +21820,7 @@ bool gpu_find_for(gpu_adapter *adapter, const char *wanted, uint64_t model_bytes
     infer_error why;
     *adapter = (gpu_adapter){0};
     if (wanted && strcasecmp(wanted, "cpu") == 0) return true;
+    if (!WITH_GPU) return !wanted || FAIL_LEFT_OUT(err, "GPU");
     if (!adapter_parse(&request, wanted, err)) return false;
     request.model_bytes = model_bytes;
     adapter_choose(adapter, request, log, &why);
@@ -21079,8 +21830,8 @@ bool gpu_find_for(gpu_adapter *adapter, const char *wanted, uint64_t model_bytes
     if (adapter->free_bytes > 0) return true;
     if (request.is_named)
         return FAIL(err, why.code, "device %.40s cannot be used: %s", wanted, why.message);
-    bool has_gpu = access("/dev/dri", F_OK) == 0 || access("/dev/nvidiactl", F_OK) == 0;
-    log_line(log, has_gpu ? INFER_LOG_NOTICE : INFER_LOG_INFO, "no GPU is used: %s", why.message);
+    log_line(log, machine_has_gpu() ? INFER_LOG_NOTICE : INFER_LOG_INFO, "no GPU is used: %s",
+             why.message);
     return true;
 }
 
@@ -21094,7 +21845,6 @@ bool gpu_find_for(gpu_adapter *adapter, const char *wanted, uint64_t model_bytes
 
 
 #ifdef INFER_VULKAN
-#include <pthread.h>
 #include <stdatomic.h>
 
 typedef struct gpu_session {
@@ -21624,8 +22374,8 @@ device *gpu_new(const gpu_config *config, const monitor *m, infer_error *err) {
 // ==== src/vulkan/driver.c
 // driver.c: the loader, the instance, the logical device and its queue.
 
+
 #ifdef INFER_VULKAN
-#include <dlfcn.h>
 
 bool driver_check(driver *v, VkResult result, const char *action, infer_error *err) {
     const char *name = v->handle ? v->gpu.adapter.name : "Vulkan";
@@ -21642,11 +22392,11 @@ bool driver_check(driver *v, VkResult result, const char *action, infer_error *e
 }
 
 bool driver_open(driver *v, infer_error *err) {
-    v->library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    void *entry = v->library ? dlsym(v->library, "vkGetInstanceProcAddr") : NULL;
-    if (!entry)
-        return FAIL(err, INFER_ERROR_UNSUPPORTED, "the Vulkan loader, libvulkan.so.1, is missing");
-    memcpy(&v->find, &entry, sizeof entry);
+    v->find = (PFN_vkGetInstanceProcAddr)system_load_function(SYSTEM_VULKAN_LOADER,
+                                                              "vkGetInstanceProcAddr");
+    if (!v->find)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED, "the Vulkan loader, %s, is missing",
+                    SYSTEM_VULKAN_LOADER);
     PFN_vkCreateInstance create = (PFN_vkCreateInstance)v->find(NULL, "vkCreateInstance");
     const VkApplicationInfo application = {VK_STRUCTURE_TYPE_APPLICATION_INFO,
                                            .pEngineName = "infer",
@@ -21668,13 +22418,7 @@ bool driver_open(driver *v, infer_error *err) {
 // The loader unloads a driver with the last instance, and NVIDIA's is reported to fail once it has
 // been loaded about ten times. So the library of a driver that has been used is kept for good.
 static void driver_keep_library(const driver *v) {
-    const PFN_vkVoidFunction function = v->GetDeviceProcAddr(v->handle, "vkQueueSubmit");
-    void *address = NULL;
-    Dl_info found;
-    memcpy(&address, &function, sizeof address);
-    if (!dladdr(address, &found)) return;
-    void *library = dlopen(found.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
-    if (library) dlclose(library);
+    system_keep_library(v->GetDeviceProcAddr(v->handle, "vkQueueSubmit"));
 }
 
 static bool driver_create_device(driver *v, infer_error *err) {
@@ -21758,7 +22502,6 @@ void driver_close(driver *v) {
         v->DestroyDevice(v->handle, NULL);
     }
     if (v->DestroyInstance) v->DestroyInstance(v->instance, NULL);
-    if (v->library) dlclose(v->library);
     *v = (driver){0};
 }
 
@@ -21832,8 +22575,7 @@ bool expert_caches_new(gpu *g, infer_error *err) {
     all->caches = arena_alloc(&g->arena, (size_t)net->n_blocks, sizeof *all->caches, err);
     if (!all->caches) return false;
     for (int i = 0; i < net->n_blocks; i++) {
-        if (!gpu_has_stored_experts(&g->config, &net->blocks[i]) || net->blocks[i].first_visit)
-            continue;
+        if (!gpu_has_stored_experts(&g->config, &net->blocks[i]) || net->blocks[i].lender) continue;
         const feed_forward *f = &net->blocks[i].feed_forward;
         expert_cache *c = &all->caches[i];
         *c = (expert_cache){.feed_forward = f, .n_slots = gpu_expert_slots(&g->config, f)};
@@ -22246,6 +22988,7 @@ bool gpu_can_run(const plan *p, int index) {
                b->attention.window <= LAYOUT_MAX_WINDOW &&
                gpu_attend_shared_bytes(&b->attention, GPU_MIN_QUERIES) <= GPU_LEAST_SHARED_BYTES;
     case BLOCK_DELTA_NET: return b->delta_net.head_size <= LAYOUT_MAX_DELTA_HEAD;
+    case BLOCK_CONVOLUTION: return true;
     case BLOCK_FEED_FORWARD: return b->feed_forward.n_experts <= LAYOUT_MAX_EXPERTS;
     default: return p->net->n_vocab <= LAYOUT_MAX_VOCAB;
     }
@@ -23178,8 +23921,10 @@ static uint64_t schedule_rope(gpu_scheduler *s, gpu_variant *v) {
 void schedule_rope_store(gpu_scheduler *s) {
     const attention *a = s->op->attention;
     const slice *in = s->op->in;
+    const int n_stored = (in[1].width > 0) + (in[2].width > 0); // of keys and values
+    const slice projected = n_stored ? in[1] : in[0];
     gpu_dispatch d = {.variant = schedule_head_shape(s, SHADER_rope_store),
-                      .count = {a->n_heads + a->n_kv_heads * (in[2].width ? 2 : 1), s->n_rows, 1}};
+                      .count = {a->n_heads + a->n_kv_heads * n_stored, s->n_rows, 1}};
     gpu_variant_set_parameters(&d.variant, a->clip, a->log_floor, a->log_gain);
     if (a->clip > 0) d.variant.head_flags |= GPU_CLIPS;
     if (a->k_norm_bias) d.variant.head_flags |= GPU_LAYER_NORM;
@@ -23187,7 +23932,7 @@ void schedule_rope_store(gpu_scheduler *s) {
     if (a->norms_values) d.variant.head_flags |= GPU_NORMS_VALUES;
     if (a->q_norm && !a->norms_all_heads) d.variant.head_flags |= GPU_NORMS_QUERIES;
     if (a->k_norm && !a->norms_all_heads) d.variant.head_flags |= GPU_NORMS_KEYS;
-    d.variant.compact = schedule_compact(s, in[1], in[1]);
+    d.variant.compact = schedule_compact(s, projected, projected);
     const bool is_traced = s->pass.end_op == s->pass.first_op + 1;
     const weight *q_vector = a->q_scales ? a->q_scales : a->q_norm;
     d.arguments.rope_store =
@@ -23201,7 +23946,7 @@ void schedule_rope_store(gpu_scheduler *s) {
                          .y = is_traced ? schedule_writes(s, s->op->out[0]) : 0,
                          .queries = a->n_heads ? schedule_writes_all(s, GPU_HALVES) : 0,
                          .rope_freqs = schedule_rope(s, &d.variant),
-                         .stride = schedule_stride(s, in[1]),
+                         .stride = schedule_stride(s, projected),
                          .q_stride = schedule_stride(s, in[0]),
                          .magnitude = (float)a->rope->magnitude,
                          .scale = a->score_scale,
@@ -23819,6 +24564,9 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_MATMUL: schedule_matmul(s); break;
         case OP_ROPE_STORE: schedule_rope_store(s); break;
         case OP_ATTEND: schedule_attend(s); break;
+        case OP_ATTEND_TEXT: // an encoder is never given to a GPU
+        case OP_LAYER_NORM:
+        case OP_POOL_TEXT:
         case OP_CONVOLVE:
         case OP_NGRAMS: break;
         case OP_DELTA_RULE: schedule_delta_rule(s); break;
@@ -23839,6 +24587,7 @@ void gpu_schedule(gpu_scheduler *s) {
         case OP_GATE_NGRAMS: schedule_row_op(s, SHADER_gate_ngrams); break;
         case OP_DEPTH_MIX: schedule_row_op(s, SHADER_depth_mix); break;
         case OP_GATE_MESSAGE: schedule_row_op(s, SHADER_gate_message); break;
+        case OP_GATE: schedule_row_op(s, SHADER_gate); break;
         }
     }
 }
@@ -24055,10 +24804,14 @@ static void row_op_specialize(const gpu_scheduler *s, gpu_dispatch *d) {
         v->mode = o->adds ? GPU_ADD : GPU_STORE;
         v->activation = (o->conv->adds_input ? GPU_ADDS_INPUT : 0) |
                         (o->conv->has_silu ? GPU_HAS_SILU : 0) |
-                        (o->conv->is_within_span ? GPU_WITHIN_SPAN : 0);
+                        (o->conv->is_within_span ? GPU_WITHIN_SPAN : 0) |
+                        (o->conv->is_stacked ? GPU_STACKED_TAPS : 0);
         v->size = o->conv->n_taps;
         v->tokens = o->conv->dilation;
         gpu_variant_set_parameters(v, o->conv->scale, 0, 0);
+        d->count[0] = divide_up(o->in[0].width, 4 * ROW_OP_THREADS);
+    } else if (o->kind == OP_GATE) {
+        v->mode = o->gate;
         d->count[0] = divide_up(o->in[0].width, 4 * ROW_OP_THREADS);
     } else if (o->kind == OP_POOL) {
         v->tokens = a->pooling.ratio;
@@ -25282,7 +26035,7 @@ static bool node_start(node_device *n, const monitor *m, infer_error *err) {
 }
 
 device *node_device_new(const node_config *config, const monitor *m, infer_error *err) {
-    bool uses_gpu = memory_of_device(config).gpu.buffers > 0;
+    bool uses_gpu = WITH_GPU && memory_of_device(config).gpu.buffers > 0;
     if (!uses_gpu) return cpu_new(&config->cpu, m, err);
     arena a = {.allocator = config->cpu.allocator};
     node_device *n = arena_alloc(&a, 1, sizeof *n, err);
@@ -25423,6 +26176,15 @@ bool gpu_check_case(int index, synthetic_shape *shape) {
          "context_length=256 block_count=2 embedding_length=20 feed_forward_length=8448 "
          "attention.head_count=1",
          "", 77, .formats = {{"blk.0", FORMAT_F32}, {"", FORMAT_Q8_0}}},
+        {"lfm3",
+         "context_length=256 block_count=2 embedding_length=256 feed_forward_length=256 "
+         "attention.head_count=4 attention.head_count_kv=0,2 attention.sliding_window=24 "
+         "shortconv.l_cache=7",
+         " post_ffw_norm.weight ", 300, .formats = {{"", FORMAT_F16}}},
+        {"gemma4",
+         GPU_CHECK_SMALL "block_count=2 attention.head_count=4 attention.sliding_window=24 "
+                         "attention.shared_kv_layers=1 embedding_length_per_layer_input=64",
+         "", 300, .formats = {{"", FORMAT_F16}}},
         {"qwen4exp",
          GPU_CHECK_SMALL GPU_CHECK_EXPERTS
          "block_count=2 full_attention_interval=2 attention.head_count=6 attention.key_length=64 "
@@ -25708,6 +26470,7 @@ static void gpu_check_each_case(void *context) {
 }
 
 bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, infer_error *error) {
+    if (!WITH_GPU) return FAIL_LEFT_OUT(error, "GPU");
     gpu_adapter adapter;
     if (!gpu_find(&adapter, name ? name : "vulkan", &(logger){0}, error)) return false;
     if (!report) return FAIL(error, INFER_ERROR_ARGUMENT, "the hook is NULL");
@@ -25731,8 +26494,6 @@ bool infer_gpu_check(const char *name, infer_check_hook *report, void *user, inf
 // gpu_trial.c: decides whether to use a GPU that the user did not name. Drivers miscompile, and a
 // desktop's display GPU is slower than its CPU, so the GPU is first compared with the CPU on small
 // synthetic models, for its results and then for its speed.
-
-#include <unistd.h>
 
 // An agent's turn reads about this many tokens for each that it writes.
 enum { TRIAL_PROMPT_TOKENS = 10 };
@@ -25905,7 +26666,7 @@ bool gpu_remember(const gpu_adapter *adapter, const char *folder, const char *su
     store_begin(&w, path);
     store_append(&w, bytes, size);
     if (!store_finish(&w, true, "keep what is known of a GPU", err)) return false;
-    close(w.descriptor);
+    system_close(w.descriptor);
     return true;
 }
 
@@ -26219,6 +26980,7 @@ static void tuner_run(void *context) {
 }
 
 bool infer_gpu_time(const infer_gpu_timing *options, infer_peaks *peaks, infer_error *error) {
+    if (!WITH_GPU) return FAIL_LEFT_OUT(error, "GPU");
     const infer_gpu_timing o = options ? *options : (infer_gpu_timing){0};
     tuner t = {.options = &o, .log = {o.user, o.log}, .peaks = peaks, .err = error};
     if (o.tunes && !o.verdict_folder)
@@ -26261,7 +27023,7 @@ memory_need memory_of_device(const node_config *config) {
     int n_threads = max_int(on_host.n_threads, on_host.n_threads_batch);
     need.host.buffers += (uint64_t)(2 + n_threads) * MEMORY_HANDLE_BYTES;
     need.host.session += MEMORY_HANDLE_BYTES;
-    if (!uses_gpu) return need;
+    if (!WITH_GPU || !uses_gpu) return need;
 
     const gpu_config on_device = offload_gpu_config(config, &marks);
     uint64_t host_bytes = 0;
@@ -26282,7 +27044,7 @@ static memory_need memory_with_overhead(const node_config *config, memory_overhe
 memory_need memory_of_coordinator(const node_config *config, const node_drafter *drafter,
                                   memory_overhead overhead) {
     memory_need need = memory_with_overhead(config, overhead);
-    if (!drafter->plan) return need;
+    if (!WITH_DRAFT_NETWORKS || !drafter->plan) return need;
     const node_config drafting = node_config_for_drafter(config, drafter);
     const memory_need more = memory_of_device(&drafting);
     need.host = footprint_add(need.host, more.host);
@@ -26374,7 +27136,7 @@ bool node_find_gpu(node_config *config, gpu_options options, infer_error *err) {
                     options.n_gpu_layers, options.n_cpu_moe);
     if (!gpu_find_for(&config->adapter, options.device, options.model_bytes, config->log, err))
         return false;
-    if (gpu_recall_tuning(&config->adapter, options.verdict_folder))
+    if (WITH_GPU && gpu_recall_tuning(&config->adapter, options.verdict_folder))
         log_line(config->log, INFER_LOG_INFO, "%s uses its tuning in %s", adapter->name,
                  options.verdict_folder);
     uint64_t free_bytes = adapter->free_bytes;
@@ -26487,10 +27249,10 @@ node_config node_config_for_drafter(const node_config *target, const node_drafte
 
 // Whether a block counts toward `-ngl`, `--n-cpu-moe` and the evictions. Under tensor parallelism a
 // rank also counts the blocks that it has no part of, so that all ranks put a block on the same
-// kind of device. A loop's later passes do not count, as they go where their weights go.
+// kind of device. A block that has a lender does not count, as it goes where that goes.
 static bool offload_counts(const node_config *config, const bool *blocks, int index) {
     const network *net = config->cpu.plan->net;
-    return (blocks[index] || net->is_shard) && !net->blocks[index].first_visit;
+    return (blocks[index] || net->is_shard) && !net->blocks[index].lender;
 }
 
 // As in llama.cpp, `-ngl` gives the GPU the last layers, of which the LM head counts as one. The
@@ -26560,7 +27322,7 @@ static int offload_evict(const node_config *config, offload_marks *m, int most,
 // Marks what the options give the GPU.
 static void offload_mark_wanted(const node_config *config, offload_marks *m) {
     memset(m, 0, sizeof *m);
-    if (config->gpu.free_bytes == 0) return;
+    if (!WITH_GPU || config->gpu.free_bytes == 0) return;
     offload_mark_layers(config, m->on_gpu);
     offload_mark_cpu_moe(config, m);
 }
@@ -26588,18 +27350,18 @@ void offload_mark(const node_config *config, offload_marks *marks) {
     const network *net = config->cpu.plan->net;
     offload_mark_wanted(config, marks);
     const offload_marks wanted = *marks;
-    offload_evict(config, marks, config->fit.n_evicted, EVICT_THE_REST);
+    if (WITH_GPU) offload_evict(config, marks, config->fit.n_evicted, EVICT_THE_REST);
     for (int i = 0; i < net->n_blocks; i++) {
-        const int first_visit = net->blocks[i].first_visit;
-        if (first_visit) {
-            marks->on_gpu[i] = marks->on_gpu[first_visit];
-            marks->has_stored_experts[i] = marks->has_stored_experts[first_visit];
+        const int lender = net->blocks[i].lender;
+        if (lender) {
+            marks->on_gpu[i] = marks->on_gpu[lender];
+            marks->has_stored_experts[i] = marks->has_stored_experts[lender];
         }
         marks->on_cpu[i] =
             config->cpu.blocks[i] && (!marks->on_gpu[i] || marks->has_stored_experts[i]);
-        if (marks->has_stored_experts[i] && !first_visit) marks->n_with_stored_experts++;
+        if (marks->has_stored_experts[i] && !lender) marks->n_with_stored_experts++;
     }
-    if (config->fit.n_evicted == 0) return;
+    if (!WITH_GPU || config->fit.n_evicted == 0) return;
 
     // Copies of experts do not make up for a layer, which prefill needs too. The embedding costs no
     // speed on the CPU, so it is not counted.
@@ -26638,7 +27400,7 @@ static void offload_explain_experts(const node_config *config, const offload_mar
 
 void offload_explain(const node_config *config, const char *node_name) {
     const network *net = config->cpu.plan->net;
-    if (config->gpu.free_bytes == 0) return;
+    if (!WITH_GPU || config->gpu.free_bytes == 0) return;
     offload_marks m;
     offload_mark(config, &m);
     offload_explain_experts(config, &m, node_name);
@@ -27004,7 +27766,7 @@ node_config placement_config(const placement_request *r, const placement *p, int
     const node_assignment *assigned = &p->nodes[node];
     const network *net = r->plan->net;
     node_config config = r->config;
-    if (p->splits_tensors) {
+    if (WITH_CLUSTER && p->splits_tensors) {
         memcpy(owned, r->shards[node].owned, (size_t)net->n_blocks);
         config.cpu.plan = &r->shards[node].plan;
     } else {
@@ -27030,7 +27792,7 @@ static memory_need budget_measure(const placement_request *r, const placement *p
     const node_config config = node_config_for_session(placement_config(r, p, node, owned), n_ctx);
     const memory_overhead overhead =
         p->splits_tensors ? r->shard_overheads[node] : r->overheads[node];
-    if (node == 0) return memory_of_coordinator(&config, &r->drafter, overhead);
+    if (!WITH_CLUSTER || node == 0) return memory_of_coordinator(&config, &r->drafter, overhead);
     return memory_of_worker(&config, r->nodes[node].resources.has_file, overhead);
 }
 
@@ -27123,6 +27885,7 @@ static double budget_slack(const placement_request *r, const placement *p, int n
 
 static int budget_batch(const placement_request *r, int usual, int n_ctx) {
     int n_batch = r->n_batch ? min_int(r->n_batch, DEVICE_MAX_BATCH) : usual;
+    if (r->plan->net->is_encoder) return max_int(n_batch, n_ctx); // a text is never cut up
     return (int)min_u64((uint64_t)n_batch, (uint64_t)n_ctx * (uint64_t)r->n_sessions);
 }
 
@@ -27131,7 +27894,7 @@ static placement budget_try(const placement_request *r, placement candidate, int
     placement *p = &candidate;
     p->n_ctx = n_ctx;
     p->n_batch = budget_batch(r, usual_batch, n_ctx);
-    budget_fit_gpus(r, p, spreads);
+    if (WITH_GPU) budget_fit_gpus(r, p, spreads);
     uint64_t session_bytes = 0;
     for (int i = 0; i < r->n_nodes; i++) {
         p->nodes[i].need = budget_measure(r, p, i, n_ctx);
@@ -27178,7 +27941,7 @@ placement budget_evaluate(const placement_request *r, placement candidate, int n
         {BUDGET_STREAMING_BATCH, true}, {BUDGET_STREAMING_BATCH, false}, {BUDGET_MOE_BATCH, true}};
     const int usual_batch = r->plan->net->is_routed ? BUDGET_MOE_BATCH : BUDGET_DENSE_BATCH;
     const placement plain = budget_try(r, candidate, n_ctx, usual_batch, false);
-    if (!r->plan->net->is_routed || !budget_streams_experts(r, &plain)) return plain;
+    if (!WITH_GPU || !r->plan->net->is_routed || !budget_streams_experts(r, &plain)) return plain;
     for (int i = 0; i < COUNT_OF(ways); i++) {
         const placement p = budget_try(r, candidate, n_ctx, ways[i].batch, ways[i].spreads);
         if (p.overrun == 0 && budget_streams_experts(r, &p)) return p;
@@ -27214,23 +27977,24 @@ static bool budget_refuse(const placement_request *r, const placement *p, int no
                           infer_error *err) {
     const node_assignment *n = &p->nodes[node];
     char name[TCP_NAME_BYTES + 96] = "", where[96] = "", advice[96] = "no context fits";
-    budget_name_node(r, p, node, name, sizeof name);
+    if (WITH_CLUSTER) budget_name_node(r, p, node, name, sizeof name);
     footprint needed = n->need.host;
     uint64_t available = n->memory_limit;
     const char *remedy =
         r->nodes[0].resources.maps_file ? "" : ", but mmap can run a model larger than memory";
-    if (budget_gpu_overrun(r, n) > 0) {
+    if (WITH_GPU && budget_gpu_overrun(r, n) > 0) {
         needed = n->need.gpu;
         available = n->gpu.free_bytes;
         remedy = " unless the GPU is given fewer layers";
         snprintf(where, sizeof where, " on %s", n->gpu.name);
     } else {
-        bool is_unified = n->gpu.own < n->gpu.free_bytes;
+        bool is_unified = WITH_GPU && n->gpu.own < n->gpu.free_bytes;
         if (is_unified) {
             needed = footprint_add(needed, n->need.gpu);
             available += n->gpu.own;
         }
-        if (n->memory_limit + 1 < machine_free_bytes(r->nodes[node].resources.pools))
+        if (WITH_CLUSTER &&
+            n->memory_limit + 1 < machine_free_bytes(r->nodes[node].resources.pools))
             snprintf(where, sizeof where, ", its part of a host that it shares");
     }
     if (largest_ctx > 0) {
@@ -27269,7 +28033,7 @@ void placement_start_accounts(const placement_request *r, const placement *p, me
 
 static bool budget_check_session(const node_assignment *n, const char *address, int n_ctx,
                                  memory_used before, memory_used after, infer_error *err) {
-    const bool overruns_gpu = after.gpu > (double)n->gpu.free_bytes;
+    const bool overruns_gpu = WITH_GPU && after.gpu > (double)n->gpu.free_bytes;
     double taken = overruns_gpu ? before.gpu : memory_on_host(before, &n->gpu);
     double needed = (overruns_gpu ? after.gpu : memory_on_host(after, &n->gpu)) - taken;
     double left = (double)(overruns_gpu ? n->gpu.free_bytes : n->memory_limit) - taken;
@@ -27362,7 +28126,7 @@ static bool layers_should_stay(const placement_request *r) {
 // it, so speeds that are close count as equal. A worker whose layers should stay keeps the pace
 // that it had, until that is off by a factor of two.
 static double layers_pace(const placement_request *r, int node) {
-    if (node == 0) return 1;
+    if (!WITH_CLUSTER || node == 0) return 1;
     double pace = (double)r->nodes[node].speed.multiply_adds / r->nodes[0].speed.multiply_adds;
     double last = r->nodes[node].last_layers.pace;
     if (layers_should_stay(r) && last > pace / 2 && last < pace * 2) return last;
@@ -27450,7 +28214,7 @@ static layer_counts layers_find_best(const layer_search *s, int n_ctx) {
 
 // Evaluates `fixed`, or if that is NULL the best division for the context.
 static placement layers_try(const layer_search *s, const layer_counts *fixed, int n_ctx) {
-    return layers_evaluate(s, fixed ? *fixed : layers_find_best(s, n_ctx), n_ctx);
+    return layers_evaluate(s, !WITH_CLUSTER || fixed ? *fixed : layers_find_best(s, n_ctx), n_ctx);
 }
 
 static bool layers_fit(const layer_search *s, const layer_counts *fixed, int n_ctx) {
@@ -27507,7 +28271,7 @@ static layer_counts layers_divide(const layer_search *s, int most_ctx) {
 }
 
 static double layers_lag(const placement_request *r, const placement *p) {
-    if (r->n_nodes == 1) return 0;
+    if (!WITH_CLUSTER || r->n_nodes == 1) return 0;
     double own = layers_prefill_time(r, &p->nodes[0]), slowest_worker = 0;
     for (int i = 1; i < r->n_nodes; i++)
         slowest_worker = fmax(slowest_worker, layers_prefill_time(r, &p->nodes[i]));
@@ -27517,7 +28281,7 @@ static double layers_lag(const placement_request *r, const placement *p) {
 bool layers_solve(const placement_request *r, bool splits_tensors, placement *p, infer_error *err) {
     const network *net = r->plan->net;
     const int most_ctx = r->n_ctx ? r->n_ctx : min_int(net->n_ctx_train, MAX_CONTEXT);
-    const bool is_free = r->n_nodes > 1 && !r->shares && !splits_tensors;
+    const bool is_free = WITH_CLUSTER && r->n_nodes > 1 && !r->shares && !splits_tensors;
     layer_search s = {.request = r, .splits_tensors = splits_tensors, .most_evicted = INFINITY};
     for (int i = 0; i < r->n_nodes; i++) s.paces[i] = layers_pace(r, i);
     layer_counts counts =
@@ -27757,7 +28521,7 @@ void placement_describe(const placement_request *r, const placement_solution *s,
     const placement *p = &s->chosen;
     const cpu_config *config = &r->config.cpu;
     for (int i = 0; i < r->n_nodes; i++) nodes[i] = report_node(r, p, i);
-    report_devices(r, p, blocks);
+    if (WITH_CLUSTER || WITH_GPU) report_devices(r, p, blocks);
     info->n_nodes = r->n_nodes;
     info->split = p->splits_tensors ? "tensor" : r->n_nodes > 1 ? "layer" : "none";
     info->n_ctx = p->n_ctx;
@@ -27813,7 +28577,7 @@ bool placement_check_options(const infer_model_options *o, infer_error *err) {
     if (mode == SPLIT_TENSORS && o->n_shares)
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "shares are of layers; a tensor split gives all machines equal parts");
-    if (o->link_rate == 0 && o->link_round_trip == 0) return true;
+    if (!WITH_CLUSTER || (o->link_rate == 0 && o->link_round_trip == 0)) return true;
     if (o->scope == INFER_LOAD_ALL || (o->workers && *o->workers))
         return FAIL(err, INFER_ERROR_ARGUMENT,
                     "a made-up link is for a plan without workers, whose own links are measured");
@@ -27842,7 +28606,7 @@ bool placement_read_options(placement_request *r, const infer_model_options *o, 
     r->n_ctx = o->n_ctx;
     r->n_batch = o->n_batch;
     r->n_sessions = max_int(o->n_sessions, 1);
-    if (o->link_rate > 0) {
+    if (WITH_CLUSTER && o->link_rate > 0) {
         r->n_nodes = 2;
         r->nodes[1] = (node_description){.address = "a second machine",
                                          .is_hypothetical = true,
@@ -27872,16 +28636,18 @@ void placement_copy_coordinator(placement_request *r) {
 #define SPLIT_LEAST_GAIN 1.15
 
 static bool split_has_choice(const placement_request *r) {
-    return r->n_nodes > 1 && r->split == SPLIT_AUTO && !r->shares;
+    return WITH_CLUSTER && r->n_nodes > 1 && r->split == SPLIT_AUTO && !r->shares;
 }
 
 bool placement_considers_tensors(const placement_request *r) {
+    if (!WITH_CLUSTER) return false;
     return r->split == SPLIT_TENSORS || split_has_choice(r) ||
            (r->n_nodes > 1 && r->wants_predictions);
 }
 
 bool placement_predicts(const placement_request *r) {
-    return r->n_nodes > 1 && (r->wants_predictions || (split_has_choice(r) && r->shards));
+    return WITH_CLUSTER && r->n_nodes > 1 &&
+           (r->wants_predictions || (split_has_choice(r) && r->shards));
 }
 
 // ---- What stands in the way of tensor parallelism
@@ -28463,8 +29229,6 @@ INFER_PRIVATE bool channel_expect(channel *c, frame_type type, void *payload, si
 
 #endif
 
-#include <sched.h>
-
 static const frame channel_heartbeat = {0, FRAME_HEARTBEAT}; // all zeros
 
 void channel_open(channel *c, transport *t, double timeout) {
@@ -28925,7 +29689,7 @@ static bool cluster_add_address(cluster *c, const char *address, infer_error *er
 
 static bool cluster_read_addresses(cluster *c, const char *given, infer_error *err) {
     static const char separators[] = ", \t\r\n";
-    if (!given || !*given) return true;
+    if (!WITH_CLUSTER || !given || !*given) return true;
     char *list = arena_copy_string(c->arena, given, err), *rest = NULL;
     if (!list) return false;
     for (const char *address = strtok_r(list, separators, &rest); address;
@@ -28981,7 +29745,7 @@ bool cluster_has_gpu(const cluster *c) {
 }
 
 bool cluster_check(cluster *c, infer_error *err) {
-    for (int i = 1; i < c->n_nodes; i++)
+    for (int i = 1; WITH_CLUSTER && i < c->n_nodes; i++)
         if (c->workers[i] && !remote_check(c->workers[i], err)) return false;
     return true;
 }
@@ -29027,7 +29791,7 @@ static node_description cluster_describe(const remote *r) {
 
 // Making the manifest of a large model takes seconds, so a wrong address is found first.
 bool cluster_connect(cluster *c, node_description *nodes, infer_error *err) {
-    if (c->n_nodes == 1) return true;
+    if (!WITH_CLUSTER || c->n_nodes == 1) return true;
     remote_config *config = &c->config;
     const gguf *g = config->plan->net->gguf;
     const char *key = c->options->worker_key;
@@ -29152,7 +29916,7 @@ static wire_load cluster_describe_load(const cluster *c, const cluster_layout *l
 
 bool cluster_begin_load(cluster *c, const cluster_layout *layout, infer_error *err) {
     c->shards = layout->shards;
-    for (int i = 1; i < c->n_nodes; i++) {
+    for (int i = 1; WITH_CLUSTER && i < c->n_nodes; i++) {
         remote *r = c->workers[i];
         if (layout->nodes[i].n_layers == 0) {
             log_line(c->config.log, INFER_LOG_WARNING, "worker %s gets no layers", r->address);
@@ -29167,7 +29931,7 @@ bool cluster_begin_load(cluster *c, const cluster_layout *layout, infer_error *e
 }
 
 bool cluster_finish_load(cluster *c, const monitor *m, infer_error *err) {
-    for (int i = 1; i < c->n_nodes; i++)
+    for (int i = 1; WITH_CLUSTER && i < c->n_nodes; i++)
         if (c->workers[i] && !remote_finish_load(c->workers[i], m, err)) return false;
     return true;
 }
@@ -29263,10 +30027,9 @@ bool listener_init(listener *l, const char *address, transport *given, const cha
                     .mutex = PTHREAD_MUTEX_INITIALIZER,
                     .changed = PTHREAD_COND_INITIALIZER};
     if (!address) {
-        l->socket.descriptor = -1;
         l->clients[0] = (client){
             .state = CLIENT_GREETING,
-            .socket = {.descriptor = -1, .name = "the first machine"},
+            .socket = {.name = "the first machine"},
             .deadline = INFINITY,
         };
         channel_open(&l->clients[0].channel, given, LISTENER_HANDSHAKE_SECONDS);
@@ -29337,6 +30100,10 @@ static arrival listener_receive(client *c, frame_type type, infer_error *err) {
     for (;;) {
         bool has_header = c->n_received >= sizeof *f;
         if (has_header && !protocol_check(*f, err)) return ARRIVAL_FAILED;
+        if (has_header && f->type == FRAME_HEARTBEAT && type == FRAME_PROOF) {
+            c->n_received = 0; // the client has waited long for this worker's HELLO
+            return ARRIVAL_PENDING;
+        }
         if (has_header && f->type != type) {
             protocol_unexpected(*f, err);
             return ARRIVAL_FAILED;
@@ -29429,22 +30196,23 @@ double listener_poll_client(listener *l, client *c) {
 
 static void *listener_main(void *argument) {
     listener *l = argument;
-    struct pollfd watched[2 + LISTENER_MAX_CLIENTS] = {{l->wakeup.ends[0], POLLIN, 0},
-                                                       {l->socket.descriptor, POLLIN, 0}};
+    _Static_assert(1 + LISTENER_MAX_CLIENTS <= TCP_MAX_WATCHED, "one wait takes all the sockets");
+    const tcp_socket *watched[1 + LISTENER_MAX_CLIENTS] = {&l->socket};
+    bool has_caller = false;
     while (!l->is_closing) {
-        nfds_t n_watched = 2;
+        int n_watched = 1;
         double sleep_seconds = INFINITY;
         pthread_mutex_lock(&l->mutex);
-        bool is_stuck = watched[1].revents && !listener_accept(l); // as when descriptors run out
+        bool is_stuck = has_caller && !listener_accept(l); // as when descriptors run out
         for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++) {
             sleep_seconds = fmin(sleep_seconds, listener_poll_client(l, c));
             if (c->state == CLIENT_GREETING || c->state == CLIENT_PROVING)
-                watched[n_watched++] = (struct pollfd){c->socket.descriptor, POLLIN, 0};
+                watched[n_watched++] = &c->socket;
         }
         if (!l->socket.is_open && l->clients->state == CLIENT_ABSENT) listener_close(l);
         pthread_mutex_unlock(&l->mutex);
-        if (is_stuck) poll(watched, 1, thread_milliseconds(LISTENER_PROBE_SECONDS));
-        poll(watched, n_watched, thread_milliseconds(sleep_seconds));
+        if (is_stuck) tcp_wait_for_any(&l->wakeup, watched, 0, LISTENER_PROBE_SECONDS);
+        has_caller = tcp_wait_for_any(&l->wakeup, watched, n_watched, sleep_seconds);
     }
     pthread_mutex_lock(&l->mutex);
     for (client *c = l->clients; c < l->clients + LISTENER_MAX_CLIENTS; c++)
@@ -30993,11 +31761,7 @@ void tp_rank_stop(tp_rank *r) {
 // entry again. Nothing is synced, since what a power cut damages fails its checksum.
 
 
-#include <fcntl.h>
 #include <stddef.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum { WEIGHT_CACHE_VERSION = 2, WEIGHT_CACHE_MAGIC = 0x57464e49 }; // "INFW"
 #define WEIGHT_CACHE_NAME "%016" PRIx64 "-%05d.weights"
@@ -31030,11 +31794,10 @@ typedef struct weight_cache_entry {
 } weight_cache_entry;
 
 // Skips every file that is not named as ours are.
-static bool weight_cache_next_entry(DIR *folder, weight_cache_entry *e) {
-    for (const struct dirent *found; (found = readdir(folder));) {
-        const char *name = found->d_name;
-        char *rest = NULL;
-        struct stat status;
+static bool weight_cache_next_entry(locked_folder *folder, weight_cache_entry *e) {
+    for (const char *name; (name = folder_next(folder));) {
+        char path[STORE_PATH_BYTES], *rest = NULL;
+        system_status status;
         e->cache_key = strtoull(name, &rest, 16);
         e->index = *rest == '-' ? (int)(strtoul(rest + 1, NULL, 10) % 100000) : 0;
         size_t size =
@@ -31043,10 +31806,11 @@ static bool weight_cache_next_entry(DIR *folder, weight_cache_entry *e) {
         if (name[size] &&
             (!store_is_partial(name + size) || store_remove_if_abandoned(folder, name)))
             continue;
-        if (fstatat(dirfd(folder), name, &status, 0) != 0) continue;
+        store_join(path, folder, name);
+        if (system_describe_path(path, &status)) continue;
         if (name[size]) e->index = -1;
-        e->size = (uint64_t)status.st_size;
-        e->used = (double)status.st_mtim.tv_sec + 1e-9 * (double)status.st_mtim.tv_nsec;
+        e->size = status.size;
+        e->used = 1e-9 * (double)status.modified;
         return true;
     }
     return false;
@@ -31054,11 +31818,11 @@ static bool weight_cache_next_entry(DIR *folder, weight_cache_entry *e) {
 
 // Evicts the least recently used entries until `size` more bytes fit. Wanted entries are evicted
 // only if the folder is already over its limit.
-static bool weight_cache_make_room(const weight_cache *c, DIR *folder, uint64_t size) {
+static bool weight_cache_make_room(const weight_cache *c, locked_folder *folder, uint64_t size) {
     for (;;) {
         weight_cache_entry e, oldest_spare = {.used = INFINITY}, oldest_wanted = {.used = INFINITY};
         uint64_t used = 0, spare = 0; // bytes of all entries, and of those that are not wanted
-        rewinddir(folder);
+        folder_rewind(folder);
         while (weight_cache_next_entry(folder, &e)) {
             used += e.size;
             if (e.index < 0) continue;
@@ -31072,23 +31836,22 @@ static bool weight_cache_make_room(const weight_cache *c, DIR *folder, uint64_t 
         if (used <= c->limit && (size == 0 || room + (double)spare < (double)size))
             return size == 0;
         if (room >= (double)size) return true;
-        const char *victim = spare > 0 ? oldest_spare.name : oldest_wanted.name;
-        if (unlinkat(dirfd(folder), victim, 0) != 0) return false;
+        char victim[STORE_PATH_BYTES];
+        store_join(victim, folder, spare > 0 ? oldest_spare.name : oldest_wanted.name);
+        if (system_remove(victim)) return false;
     }
 }
 
-// Opens and locks the folder until closedir, so that two workers cannot claim the same free space.
-static DIR *weight_cache_lock(const weight_cache *c) {
-    DIR *folder = weight_cache_prepare(c->folder, NULL) ? opendir(c->folder) : NULL;
-    if (folder) flock(dirfd(folder), LOCK_EX);
-    return folder;
+// Locks the folder, so that two workers cannot claim the same free space.
+static bool weight_cache_lock(const weight_cache *c, locked_folder *folder) {
+    return weight_cache_prepare(c->folder, NULL) && folder_lock(folder, c->folder);
 }
 
 void weight_cache_trim(const weight_cache *c) {
-    DIR *folder = weight_cache_lock(c);
-    if (!folder) return;
-    weight_cache_make_room(c, folder, 0);
-    closedir(folder);
+    locked_folder folder;
+    if (!weight_cache_lock(c, &folder)) return;
+    weight_cache_make_room(c, &folder, 0);
+    folder_unlock(&folder);
 }
 
 // ---- Entries
@@ -31126,7 +31889,7 @@ bool weight_cache_open(const weight_cache *c, int index, uint64_t size, uint8_t 
     };
     f->name = c->folder;
     if (is_sound)
-        futimens(f->descriptor, NULL);
+        system_set_time(path, 0);
     else
         file_close(f);
     return is_sound;
@@ -31137,26 +31900,25 @@ void weight_cache_confirm(const weight_cache *c, int index, uint64_t size, uint6
     weight_cache_path(c, index, path);
     const weight_cache_trailer trailer = {checksum, WEIGHT_CACHE_VERSION, WEIGHT_CACHE_MAGIC,
                                           c->revision};
-    file f = {.descriptor = open(path, O_WRONLY | O_CLOEXEC)};
-    f.is_open = f.descriptor >= 0;
-    if (f.is_open) file_write(&f, &trailer, size, sizeof trailer, NULL);
-    file_close(&f);
+    system_handle h;
+    if (system_open(&h, path, true)) return;
+    file_write_all(h, &trailer, size, sizeof trailer);
+    system_close(h);
 }
 
 bool weight_cache_begin(const weight_cache *c, int index, uint64_t size, weight_cache_writer *w) {
-    DIR *folder = weight_cache_lock(c);
-    if (!folder) return false;
+    locked_folder folder;
+    if (!weight_cache_lock(c, &folder)) return false;
     char path[STORE_PATH_BYTES];
     weight_cache_path(c, index, path);
-    unlink(path);
-    bool has_room = weight_cache_make_room(c, folder, weight_cache_entry_bytes(size));
+    system_remove(path);
+    bool has_room = weight_cache_make_room(c, &folder, weight_cache_entry_bytes(size));
     w->checksum = weight_cache_seed(c, index);
     w->revision = c->revision;
     if (has_room) store_begin(&w->store, path);
-    if (has_room && !w->store.failure &&
-        ftruncate(w->store.descriptor, (off_t)weight_cache_entry_bytes(size)) != 0)
-        w->store.failure = errno;
-    closedir(folder);
+    if (has_room && !w->store.failure)
+        w->store.failure = system_resize(w->store.descriptor, weight_cache_entry_bytes(size));
+    folder_unlock(&folder);
     return has_room;
 }
 
@@ -31537,6 +32299,10 @@ static bool worker_open(infer_worker *w, infer_error *err) {
 }
 
 infer_worker *infer_worker_new(const infer_worker_options *options, infer_error *error) {
+    if (!WITH_CLUSTER) {
+        error_set(error, INFER_ERROR_UNSUPPORTED, LEFT_OUT("workers"));
+        return NULL;
+    }
     const infer_worker_options o = options ? *options : (infer_worker_options){0};
     arena a = {.allocator = {o.user, o.allocate, o.release}};
     if (!allocator_check(a.allocator, error)) return NULL;
@@ -31554,7 +32320,7 @@ infer_worker *infer_worker_new(const infer_worker_options *options, infer_error 
 }
 
 void infer_worker_free(infer_worker *worker) {
-    if (!worker) return;
+    if (!WITH_CLUSTER || !worker) return;
     if (worker->has_listener) listener_free(&worker->listener);
     pthread_mutex_destroy(&worker->logging);
     arena_free(&worker->arena);
@@ -31607,6 +32373,7 @@ static void worker_serve_all(void *worker) {
 }
 
 bool infer_worker_run(infer_worker *worker, infer_error *error) {
+    if (!WITH_CLUSTER) return FAIL_LEFT_OUT(error, "workers");
     if (!argument_is_given(worker, "worker", error) || !listener_start(&worker->listener, error))
         return false;
     if (worker->has_gpu)
@@ -31617,7 +32384,7 @@ bool infer_worker_run(infer_worker *worker, infer_error *error) {
 }
 
 void infer_worker_stop(infer_worker *worker) {
-    if (worker) listener_close(&worker->listener);
+    if (WITH_CLUSTER && worker) listener_close(&worker->listener);
 }
 
 // ==== src/cluster/worker_connection.c
@@ -31900,6 +32667,7 @@ static bool connection_plan(worker_connection *conn, const wire_load *load, infe
     const network *net = &conn->net;
     bool *owned = arena_alloc(&conn->arena, NETWORK_MAX_BLOCKS, sizeof *owned, err);
     if (!owned || !network_load(&conn->net, &conn->gguf, &conn->arena, err)) return false;
+    if (net->is_encoder) return FAIL(err, INFER_ERROR_UNSUPPORTED, "a worker runs no encoder");
     if (!network_set_cache(&conn->net, connection_cache_type(load->key_format),
                            connection_cache_type(load->value_format), err))
         return false;
@@ -32442,9 +33210,10 @@ INFER_PRIVATE prompt_entry *prompt_cache_least(const prompt_cache *c, bool on_di
 // ---- prompt_disk.c
 
 // Keeps other processes from writing to the folder, and brings the entries into line with its
-// files. `spared` stays in the list even if its file is gone. Returns NULL without a folder.
-INFER_PRIVATE DIR *prompt_disk_lock(prompt_cache *c, const prompt_entry *spared);
-INFER_PRIVATE void prompt_disk_unlock(DIR *folder);
+// files. `spared` stays in the list even if its file is gone. The caller then calls folder_unlock,
+// whether or not the cache has a folder.
+INFER_PRIVATE void prompt_disk_lock(prompt_cache *c, const prompt_entry *spared,
+                                    locked_folder *folder);
 
 // Whether an entry would not be worth its place in the temporary file. One that ends within the
 // first page is of a conversation too short to matter, many of which could push out a long one.
@@ -32469,7 +33238,7 @@ typedef struct prompt_name {
 } prompt_name;
 
 // Steps to the next file of any prompt cache, and removes those that a dead writer left unfinished.
-INFER_PRIVATE bool prompt_folder_next(DIR *folder, prompt_name *name);
+INFER_PRIVATE bool prompt_folder_next(locked_folder *folder, prompt_name *name);
 
 // Fills in a new entry from its file. False if there is none, or it was damaged and is now removed.
 INFER_PRIVATE bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entry *e);
@@ -32491,8 +33260,6 @@ INFER_PRIVATE bool prompt_overflow_read(const prompt_cache *c, const prompt_entr
 INFER_PRIVATE void prompt_overflow_remove(prompt_cache *c, const prompt_entry *e);
 
 #endif
-
-#include <time.h>
 
 // ---- Sizes
 
@@ -32516,7 +33283,7 @@ uint64_t prompt_cache_history_bytes(const record_layout *l, int n_tokens) {
 }
 
 static bool prompt_cache_overflows(const prompt_cache_options *o) {
-    return !o->folder && o->overflow_folder && o->memory_limit > 0;
+    return WITH_STATE_FILES && !o->folder && o->overflow_folder && o->memory_limit > 0;
 }
 
 // The temporary file has room for this many full conversations.
@@ -32552,9 +33319,7 @@ uint64_t prompt_cache_wanted_bytes(const prompt_cache_options *o) {
 // ---- Entries
 
 void prompt_cache_tick(prompt_cache *c) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    uint64_t microseconds = (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+    uint64_t microseconds = thread_calendar_nanoseconds() / 1000;
     c->now = max_u64(c->now + 2, microseconds); // a use may rank entries 1 before or after its time
 }
 
@@ -32643,10 +33408,11 @@ static bool prompt_cache_allocate(prompt_cache *c, prompt_entry *wanted) {
     const uint64_t cost = prompt_cache_memory_cost(&wanted->record.header);
     if (cost > c->memory_limit) return false;
     if (c->memory_bytes + cost > c->memory_limit) {
-        DIR *folder = prompt_disk_lock(c, wanted);
+        locked_folder folder;
+        prompt_disk_lock(c, wanted, &folder);
         bool ok = true;
         while (ok && c->memory_bytes + cost > c->memory_limit) ok = prompt_cache_evict(c, wanted);
-        prompt_disk_unlock(folder);
+        folder_unlock(&folder);
         if (!ok) return false;
     }
     wanted->record.bytes =
@@ -32679,7 +33445,7 @@ prompt_entry *prompt_cache_add(prompt_cache *c, record_kind kind, int first, int
 bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e) {
     if (e->record.bytes) return true;
     infer_error cause = {INFER_ERROR_MEMORY, "an entry that the prompt cache has no memory for"};
-    if (prompt_cache_allocate(c, e) &&
+    if (WITH_STATE_FILES && prompt_cache_allocate(c, e) &&
         (c->folder ? prompt_folder_read(c, e, &cause) : prompt_overflow_read(c, e, &cause)))
         return true;
     log_line(c->log, INFER_LOG_WARNING, "ignoring %s", cause.message);
@@ -32691,9 +33457,10 @@ bool prompt_cache_fetch(prompt_cache *c, prompt_entry *e) {
 
 static bool prompt_cache_open_folder(prompt_cache *c, infer_error *err) {
     if (!store_prepare(c->folder, "keep prompts there", err)) return false;
-    DIR *folder = prompt_disk_lock(c, NULL);
+    locked_folder folder;
+    prompt_disk_lock(c, NULL, &folder);
     prompt_disk_trim(c);
-    prompt_disk_unlock(folder);
+    folder_unlock(&folder);
     int n_foreign = 0;
     for (const prompt_entry *e = c->entries; e; e = e->next) {
         if (e->origin == ORIGIN_FOREIGN) n_foreign++;
@@ -32734,7 +33501,7 @@ bool prompt_cache_open(prompt_cache *c, const prompt_cache_options *o, uint64_t 
     c->pages = c->keys ? arena_alloc(a, n_pages, sizeof(prompt_entry *), err) : NULL;
     if (!c->pages) return false;
     c->n_pages = (int)n_pages;
-    if (o->folder) {
+    if (WITH_STATE_FILES && o->folder) {
         c->folder = arena_copy_string(a, o->folder, err);
         return c->folder && prompt_cache_open_folder(c, err);
     }
@@ -32755,15 +33522,13 @@ void prompt_cache_close(prompt_cache *c) {
 // prompt_disk.c: which entries of the prompt cache are on disk. Other models and other processes
 // may share the folder, and its limit is for all of them together.
 
-#include <sys/file.h>
-
 // A file counts as large enough to bound their number.
 static uint64_t prompt_disk_cost(const prompt_cache *c, const prompt_entry *e) {
     return max_u64(e->file_bytes, c->disk_limit / (uint64_t)c->max_files);
 }
 
 void prompt_disk_forget(prompt_cache *c, prompt_entry *e, bool with_file) {
-    if (!e->filed) return;
+    if (!WITH_STATE_FILES || !e->filed) return;
     if (!c->folder)
         prompt_overflow_remove(c, e);
     else if (with_file)
@@ -32775,7 +33540,7 @@ void prompt_disk_forget(prompt_cache *c, prompt_entry *e, bool with_file) {
 // ---- What other processes did to the folder
 
 // Whether the folder has a file that no entry stands for, or lacks one. Sums of the names tell.
-static bool prompt_disk_has_changed(const prompt_cache *c, DIR *folder) {
+static bool prompt_disk_has_changed(const prompt_cache *c, locked_folder *folder) {
     uint64_t difference = 0;
     for (prompt_name name; prompt_folder_next(folder, &name);) difference += name.model + name.id;
     for (const prompt_entry *e = c->entries; e; e = e->next)
@@ -32799,7 +33564,7 @@ static bool prompt_disk_is_listed(const prompt_entry *first, prompt_name name) {
 }
 
 // New entries go after the pending ones, which must stay first.
-static void prompt_disk_list_new(prompt_cache *c, DIR *folder) {
+static void prompt_disk_list_new(prompt_cache *c, locked_folder *folder) {
     prompt_entry **link = &c->entries;
     while (*link && (*link)->is_pending) link = &(*link)->next;
     const prompt_entry *known = *link;
@@ -32816,20 +33581,13 @@ static void prompt_disk_list_new(prompt_cache *c, DIR *folder) {
     }
 }
 
-DIR *prompt_disk_lock(prompt_cache *c, const prompt_entry *spared) {
-    DIR *folder = c->folder ? opendir(c->folder) : NULL;
-    if (!folder) return NULL;
-    flock(dirfd(folder), LOCK_EX);
-    if (prompt_disk_has_changed(c, folder)) {
-        prompt_disk_forget_missing(c, spared);
-        rewinddir(folder);
-        prompt_disk_list_new(c, folder);
-    }
-    return folder;
-}
-
-void prompt_disk_unlock(DIR *folder) {
-    if (folder) closedir(folder);
+void prompt_disk_lock(prompt_cache *c, const prompt_entry *spared, locked_folder *folder) {
+    *folder = (locked_folder){0};
+    if (!WITH_STATE_FILES || !c->folder) return;
+    if (!folder_lock(folder, c->folder) || !prompt_disk_has_changed(c, folder)) return;
+    prompt_disk_forget_missing(c, spared);
+    folder_rewind(folder);
+    prompt_disk_list_new(c, folder);
 }
 
 // ---- Making room
@@ -32872,7 +33630,8 @@ static bool prompt_disk_make_room(prompt_cache *c, const prompt_entry *wanted,
 
 bool prompt_disk_put(prompt_cache *c, prompt_entry *e, const prompt_entry *spared,
                      infer_error *err) {
-    if (c->max_files == 0 || e->used == 0 || e->filed == e->used || prompt_disk_skips(c, e))
+    if (!WITH_STATE_FILES || c->max_files == 0 || e->used == 0 || e->filed == e->used ||
+        prompt_disk_skips(c, e))
         return true;
     if (!e->filed) {
         bool has_room = false;
@@ -32921,11 +33680,12 @@ static bool prompt_disk_put_all(prompt_cache *c, infer_error *err) {
 }
 
 bool prompt_cache_save(prompt_cache *c, infer_error *err) {
-    if (!c->folder) return true;
+    if (!WITH_STATE_FILES || !c->folder) return true;
     prompt_cache_tick(c);
-    DIR *folder = prompt_disk_lock(c, NULL);
+    locked_folder folder;
+    prompt_disk_lock(c, NULL, &folder);
     bool ok = prompt_disk_put_all(c, err);
-    prompt_disk_unlock(folder);
+    folder_unlock(&folder);
     if (ok) c->saved_at = c->now;
     return ok;
 }
@@ -32933,10 +33693,6 @@ bool prompt_cache_save(prompt_cache *c, infer_error *err) {
 // ==== src/state/prompt_folder.c
 // prompt_folder.c: the prompt cache's files, one for each entry. A name is the model's identity and
 // the record's id. Nothing is synced, since what a power cut damages fails its checksum.
-
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #define PROMPT_FOLDER_NAME "%016" PRIx64 "-%016" PRIx64 ".prompt"
 
@@ -32946,17 +33702,16 @@ static void prompt_folder_path(const prompt_cache *c, const prompt_entry *e,
              e->file_id);
 }
 
-bool prompt_folder_next(DIR *folder, prompt_name *name) {
-    for (const struct dirent *found; (found = readdir(folder));) {
+bool prompt_folder_next(locked_folder *folder, prompt_name *name) {
+    for (const char *found; (found = folder_next(folder));) {
         char expected[STORE_NAME_BYTES], *rest = NULL;
-        name->model = strtoull(found->d_name, &rest, 16);
+        name->model = strtoull(found, &rest, 16);
         name->id = *rest == '-' ? strtoull(rest + 1, NULL, 16) : 0;
         size_t size =
             (size_t)snprintf(expected, sizeof expected, PROMPT_FOLDER_NAME, name->model, name->id);
-        if (strncmp(found->d_name, expected, size) != 0) continue;
-        if (!found->d_name[size]) return true;
-        if (store_is_partial(found->d_name + size))
-            store_remove_if_abandoned(folder, found->d_name);
+        if (strncmp(found, expected, size) != 0) continue;
+        if (!found[size]) return true;
+        if (store_is_partial(found + size)) store_remove_if_abandoned(folder, found);
     }
     return false;
 }
@@ -32996,14 +33751,15 @@ bool prompt_folder_describe(const prompt_cache *c, prompt_name name, prompt_entr
         log_line(c->log, INFER_LOG_WARNING, "ignoring %s: %s", path, cause.message);
     file_close(&f);
     bool is_damaged = cause.code == INFER_ERROR_FORMAT || cause.code == INFER_ERROR_ARGUMENT;
-    if (is_damaged) unlink(path);
+    if (is_damaged) system_remove(path);
     return is_open && !is_damaged;
 }
 
 bool prompt_folder_has(const prompt_cache *c, const prompt_entry *e) {
     char path[STORE_PATH_BYTES];
     prompt_folder_path(c, e, path);
-    return access(path, F_OK) == 0;
+    system_status status;
+    return system_describe_path(path, &status) == 0;
 }
 
 bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *err) {
@@ -33019,7 +33775,7 @@ bool prompt_folder_write(const prompt_cache *c, prompt_entry *e, infer_error *er
     store_begin(&w, path);
     record_write(&e->record, &w);
     if (!store_finish(&w, true, "write to the prompt cache's folder", err)) return false;
-    close(w.descriptor);
+    system_close(w.descriptor);
     return true;
 }
 
@@ -33042,14 +33798,13 @@ bool prompt_folder_read(const prompt_cache *c, const prompt_entry *e, infer_erro
 void prompt_folder_touch(const prompt_cache *c, const prompt_entry *e) {
     char path[STORE_PATH_BYTES];
     prompt_folder_path(c, e, path);
-    const struct timespec used = {(time_t)(e->used / 1000000), (long)(e->used % 1000000 * 1000)};
-    utimensat(AT_FDCWD, path, (struct timespec[]){used, used}, 0);
+    system_set_time(path, e->used * 1000);
 }
 
 void prompt_folder_remove(const prompt_cache *c, const prompt_entry *e) {
     char path[STORE_PATH_BYTES];
     prompt_folder_path(c, e, path);
-    unlink(path);
+    system_remove(path);
 }
 
 #undef PROMPT_FOLDER_NAME
@@ -33649,7 +34404,7 @@ bool draft_network_open(draft_network **d, const infer_model_options *options, d
 }
 
 void draft_network_close(draft_network **d) {
-    if (!*d) return;
+    if (!WITH_DRAFT_NETWORKS || !*d) return;
     if ((*d)->device) (*d)->device->free((*d)->device);
     infer_sampler_free((*d)->sampler);
     gguf_close(&(*d)->gguf);
@@ -33657,7 +34412,7 @@ void draft_network_close(draft_network **d) {
 }
 
 node_drafter draft_network_describe(const draft_network *d) {
-    if (!d) return (node_drafter){0};
+    if (!WITH_DRAFT_NETWORKS || !d) return (node_drafter){0};
     return (node_drafter){
         .plan = &d->plan,
         .blocks = d->owned,
@@ -33776,16 +34531,19 @@ static bool drafting_embed(const draft_network *d, const draft_session *ds, draf
     for (int at = 0; at < r.n_rows; at += n_batch) {
         const step_span span = {
             .session = ds->id, .n_rows = min_int(r.n_rows - at, n_batch), .checkpoint = -1};
+        const step_context context = {tokens + at, span.n_rows}; // enough for per-layer inputs
         const step s = {.spans = &span,
                         .n_spans = 1,
                         .n_rows = span.n_rows,
                         .tokens = tokens + at,
+                        .contexts = table ? &context : NULL,
                         .residual = d->embedded + (size_t)at * stride};
         if (!owner->submit(owner, &s, (block_range){0, 1}, err)) return false;
     }
+    const size_t width = d->net.ngrams ? stride : (size_t)d->net.n_embd;
     for (size_t i = 0; i < (size_t)r.n_rows; i++)
         memcpy(d->rows + i * (size_t)d->plan.carried, d->embedded + i * stride,
-               (size_t)d->net.n_embd * sizeof(float));
+               width * sizeof(float));
     return true;
 }
 
@@ -34257,10 +35015,12 @@ static void sampler_adjust(infer_sampler *s, sampler_history history) {
 
 // ---- Weights. Every comparison with a logit is false for a NaN, so a NaN is never a candidate.
 
-static float sampler_larger(float logit, float best) { return logit > best ? logit : best; }
+INFER_HOT_INLINE float sampler_larger(float logit, float best) {
+    return logit > best ? logit : best;
+}
 
 // The first of the likeliest tokens, or -1 if none is allowed.
-static infer_token sampler_find_best(infer_sampler *s) {
+INFER_HOT static infer_token sampler_find_best(infer_sampler *s) {
     const float *logits = s->logits;
     infer_token token = -1;
     s->best_logit = -INFINITY;
@@ -34280,7 +35040,7 @@ static infer_token sampler_find_best(infer_sampler *s) {
     return token;
 }
 
-static inline int sampler_keeps(sampler_candidate cutoff, float logit, infer_token token) {
+INFER_HOT_INLINE int sampler_keeps(sampler_candidate cutoff, float logit, infer_token token) {
     return (logit > cutoff.logit) | ((logit == cutoff.logit) & (token <= cutoff.token));
 }
 
@@ -34291,8 +35051,8 @@ static bool sampler_keeps_any(const infer_sampler *s, sampler_candidate cutoff, 
 // Computes each token's distance below the best logit for one block, at `rate` steps per unit of
 // logit. A token past the cutoff gets SAMPLER_FAR.
 // The loop has no branches, so that the compiler vectorizes it.
-static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block, float rate,
-                            uint32_t steps[restrict SAMPLER_BLOCK]) {
+INFER_HOT static void sampler_measure(const infer_sampler *s, sampler_candidate cutoff, int block,
+                                      float rate, uint32_t steps[restrict SAMPLER_BLOCK]) {
     const int first = block * SAMPLER_BLOCK;
     const float *logits = s->logits + first, best = s->best_logit;
     for (int i = 0; i < SAMPLER_BLOCK; i++) {
@@ -34462,12 +35222,12 @@ static double sampler_sum(const infer_sampler *s, sampler_candidate cutoff) {
 
 // Returns e^x up to 6.2% too high, for x from -88 to 0, by Schraudolph's approximation: 127 + y in
 // fixed point has nearly the bits of the float 2^y. Adding 256 leaves that number in the mantissa.
-static inline uint32_t sampler_rough_exp_bits(float x) {
+INFER_HOT_INLINE uint32_t sampler_rough_exp_bits(float x) {
     return float_to_bits(x * EXP_LOG2_E + (256 + 127)) << 8 & INT32_MAX;
 }
 
 // Returns the rough weight of a block's logits from `least` up. The loop is made to be vectorized.
-static float sampler_estimate_block(const float *logits, float best, float least) {
+INFER_HOT static float sampler_estimate_block(const float *logits, float best, float least) {
     float lanes[SAMPLER_LANES / 2] = {0};
     for (int i = 0; i < SAMPLER_BLOCK; i += COUNT_OF(lanes))
         for (int j = 0; j < COUNT_OF(lanes); j++)
@@ -34665,14 +35425,17 @@ bool speculator_open(speculator *sp, const infer_model_options *options, bool ma
     *sp = (speculator){.names = "", .n_fixed = options->n_draft, .is_moe = target->is_routed};
     const speculation_type *type = speculation_find_type(options->speculation, err);
     if (!type) return false;
+    const bool asks_for_network = type->kind || (type->uses_network && options->draft_path);
+    if (asks_for_network && !WITH_DRAFT_NETWORKS)
+        return FAIL_LEFT_OUT(err, "drafters with weights");
     bool drafts = type->uses_lookup || type->uses_network;
     target->draft_inputs = (network_draft_inputs){.n_tentative = drafts ? INFER_MAX_DRAFT : 0};
-    if (type->uses_network && may_use_network &&
+    if (WITH_DRAFT_NETWORKS && type->uses_network && may_use_network &&
         !draft_network_open(&sp->network, options, type->kind, target, log, a, err))
         return false;
 
     const draft_kind kind = sp->network ? sp->network->net.draft.kind : DRAFT_NONE;
-    if (sp->network) {
+    if (WITH_DRAFT_NETWORKS && sp->network) {
         sp->drafters[DRAFTER_NETWORK] = (drafter){.propose = drafting_propose,
                                                   .n_most = sp->network->net.draft.n_most,
                                                   .is_one_pass = kind == DRAFT_DFLASH};
@@ -34794,7 +35557,7 @@ typedef struct draft_choice {
 } draft_choice;
 
 static bool speculation_has_network(const speculator *sp) {
-    return sp->drafters[DRAFTER_NETWORK].propose != NULL;
+    return WITH_DRAFT_NETWORKS && sp->drafters[DRAFTER_NETWORK].propose != NULL;
 }
 
 // Lookup has proposed already, since that costs nothing.
@@ -35161,8 +35924,10 @@ void cursor_finish_restore(session_cursor *c, bool has_logits, bool is_imported)
     cursor_check(c);
 }
 
-// ==== src/engine/load.c
-// load.c: takes a model from its file to devices that hold its weights, and frees it.
+// ==== src/engine/embed.c
+// embed.c: infer_embed. It tokenizes all the texts, and then evaluates as many at a time as fill a
+// batch. An encoder (BERT) keeps no state, so its texts are the spans of one step, and its plan
+// pools them. A decoder gets a session for each text, and its hidden states are pooled here.
 
 // ==== src/engine/engine.h
 // engine.h: what stands behind infer_model and infer_session. No other folder sees them.
@@ -35171,7 +35936,8 @@ void cursor_finish_restore(session_cursor *c, bool has_logits, bool is_imported)
 // a session's history and states a request. step.c cuts the unevaluated tokens of some sessions
 // into batches, and pipeline.c moves those through the devices. The history is the truth and the
 // state on the devices is a cache of it: after any failure it is evaluated again, or is taken from
-// the prompt cache by prefix_reuse.c. cursor.c alone counts how far each has come.
+// the prompt cache by prefix_reuse.c. cursor.c alone counts how far each has come. embed.c turns
+// whole texts into embeddings or scores.
 #ifndef INFER_ENGINE_H
 #define INFER_ENGINE_H
 
@@ -35276,6 +36042,8 @@ struct infer_model {
     device *device;                 // the coordinator's; NULL unless the weights are loaded
     cluster *cluster;
     device *tp_group; // all the nodes as one device, or NULL without tensor parallelism
+
+    fair_lock embedding_lock; // is held while infer_embed has sessions, and is taken before `lock`
 
     fair_lock lock; // "the model's lock": it guards the devices, and what follows
     pipeline pipeline;
@@ -35423,6 +36191,243 @@ INFER_PRIVATE bool proof_check_prompt(infer_session *s, const infer_token *token
 
 #endif
 
+enum { EMBED_MAX_SESSIONS = 64 }; // texts of a decoder that are evaluated together
+
+typedef struct embed_job {
+    infer_model *model;
+    const infer_embed_batch *batch;
+    arena arena;
+    infer_token *tokens; // of all the texts
+    size_t capacity;     // of `tokens`
+    size_t *starts;      // [n_texts + 1], into `tokens`
+    int n_query_tokens;  // that each text of a reranker begins with
+    uint8_t *token_types;
+} embed_job;
+
+static bool embed_ranks(const infer_model *m) { return m->net.pooling == TEXT_POOLING_RANK; }
+
+static int embed_length(const embed_job *job, int index) {
+    return (int)(job->starts[index + 1] - job->starts[index]);
+}
+
+static float *embed_result(const embed_job *job, int index) {
+    const infer_model *m = job->model;
+    return job->batch->results + (size_t)index * (size_t)(embed_ranks(m) ? 1 : m->net.n_embd);
+}
+
+static bool embed_check_arguments(const infer_model *m, const infer_embed_batch *b,
+                                  infer_error *err) {
+    if (!argument_is_given(m, "model", err) || !argument_is_given(b, "batch", err)) return false;
+    if (!m->device) return FAIL(err, INFER_ERROR_ARGUMENT, "the model's weights are not loaded");
+    if (m->net.pooling == TEXT_POOLING_NONE)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "this model generates text; its file names no pooling for embeddings");
+    if (b->n_texts < 0 || (b->n_texts > 0 && (!b->texts || !b->results)))
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "the texts or the results are NULL, or their count is negative");
+    if (embed_ranks(m) && !b->query.data)
+        return FAIL(err, INFER_ERROR_ARGUMENT, "this model is a reranker, and needs a query");
+    return embed_ranks(m) || !b->query.data ||
+           FAIL(err, INFER_ERROR_ARGUMENT, "this model makes embeddings, and takes no query");
+}
+
+// ---- Tokens
+
+// Makes room for one more text of the greatest length, after `n_used` tokens.
+static bool embed_reserve_tokens(embed_job *job, size_t n_used, infer_error *err) {
+    const size_t needed = n_used + (size_t)job->model->info.n_ctx;
+    if (needed <= job->capacity) return true;
+    infer_token *tokens = arena_reserve(&job->arena, 2 * needed, sizeof *tokens, err);
+    if (!tokens) return false;
+    if (n_used) memcpy(tokens, job->tokens, n_used * sizeof *tokens);
+    job->tokens = tokens;
+    job->capacity = 2 * needed;
+    return true;
+}
+
+// Writes a text's tokens from `at` on, as far as they fit n_ctx, and returns where they end or -1.
+// The token that ends a text follows, if the model has one.
+static int embed_add_text(const infer_model *m, infer_bytes bytes, infer_token *tokens, int at,
+                          infer_error *err) {
+    const int n_ctx = m->info.n_ctx, n_kept = min_int(at, n_ctx);
+    const text input = {bytes.size ? bytes.data : "", bytes.size};
+    const int n = tokenizer_encode(m->tokenizer, input, at == 0 ? INFER_TOKENIZE_BOS : 0,
+                                   tokens + n_kept, n_ctx - n_kept, err);
+    const infer_token end = tokenizer_added_eos(m->tokenizer);
+    if (n < 0) return -1;
+    if (end < 0) return at + n;
+    if (at + n < n_ctx) tokens[at + n] = end;
+    return at + n + 1;
+}
+
+static bool embed_check_length(const embed_job *job, int index, int n_tokens, infer_error *err) {
+    const int n_ctx = job->model->info.n_ctx;
+    if (n_tokens == 0)
+        return FAIL(err, INFER_ERROR_ARGUMENT,
+                    "text %d is empty, and the model adds no token to it", index + 1);
+    return n_tokens <= n_ctx ||
+           FAIL(err, INFER_ERROR_CONTEXT_FULL,
+                "text %d has %d tokens%s, but the model takes at most %d", index + 1, n_tokens,
+                embed_ranks(job->model) ? " with the query" : "", n_ctx);
+}
+
+// A reranker reads [CLS] query [SEP] text [SEP]. After a text that is refused, the others are still
+// counted.
+static bool embed_tokenize(embed_job *job, infer_error *err) {
+    const infer_model *m = job->model;
+    const infer_embed_batch *b = job->batch;
+    job->starts = arena_alloc(&job->arena, (size_t)b->n_texts + 1, sizeof *job->starts, err);
+    if (!job->starts || !embed_reserve_tokens(job, 0, err)) return false;
+    if (embed_ranks(m)) job->n_query_tokens = embed_add_text(m, b->query, job->tokens, 0, err);
+    if (job->n_query_tokens < 0) return false;
+    const size_t query_bytes =
+        (size_t)min_int(job->n_query_tokens, m->info.n_ctx) * sizeof *job->tokens;
+    bool all_fit = true;
+    for (int i = 0; i < b->n_texts; i++) {
+        if (!embed_reserve_tokens(job, job->starts[i], err)) return false;
+        infer_token *tokens = memmove(job->tokens + job->starts[i], job->tokens, query_bytes);
+        const int n = embed_add_text(m, b->texts[i], tokens, job->n_query_tokens, err);
+        if (n < 0) return false;
+        if (b->n_tokens) b->n_tokens[i] = n;
+        all_fit = all_fit && embed_check_length(job, i, n, err);
+        job->starts[i + 1] = job->starts[i] + (size_t)(all_fit ? n : 0);
+    }
+    return all_fit;
+}
+
+// ---- Evaluating. Each function takes up to `n` texts from `first` on, and returns how many it has
+// evaluated, or 0 on failure.
+
+static int embed_run_encoder(const embed_job *job, int first, int n, infer_error *err) {
+    infer_model *m = job->model;
+    int n_done = 0;
+    fair_lock_acquire(&m->lock);
+    pending_step *slot = pipeline_reserve(&m->pipeline, err);
+    if (slot) {
+        step *st = &slot->step;
+        for (int i = 0; i < n; i++) {
+            const int n_rows = embed_length(job, first + i);
+            slot->spans[i] = (step_span){.n_rows = n_rows, .n_outputs = 1, .checkpoint = -1};
+            slot->hidden[i] = embed_result(job, first + i);
+            for (int at = 0; at < n_rows; at++)
+                job->token_types[st->n_rows++] = embed_ranks(m) && at >= job->n_query_tokens;
+        }
+        memcpy(slot->tokens, job->tokens + job->starts[first],
+               (size_t)st->n_rows * sizeof *slot->tokens);
+        st->n_spans = st->n_outputs = n;
+        st->token_types = job->token_types;
+        if (pipeline_launch(&m->pipeline, err) && pipeline_drain(&m->pipeline, err)) n_done = n;
+    }
+    fair_lock_release(&m->lock);
+    return n_done;
+}
+
+// The mean and the first token need the hidden states of all tokens. The mean's sum is enough,
+// since the result is scaled afterwards.
+static void embed_pool_span(const infer_model *m, const infer_span *span, float *result) {
+    const size_t n_embd = (size_t)m->net.n_embd;
+    const size_t n_rows = m->net.pooling == TEXT_POOLING_MEAN ? (size_t)span->n_outputs : 1;
+    memcpy(result, span->hidden, n_embd * sizeof *result);
+    for (size_t row = 1; row < n_rows; row++)
+        for (size_t i = 0; i < n_embd; i++) result[i] += span->hidden[row * n_embd + i];
+}
+
+static bool embed_open_span(const embed_job *job, int index, infer_span *span, infer_error *err) {
+    infer_model *m = job->model;
+    const int n_tokens = embed_length(job, index);
+    const infer_session_options options = {
+        .n_ctx = n_tokens, .user = job->batch->user, .cancel = job->batch->cancel};
+    *span = (infer_span){.session = infer_session_new(m, &options, err),
+                         .tokens = job->tokens + job->starts[index],
+                         .n_tokens = n_tokens,
+                         .n_outputs = m->net.pooling == TEXT_POOLING_LAST ? 1 : n_tokens};
+    if (!span->session) return false;
+    span->hidden = arena_reserve(&span->session->arena, (size_t)span->n_outputs,
+                                 (size_t)m->net.n_embd * sizeof *span->hidden, err);
+    if (!span->hidden) infer_session_free(span->session);
+    return span->hidden != NULL;
+}
+
+// It opens as many sessions as the budget has room for. Calls take turns, or one could find that
+// the others have taken all the room.
+static int embed_run_decoder(const embed_job *job, int first, int n, infer_error *err) {
+    infer_model *m = job->model;
+    infer_span spans[EMBED_MAX_SESSIONS];
+    infer_error cause = {0};
+    int n_open = 0;
+    fair_lock_acquire(&m->embedding_lock);
+    while (n_open < min_int(n, EMBED_MAX_SESSIONS) &&
+           embed_open_span(job, first + n_open, &spans[n_open], &cause))
+        n_open++;
+    const bool may_run = n_open > 0 && (!cause.code || cause.code == INFER_ERROR_MEMORY);
+    const bool ok =
+        may_run ? infer_step(spans, n_open, err) : FAIL(err, cause.code, "%s", cause.message);
+    for (int i = 0; i < n_open; i++) {
+        if (ok) embed_pool_span(m, &spans[i], embed_result(job, first + i));
+        infer_session_free(spans[i].session);
+    }
+    fair_lock_release(&m->embedding_lock);
+    return ok ? n_open : 0;
+}
+
+// Scales an embedding to length 1. The products are exact as doubles, so it makes no difference
+// whether the compiler fuses them.
+static bool embed_finish(const embed_job *job, int index, infer_error *err) {
+    const bool ranks = embed_ranks(job->model);
+    const int n = ranks ? 1 : job->model->net.n_embd;
+    float *result = embed_result(job, index);
+    double squares = 0;
+    for (int i = 0; i < n; i++) squares += (double)result[i] * result[i];
+    if (!isfinite(squares))
+        return FAIL(err, INFER_ERROR_FORMAT,
+                    "the result of text %d is not a number; the model's weights may be damaged",
+                    index + 1);
+    const double factor = ranks || squares == 0 ? 1 : 1 / sqrt(squares);
+    for (int i = 0; i < n; i++) result[i] = (float)(result[i] * factor);
+    return true;
+}
+
+static bool embed_evaluate(embed_job *job, infer_error *err) {
+    const infer_model *m = job->model;
+    const infer_embed_batch *b = job->batch;
+    const monitor hooks = {b->user, b->progress, b->cancel};
+    const size_t n_batch = (size_t)m->info.n_batch, *starts = job->starts;
+    job->token_types = arena_reserve(&job->arena, n_batch, sizeof *job->token_types, err);
+    if (!job->token_types) return false;
+    for (int first = 0; monitor_report(&hooks, starts[first], starts[b->n_texts], err);) {
+        if (first == b->n_texts) return true;
+        int n = 1;
+        while (first + n < b->n_texts && starts[first + n + 1] - starts[first] <= n_batch) n++;
+        n = (m->net.is_encoder ? embed_run_encoder : embed_run_decoder)(job, first, n, err);
+        if (n == 0) return false;
+        for (; n > 0; n--, first++)
+            if (!embed_finish(job, first, err)) return false;
+    }
+    return false;
+}
+
+bool infer_embed(infer_model *model, const infer_embed_batch *batch, infer_error *error) {
+    if (!embed_check_arguments(model, batch, error)) return false;
+    embed_job job = {.model = model, .batch = batch, .arena.allocator = model->arena.allocator};
+    const bool ok = embed_tokenize(&job, error) && embed_evaluate(&job, error);
+    arena_free(&job.arena);
+    return ok;
+}
+
+// ==== src/engine/load.c
+// load.c: takes a model from its file to devices that hold its weights, and frees it.
+
+// A drafter with weights is refused where its name is read, in speculation.c.
+static bool load_check_build(const infer_model_options *o, infer_error *err) {
+    if (!WITH_CLUSTER && ((o->workers && *o->workers) || o->transports || o->link_rate != 0))
+        return FAIL_LEFT_OUT(err, "workers");
+    if (!WITH_CLUSTER && o->split && strcmp(o->split, "tensor") == 0)
+        return FAIL_LEFT_OUT(err, "tensor split");
+    if (!WITH_STATE_FILES && (o->prompt_folder || o->prompt_overflow_folder))
+        return FAIL_LEFT_OUT(err, "prompt cache on disk");
+    return true;
+}
+
 static bool load_check_options(const infer_model_options *o, infer_error *err) {
     const struct {
         const char *name;
@@ -35436,7 +36441,8 @@ static bool load_check_options(const infer_model_options *o, infer_error *err) {
         if (ranges[i].value < 0 || ranges[i].value > ranges[i].max)
             return FAIL(err, INFER_ERROR_ARGUMENT, "%s is %d; it must be from 0 to %d",
                         ranges[i].name, ranges[i].value, ranges[i].max);
-    return reuse_check_options(o, err) && placement_check_options(o, err);
+    return load_check_build(o, err) && reuse_check_options(o, err) &&
+           placement_check_options(o, err);
 }
 
 // ---- What the file's header tells
@@ -35445,7 +36451,7 @@ static bool load_header(infer_model *m, infer_error *err) {
     infer_model_info *info = &m->info;
     const bool has_network = m->options.scope != INFER_LOAD_VOCABULARY;
     info->architecture = info->drafters = "";
-    info->split = "none";
+    info->split = info->pooling = "none";
     if (!gguf_get_string(&m->gguf, "general.architecture", &info->architecture, err)) return false;
     if (has_network && !network_load(&m->net, &m->gguf, &m->arena, err)) return false;
     tokenizer_info words;
@@ -35457,6 +36463,25 @@ static bool load_header(infer_model *m, infer_error *err) {
     return words.n_tokens <= info->n_vocab ||
            FAIL(err, INFER_ERROR_FORMAT, "the vocabulary has %d tokens, but the embedding has %d",
                 words.n_tokens, info->n_vocab);
+}
+
+// An encoder runs on this machine's CPU, and has no use for drafts or caches. Its context ends with
+// its table of positions, and fits one batch.
+static bool load_adapt_to_encoder(infer_model *m, infer_error *err) {
+    infer_model_options *o = &m->options;
+    const bool names_gpu = o->device && strcasecmp(o->device, "cpu") != 0;
+    if (names_gpu || (o->workers && *o->workers) || o->link_rate > 0)
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "a %s model runs only on this machine's CPU; name no %s", m->info.architecture,
+                    names_gpu ? "GPU" : "workers");
+    const int longest = min_int(m->net.n_ctx_train, DEVICE_MAX_BATCH);
+    o->n_ctx = o->n_ctx ? min_int(o->n_ctx, longest) : longest;
+    o->device = "cpu";
+    o->speculation = "none";
+    o->draft_path = o->key_cache_type = o->value_cache_type = NULL;
+    o->prompt_folder = o->prompt_overflow_folder = NULL;
+    o->prompt_cache_limit = 0;
+    return true;
 }
 
 // ---- The plan, and its placement
@@ -35481,7 +36506,7 @@ static bool load_plan(infer_model *m, bool may_use_draft_network, infer_error *e
         .window = m->net.window,
         .most_spare = attention_window_slack(0),
     };
-    if (m->net.draft_inputs.keeps_rows)
+    if (WITH_DRAFT_NETWORKS && m->net.draft_inputs.keeps_rows)
         m->records.draft_position_bytes =
             load_state_bytes(&m->speculator.network->plan, TRANSFER_PAGE, 1);
     return true;
@@ -35493,7 +36518,8 @@ static bool load_place(infer_model *m, infer_error *err) {
     infer_error cause;
     if (nodes_place(m, &cause)) return true;
     bool was_asked_for = o->draft_path || (o->speculation && strcmp(o->speculation, "auto") != 0);
-    if (cause.code != INFER_ERROR_MEMORY || !m->speculator.network || was_asked_for)
+    if (!WITH_DRAFT_NETWORKS || cause.code != INFER_ERROR_MEMORY || !m->speculator.network ||
+        was_asked_for)
         return FAIL(err, cause.code, "%s", cause.message);
     speculator_close(&m->speculator);
     if (!load_plan(m, false, err) || !nodes_place(m, err)) return false;
@@ -35541,7 +36567,7 @@ prompt_cache_options load_prompt_cache_options(infer_model *m, int n_ctx) {
         .overflow_folder = o->prompt_overflow_folder,
         .log = &m->log,
         .revision = m->digest.revision,
-        .get_digest = load_get_digest,
+        .get_digest = WITH_STATE_FILES ? load_get_digest : NULL,
         .user = &m->digest,
     };
 }
@@ -35558,6 +36584,7 @@ static bool load_open_prompt_cache(infer_model *m, infer_error *err) {
 // Bytes that the caller may free after the load are digested beside it. Files can wait: they are
 // digested after the load for a prompt folder, and otherwise only if a session is saved.
 static bool load_weights(infer_model *m, infer_error *err) {
+    if (!WITH_STATE_FILES) return load_open_prompt_cache(m, err) && nodes_start(m, err);
     const bool is_last_chance = !m->request.config.can_reload;
     if (!load_identify(m, err) || !load_open_prompt_cache(m, err)) return false;
     if (is_last_chance) digest_start(&m->digest);
@@ -35574,14 +36601,14 @@ static bool load_all(infer_model *m, const gguf_source *source, infer_error *err
     if (!gguf_open(&m->gguf, source, &m->arena, err) ||
         !gguf_override(&m->gguf, o->overrides, o->n_overrides, &m->arena, err))
         return false;
-    if (o->replacement_path && !source->metadata_only &&
-        !gguf_replace(&m->gguf, o->replacement_path, &m->arena, err))
+    if (!source->metadata_only && !gguf_replace(&m->gguf, o->replacement_path, &m->arena, err))
         return false;
     if (!load_header(m, err)) {
         error_prefix(err, m->gguf.files[0].name);
         return false;
     }
     if (o->scope == INFER_LOAD_VOCABULARY) return true;
+    if (m->net.is_encoder && !load_adapt_to_encoder(m, err)) return false;
     if (o->mmap && !gguf_map(&m->gguf, err)) return false;
     if (!network_describe(&m->net, &m->info, &m->block_infos, &m->arena, err) ||
         !network_set_cache(&m->net, o->key_cache_type, o->value_cache_type, err) ||
@@ -35603,6 +36630,7 @@ static infer_model *load_model_from(gguf_source source, const infer_model_option
     m->options = o;
     m->log = (logger){o.user, o.log};
     m->lock = (fair_lock)FAIR_LOCK_INITIALIZER;
+    m->embedding_lock = (fair_lock)FAIR_LOCK_INITIALIZER;
     source.metadata_only = o.scope == INFER_LOAD_VOCABULARY;
     if (!load_all(m, &source, err)) {
         infer_model_free(m);
@@ -35638,12 +36666,15 @@ void infer_model_free(infer_model *model) {
     digest_close(&model->digest);
     gguf_close(&model->gguf);
     fair_lock_destroy(&model->lock);
+    fair_lock_destroy(&model->embedding_lock);
     arena_free(&model->shards);
     arena_free(&model->arena);
 }
 
 // ==== src/engine/model.c
 // model.c: the public calls on a loaded model and its vocabulary.
+
+const char *infer_version(void) { return INFER_VERSION; }
 
 const infer_model_info *infer_model_describe(const infer_model *model) {
     return model ? &model->info : NULL;
@@ -35756,7 +36787,7 @@ static bool nodes_configure_own(infer_model *m, infer_error *err) {
     if (!cpu_configure(&config->cpu, for_cpu, &m->log, err) || !node_find_gpu(config, for_gpu, err))
         return false;
     const char *const cache_types[] = {o->key_cache_type, o->value_cache_type};
-    if (!o->device) gpu_trial(config, &m->gguf, cache_types, o->gpu_verdict_folder);
+    if (WITH_GPU && !o->device) gpu_trial(config, &m->gguf, cache_types, o->gpu_verdict_folder);
     node_resources *own = &m->request.nodes[0].resources;
     *own = node_find_resources(config, o->memory_limit);
     own->has_file = true;
@@ -35783,7 +36814,8 @@ static void nodes_drop_shards(infer_model *m) {
 static bool nodes_cut_shards(infer_model *m, infer_error *err) {
     placement_request *r = &m->request;
     nodes_drop_shards(m);
-    if (!placement_considers_tensors(r) || !placement_check_tensors(r, &r->tensor_obstacle))
+    if (!WITH_CLUSTER || !placement_considers_tensors(r) ||
+        !placement_check_tensors(r, &r->tensor_obstacle))
         return true;
     r->shards = node_cut_shards(&m->net, r->n_nodes, &m->shards, &r->tensor_obstacle);
     if (r->shards || r->tensor_obstacle.code != INFER_ERROR_MEMORY) return true;
@@ -35801,16 +36833,18 @@ static void nodes_state_overheads(infer_model *m) {
         .per_token = sizeof(infer_token),
     };
     const draft_network *d = m->speculator.network;
-    if (d) own = memory_overhead_add(own, draft_network_overhead(d, &m->plan));
+    if (WITH_DRAFT_NETWORKS && d)
+        own = memory_overhead_add(own, draft_network_overhead(d, &m->plan));
     r->drafter = draft_network_describe(d);
     r->overheads[0] = memory_overhead_add(own, pipeline_overhead(&m->plan, r->n_nodes - 1));
-    for (int i = 1; i < r->n_nodes; i++) r->overheads[i] = cluster_worker_overhead(&m->plan);
+    for (int i = 1; WITH_CLUSTER && i < r->n_nodes; i++)
+        r->overheads[i] = cluster_worker_overhead(&m->plan);
 
     const prompt_cache_options cache = load_prompt_cache_options(
         m, r->n_ctx ? r->n_ctx : min_int(m->net.n_ctx_train, MAX_CONTEXT));
     r->prompt_cache_least = prompt_cache_least_bytes(&cache);
     r->prompt_cache_most = prompt_cache_wanted_bytes(&cache);
-    if (!r->shards) return;
+    if (!WITH_CLUSTER || !r->shards) return;
 
     own.fixed += m->shards.bytes;
     own = memory_overhead_add(own, pipeline_overhead(&m->plan, 0));
@@ -35821,7 +36855,7 @@ static void nodes_state_overheads(infer_model *m) {
 
 static bool nodes_calibrate(infer_model *m, infer_error *err) {
     placement_request *r = &m->request;
-    if (r->n_nodes == 1 || r->nodes[0].speed.multiply_adds > 0) return true;
+    if (!WITH_CLUSTER || r->n_nodes == 1 || r->nodes[0].speed.multiply_adds > 0) return true;
     if (!cluster_calibrate(m->cluster, &r->config, placement_predicts(r), r->nodes, err))
         return false;
     placement_copy_coordinator(r);
@@ -35863,13 +36897,13 @@ bool nodes_place(infer_model *m, infer_error *err) {
     if (!nodes_cut_shards(m, err) || !nodes_calibrate(m, err)) return false;
     nodes_state_overheads(m);
     if (!nodes_solve(m, err)) return false;
-    if (m->options.scope == INFER_LOAD_ALL) {
+    if (WITH_CLUSTER && m->options.scope == INFER_LOAD_ALL) {
         if (chosen->splits_tensors && !nodes_rendezvous(m, err)) return false;
         if (m->solution.is_new_choice && !nodes_remember_split(m, err)) return false;
     }
     if (!chosen->splits_tensors) nodes_drop_shards(m);
     placement_start_accounts(&m->request, chosen, m->memory_used);
-    placement_explain(&m->request, chosen, &m->log);
+    if (WITH_CLUSTER || WITH_GPU) placement_explain(&m->request, chosen, &m->log);
     placement_describe(&m->request, &m->solution, &m->info, m->node_infos, m->block_infos);
     for (int i = 0; i < m->request.n_nodes; i++) m->node_list[i] = &m->node_infos[i];
     m->info.nodes = m->node_list;
@@ -35911,13 +36945,14 @@ static bool nodes_load(infer_model *m, const monitor *hooks, infer_error *err) {
     const node_config config = placement_config(r, chosen, 0, m->owned);
     m->device = node_device_new(&config, hooks, err);
     if (!m->device || !cluster_finish_load(m->cluster, hooks, err)) return false;
-    if (chosen->splits_tensors) {
+    if (WITH_CLUSTER && chosen->splits_tensors) {
         m->tp_group = tp_group_new(m->cluster, m->device, chosen->n_batch, err);
         if (!m->tp_group) return false;
     }
     draft_network *d = m->speculator.network;
     device *target = m->tp_group ? m->tp_group : m->device;
-    return !d || draft_network_load(d, &m->plan, &config, target, hooks, &m->arena, err);
+    return !WITH_DRAFT_NETWORKS || !d ||
+           draft_network_load(d, &m->plan, &config, target, hooks, &m->arena, err);
 }
 
 bool nodes_start(infer_model *m, infer_error *err) {
@@ -36090,7 +37125,7 @@ static bool pipeline_submit(const pipeline *p, const pending_step *slot, infer_e
 static bool pipeline_feed_drafter(const pipeline *p, const pending_step *slot, infer_error *err) {
     if (slot->transfer_bytes || !p->plan->net->draft_inputs.keeps_rows) return true;
     const float *rows = slot->step.residual;
-    for (int i = 0; i < slot->step.n_spans; i++) {
+    for (int i = 0; WITH_DRAFT_NETWORKS && i < slot->step.n_spans; i++) {
         if (!drafting_absorb(p->drafter, slot->drafts[i], &slot->spans[i], rows, err)) return false;
         rows += (size_t)slot->spans[i].n_rows * (size_t)p->plan->carried;
     }
@@ -36498,7 +37533,7 @@ static bool proof_judge(infer_session *s, const infer_token *tokens, int n_token
 bool proof_check_prompt(infer_session *s, const infer_token *tokens, int n_tokens,
                         infer_error *err) {
     infer_model *m = s->model;
-    if (!m->prompt_cache.folder) return true;
+    if (!WITH_STATE_FILES || !m->prompt_cache.folder) return true;
     prompt_entry *ends[2];
     fair_lock_acquire(&m->lock);
     bool is_due = prompt_search_unproven(&m->prompt_cache, reuse_query(s, tokens, n_tokens), ends);
@@ -36534,7 +37569,8 @@ static bool session_open(infer_session *s, infer_error *err) {
     if (!s->tokens || !s->logits) return false;
     s->draft = (draft_session){.n_ctx = n_ctx, .tokens = s->tokens};
     const draft_network *d = m->speculator.network;
-    if (d && !drafting_open_session(d, &s->draft, &s->arena, err)) return false;
+    if (WITH_DRAFT_NETWORKS && d && !drafting_open_session(d, &s->draft, &s->arena, err))
+        return false;
 
     fair_lock_acquire(&m->lock);
     m->last_session_id = m->last_session_id % INT_MAX + 1;
@@ -36551,6 +37587,11 @@ infer_session *infer_session_new(infer_model *model, const infer_session_options
     const infer_session_options o = options ? *options : (infer_session_options){0};
     if (!model || !model->device) {
         error_set(error, INFER_ERROR_ARGUMENT, "a session needs a model with its weights loaded");
+        return NULL;
+    }
+    if (model->net.is_encoder) {
+        error_set(error, INFER_ERROR_UNSUPPORTED, "this model %s, and cannot generate text",
+                  model->net.pooling == TEXT_POOLING_RANK ? "is a reranker" : "makes embeddings");
         return NULL;
     }
     if (o.n_ctx < 0 || o.n_ctx > model->info.n_ctx) {
@@ -36875,8 +37916,6 @@ bool infer_advance(infer_session *const *sessions, int n_sessions, int max_token
 // session_file.c: a session as a file of records: its history, its pages, perhaps its checkpoint,
 // and the snapshot that it goes on from. The model's lock is taken for one record at a time.
 
-#include <unistd.h>
-
 // Attaches the session, and tells what would compute its state now.
 static bool session_file_attach(infer_session *s, uint64_t *rounding, infer_error *err) {
     fair_lock_acquire(&s->model->lock);
@@ -36966,6 +38005,7 @@ static bool session_file_write(infer_session *s, store_writer *w, uint64_t round
 }
 
 bool infer_session_save(infer_session *session, const char *path, infer_error *error) {
+    if (!WITH_STATE_FILES) return FAIL_LEFT_OUT(error, "saved sessions");
     uint64_t rounding = 0;
     if (!argument_is_given(session, "session", error) ||
         !argument_is_given(path, "the session's path", error) ||
@@ -36974,12 +38014,12 @@ bool infer_session_save(infer_session *session, const char *path, infer_error *e
     store_writer w;
     store_begin(&w, path);
     bool ok = !w.failure && session_file_write(session, &w, rounding, error);
-    if (ok && !w.failure && fsync(w.descriptor) != 0) w.failure = errno;
+    if (ok && !w.failure) w.failure = system_sync(w.descriptor);
     if (!store_finish(&w, ok, "save the session", error)) {
         error_prefix(error, path);
         return false;
     }
-    close(w.descriptor);
+    system_close(w.descriptor);
     return true;
 }
 
@@ -37052,6 +38092,7 @@ static bool session_file_read(infer_session *s, const file *f, arena *a, infer_e
 }
 
 bool infer_session_restore(infer_session *session, const char *path, infer_error *error) {
+    if (!WITH_STATE_FILES) return FAIL_LEFT_OUT(error, "saved sessions");
     if (!argument_is_given(session, "session", error) ||
         !argument_is_given(path, "the session's path", error))
         return false;
@@ -37144,7 +38185,8 @@ static bool session_transfer_draft_page(infer_session *s, const state_transfer *
     if (r->header.drafter != m->records.drafter)
         bytes = arena_alloc(&zeros, (size_t)(x->end - x->first),
                             (size_t)m->records.draft_position_bytes, err);
-    bool ok = bytes && drafting_transfer_page(m->speculator.network, &s->draft, x, bytes, err);
+    bool ok = WITH_DRAFT_NETWORKS && bytes &&
+              drafting_transfer_page(m->speculator.network, &s->draft, x, bytes, err);
     arena_free(&zeros);
     return ok;
 }
@@ -37397,3 +38439,2639 @@ bool step_evaluate(infer_session *first, infer_error *err) {
     }
     return ok;
 }
+
+// ==== src/os/file.c
+// file.c: reads a file unless asked to map it, so one that shrinks is an error, not a SIGBUS.
+
+
+// Hashes the inode, size and times of a file. A file system's clock moves in steps: milliseconds,
+// or two seconds on FAT. A file that was changed within the current step can change again with the
+// same times, so its revision also includes the present time and never repeats.
+static uint64_t file_revision(const system_status *status) {
+    const uint64_t now = thread_calendar_nanoseconds();
+    uint64_t clock_step = status->touched % 1000000000 ? 20000000 : 2000000000;
+    bool is_recent = now - status->touched < clock_step;
+    const uint64_t facts[] = {status->id, status->size, status->modified, status->touched,
+                              is_recent ? now : 0};
+    return hash_checksum(0, facts, sizeof facts);
+}
+
+static bool file_check(int number, const char *action, infer_error *err) {
+    if (number) error_set_system(err, action, number);
+    return !number;
+}
+
+bool file_open(file *f, const char *path, infer_error *err) {
+    *f = (file){.name = path};
+    const int number = system_open(&f->descriptor, path, false);
+    f->is_open = !number;
+    f->is_missing = number == ENOENT;
+    system_status status;
+    if (!file_check(number, "open it", err) ||
+        !file_check(system_describe(f->descriptor, &status), "open it", err))
+        return false;
+    if (!status.is_regular)
+        return FAIL(err, INFER_ERROR_FORMAT, "it is %s, not a GGUF file",
+                    status.is_folder ? "a folder" : "a pipe or a device");
+    f->size = status.size;
+    f->modified = status.modified;
+    f->touched = status.touched;
+    f->revision = file_revision(&status);
+    return true;
+}
+
+bool file_has_changed(const file *f) {
+    system_status now;
+    return f->is_open && (system_describe(f->descriptor, &now) || now.modified != f->modified);
+}
+
+// Deleting a file, or renaming another over it, changes its ctime but not its bytes.
+bool file_may_have_changed(const file *f) {
+    system_status now;
+    if (file_has_changed(f)) return true;
+    if (!f->is_open || system_describe(f->descriptor, &now)) return false;
+    return now.has_name && now.touched != f->touched;
+}
+
+bool file_map(file *f, infer_error *err) {
+    if (f->memory) return true;
+    f->is_mapped = file_check(system_map(f->descriptor, f->size, &f->memory), "map it", err);
+    return f->is_mapped;
+}
+
+bool file_read(const file *f, void *to, uint64_t offset, size_t size, infer_error *err) {
+    if (f->memory && !f->is_open) {
+        memcpy(to, f->memory + offset, size);
+        return true;
+    }
+    for (size_t done = 0; done < size;) {
+        size_t n = (size_t)min_u64(size - done, SYSTEM_MAX_TRANSFER);
+        const int number = system_read(f->descriptor, (char *)to + done, offset + done, &n);
+        if (!file_check(number, "read it", err)) return false;
+        if (n == 0) return FAIL(err, INFER_ERROR_SYSTEM, "it shrank while it was being read");
+        done += n;
+    }
+    return true;
+}
+
+bool file_open_temporary(file *f, const char *folder, infer_error *err) {
+    char path[SYSTEM_PATH_BYTES];
+    bool fits = (size_t)snprintf(path, sizeof path, "%s/infer-XXXXXX", folder) < sizeof path;
+    *f = (file){.name = folder};
+    const int number = fits ? system_create(&f->descriptor, path, true) : ENAMETOOLONG;
+    f->is_open = file_check(number, "make it", err);
+    return f->is_open;
+}
+
+int file_write_all(system_handle h, const void *from, uint64_t offset, size_t size) {
+    for (size_t done = 0; done < size;) {
+        size_t n = (size_t)min_u64(size - done, SYSTEM_MAX_TRANSFER);
+        const int number = system_write(h, (const char *)from + done, offset + done, &n);
+        if (number) return number;
+        done += n;
+    }
+    return 0;
+}
+
+bool file_write(const file *f, const void *from, uint64_t offset, size_t size, infer_error *err) {
+    return file_check(file_write_all(f->descriptor, from, offset, size), "write to it", err);
+}
+
+void file_read_ahead(const file *f, uint64_t offset, uint64_t size) {
+    if (f->is_open) system_advise(f->descriptor, offset, size, true);
+}
+
+void file_forget(const file *f, uint64_t offset, uint64_t size) {
+    if (f->is_open) system_advise(f->descriptor, offset, size, false);
+}
+
+void file_close(file *f) {
+    if (f->is_mapped) system_unmap(f->memory, f->size);
+    if (f->is_open) system_close(f->descriptor);
+    *f = (file){.name = f->name, .size = f->size};
+}
+
+const char *file_base_name(const char *path) {
+    for (const char *slash; (slash = strpbrk(path, SYSTEM_SEPARATORS));) path = slash + 1;
+    return path;
+}
+
+// ==== src/os/machine_linux.c
+// machine_linux.c: reads limits from Linux's /proc and /sys. Where a file is missing, as in an
+// empty chroot or on a BSD, POSIX's answers are used instead.
+
+#ifdef MACHINE_READS_PROC
+#include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+bool machine_read(const char *folder, const char *name, char *content) {
+    char path[2 * MACHINE_PATH];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return false;
+    ssize_t size = read(descriptor, content, MACHINE_TEXT - 1);
+    close(descriptor);
+    content[size > 0 ? size : 0] = 0;
+    return size > 0;
+}
+
+double machine_number(const char *folder, const char *name, const char *label) {
+    char content[MACHINE_TEXT], *end = NULL;
+    const char *at = machine_read(folder, name, content) ? strstr(content, label) : NULL;
+    if (!at) return -1;
+    long long value = strtoll(at + strlen(label), &end, 10);
+    return end == at + strlen(label) ? -1 : (double)value;
+}
+
+static double machine_cpu_quota(const char *group) {
+    double quota = machine_number(group, "cpu.max", "");
+    double period = machine_number(group, "cpu.max", " ");
+    if (period <= 0) {
+        quota = machine_number(group, "cpu.cfs_quota_us", "");
+        period = machine_number(group, "cpu.cfs_period_us", "");
+    }
+    return quota > 0 && period > 0 ? quota / period : INFINITY;
+}
+
+// Returns the memory that a cgroup can still allocate. Its usage includes the page cache, which the
+// kernel gives back on demand. Above memory.high a process is not killed, but it is throttled so
+// hard that memory.high counts as a limit too.
+static double machine_cgroup_free_bytes(const char *group) {
+    static const struct {
+        const char *limit, *used, *active, *inactive;
+    } limits[] = {
+        {"memory.max", "memory.current", "\nactive_file ", "\ninactive_file "},
+        {"memory.high", "memory.current", "\nactive_file ", "\ninactive_file "},
+        {"memory.limit_in_bytes", "memory.usage_in_bytes", "total_active_file ",
+         "total_inactive_file "},
+    };
+    double free_bytes = INFINITY;
+    for (int i = 0; i < COUNT_OF(limits); i++) {
+        double limit = machine_number(group, limits[i].limit, "");
+        if (limit < 0) continue;
+        double cache = fmax(machine_number(group, "memory.stat", limits[i].active), 0) +
+                       fmax(machine_number(group, "memory.stat", limits[i].inactive), 0);
+        free_bytes =
+            fmin(free_bytes, limit - fmax(machine_number(group, limits[i].used, "") - cache, 0));
+    }
+    return free_bytes;
+}
+
+// Returns the value of a line of ZFS's statistics (name, type, value), or 0 if it is missing.
+static double machine_zfs_statistic(const char *content, const char *label) {
+    const char *line = strstr(content, label);
+    if (!line) return 0;
+    char *value = NULL;
+    strtol(line + strlen(label), &value, 10);
+    return (double)strtoull(value, NULL, 10);
+}
+
+// ZFS gives its cache back on demand, down to c_min, but MemAvailable does not count it.
+static double machine_zfs_cache(const char *root) {
+    char content[MACHINE_TEXT];
+    if (!machine_read(root, "proc/spl/kstat/zfs/arcstats", content)) return 0;
+    double size = machine_zfs_statistic(content, "\nsize ");
+    return fmax(size - machine_zfs_statistic(content, "\nc_min "), 0);
+}
+
+// Returns the least value that `measure` gives for this process's cgroup and its ancestors, in
+// cgroup v1 or v2. `folder` receives the stat of the cgroup that gave it.
+static double machine_cgroup_limit(const char *root, const char *controller,
+                                   double (*measure)(const char *group), struct stat *folder) {
+    char content[MACHINE_TEXT], group[MACHINE_PATH], *rest = NULL;
+    double least = INFINITY;
+    if (!machine_read(root, "proc/self/cgroup", content)) return least;
+    for (char *line = strtok_r(content, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+        // A line is ID:CONTROLLERS:PATH, with no controllers in cgroup v2.
+        char *names = strchr(line, ':');
+        if (!names) continue;
+        names++;
+        char *path = strchr(names, ':');
+        if (!path) continue;
+        *path++ = 0;
+        if (*names && !strstr(names, controller)) continue;
+        size_t mount = (size_t)snprintf(group, sizeof group, "%s/sys/fs/cgroup/%s", root, names);
+        if (mount >= sizeof group) continue;
+        snprintf(group + mount, sizeof group - mount, "%s", path);
+        for (char *slash = group + strlen(group); slash; slash = strrchr(group + mount, '/')) {
+            *slash = 0;
+            double limit = measure(group);
+            if (limit < least) stat(group, folder);
+            least = fmin(least, limit);
+        }
+    }
+    return least;
+}
+
+double machine_quota(const char *root) {
+    return machine_cgroup_limit(root, "cpu", machine_cpu_quota, &(struct stat){0});
+}
+
+thread_times machine_thread_times(const char *root) {
+    char content[MACHINE_TEXT], *rest = NULL;
+    if (!machine_read(root, "proc/thread-self/schedstat", content)) return (thread_times){0, 0};
+    double ran = 1e-9 * (double)strtoull(content, &rest, 10);
+    return (thread_times){ran, 1e-9 * (double)strtoull(rest, NULL, 10)};
+}
+
+uint64_t machine_host_id(const char *root) {
+    char name[MACHINE_TEXT] = "";
+    if (!machine_read(root, "proc/sys/kernel/random/boot_id", name)) gethostname(name, 256);
+    return hash_checksum(0, name, strlen(name));
+}
+
+void machine_measure_pools(memory_pool pools[N_POOLS], const char *root) {
+    double page = (double)sysconf(_SC_PAGESIZE), own = INFINITY;
+    struct rlimit space;
+    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY)
+        own = (double)space.rlim_cur - page * fmax(machine_number(root, "proc/self/statm", ""), 0);
+    pools[POOL_OF_PROCESS] = machine_pool(0, own);
+
+    uint64_t host = machine_host_id(root);
+    double free_bytes = 1024 * machine_number(root, "proc/meminfo", "MemAvailable:");
+    free_bytes = free_bytes < 0 ? page * (double)sysconf(_SC_PHYS_PAGES)
+                                : free_bytes + machine_zfs_cache(root);
+    pools[POOL_OF_HOST] = machine_pool(host, free_bytes);
+
+    struct stat folder = {0};
+    free_bytes = machine_cgroup_limit(root, "memory", machine_cgroup_free_bytes, &folder);
+    // A cgroup's inode is the same in all containers, so it identifies the cgroup on this host.
+    uint64_t cgroup = hash_checksum(host, &folder.st_ino, sizeof folder.st_ino);
+    pools[POOL_OF_CGROUP] = machine_pool(cgroup, free_bytes);
+}
+
+#ifdef INFER_VULKAN
+uint64_t machine_gpu_memory(const machine_gpu *which) {
+    if (which->render_minor < 0) return 0;
+    char folder[MACHINE_PATH];
+    snprintf(folder, sizeof folder, "/sys/class/drm/renderD%d/device", which->render_minor);
+    double total = machine_number(folder, "mem_info_vram_total", "");
+    double used = fmax(machine_number(folder, "mem_info_vram_used", ""), 0);
+    return (uint64_t)fmax(total - used, 0);
+}
+#endif
+
+#endif
+
+// ==== src/os/machine_macos.c
+// machine_macos.c: what macOS says of the machine through sysctl. machine_posix.c has the rest.
+
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+
+// Reads a number of 32 or 64 bits, or gives 0 if the system has none of that name.
+static uint64_t machine_sysctl(const char *name) {
+    uint64_t value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, NULL, 0) == 0 ? value : 0;
+}
+
+#ifdef __aarch64__
+// Every Apple core that runs macOS has the dot product, though macOS 11 does not say so.
+arm_features machine_arm_features(void) {
+    return (arm_features){true, machine_sysctl("hw.optional.arm.FEAT_I8MM") != 0};
+}
+#endif
+
+// macOS pins no thread, so only the counts matter. The cores of its last performance level, if it
+// has several, are the efficiency cores.
+void topology_describe_cpus(topology *t, const char *root) {
+    (void)root;
+    const int n_cores = max_int((int)machine_sysctl("hw.physicalcpu"), 1);
+    const int per_core = max_int((int)machine_sysctl("hw.logicalcpu") / n_cores, 1);
+    const int last_level = (int)machine_sysctl("hw.nperflevels") - 1;
+    char name[48];
+    snprintf(name, sizeof name, "hw.perflevel%d.physicalcpu", last_level);
+    const int n_small = last_level > 0 ? (int)machine_sysctl(name) : 0;
+    t->quota = INFINITY;
+    for (int i = -1; affinity_next(&t->allowed, &i);)
+        t->cpus[i] = (topology_cpu){.core = (int16_t)(i / per_core),
+                                    .is_small = i / per_core >= n_cores - n_small};
+}
+
+thread_times machine_thread_times(const char *root) {
+    (void)root;
+    return (thread_times){0, 0};
+}
+
+uint64_t machine_host_id(const char *root) {
+    (void)root;
+    char id[64] = "";
+    sysctlbyname("kern.bootsessionuuid", id, &(size_t){sizeof id}, NULL, 0);
+    return hash_checksum(0, id, sizeof id);
+}
+
+// The kernel's measure of memory pressure is the percentage of memory that it has free or can free.
+void machine_measure_pools(memory_pool pools[N_POOLS], const char *root) {
+    const double total = (double)machine_sysctl("hw.memsize");
+    const double percentage = (double)machine_sysctl("kern.memorystatus_level");
+    pools[POOL_OF_PROCESS] = pools[POOL_OF_CGROUP] = machine_pool(0, INFINITY);
+    pools[POOL_OF_HOST] =
+        machine_pool(machine_host_id(root), percentage > 0 ? total * percentage / 100 : total);
+}
+
+#ifdef INFER_VULKAN
+uint64_t machine_gpu_memory(const machine_gpu *which) {
+    (void)which;
+    return 0;
+}
+#endif
+
+#endif
+
+// ==== src/os/machine_posix.c
+// machine_posix.c: the part of machine.h that is system calls, on all systems but Windows. Only
+// Linux can pin a thread or place a page.
+
+#ifndef _WIN32
+#include <sched.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#if defined(__linux__)
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#elif defined(__APPLE__)
+#include <sys/random.h>
+#endif
+
+affinity machine_affinity(void) {
+    affinity set = {{0}};
+#ifdef __linux__
+    if (sched_getaffinity(0, sizeof set, (cpu_set_t *)&set) == 0) return set;
+#endif
+    int n_cpus = max_int((int)sysconf(_SC_NPROCESSORS_ONLN), 1);
+    for (int i = 0; i < min_int(n_cpus, MACHINE_MAX_CPUS); i++) affinity_add(&set, i);
+    return set;
+}
+
+#ifdef __linux__
+bool machine_pin(const affinity *cpus) {
+    return sched_setaffinity(0, sizeof *cpus, (const cpu_set_t *)cpus) == 0;
+}
+
+int machine_current_cpu(void) { return sched_getcpu(); }
+
+// Containers often refuse get_mempolicy and mbind. A page then goes to the NUMA node of the thread
+// that first touches it.
+void machine_prefer_node(void *memory, size_t size, int node_id) {
+    enum { POLICY_DEFAULT, POLICY_PREFERRED };
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), skip = -(uintptr_t)memory % page;
+    int policy = POLICY_DEFAULT;
+    affinity nodes = {{0}};
+    if (node_id >= 0) affinity_add(&nodes, node_id);
+    if (size < skip + page) return;
+    if (syscall(SYS_get_mempolicy, &policy, NULL, 0L, NULL, 0L) != 0) return;
+    if (policy != POLICY_DEFAULT) return;
+    long wanted_policy = node_id < 0 ? POLICY_DEFAULT : POLICY_PREFERRED;
+    syscall(SYS_mbind, (char *)memory + skip, (size - skip) / page * page, wanted_policy,
+            nodes.words, (long)MACHINE_MAX_CPUS, 0L);
+}
+#else
+bool machine_pin(const affinity *cpus) {
+    (void)cpus;
+    return false;
+}
+
+int machine_current_cpu(void) { return -1; }
+
+void machine_prefer_node(void *memory, size_t size, int node_id) {
+    (void)memory, (void)size, (void)node_id;
+}
+#endif
+
+// On Linux, the kernel reports the CPU's features. On a BSD, the compiler's flags decide.
+#if defined(__aarch64__) && !defined(__APPLE__)
+arm_features machine_arm_features(void) {
+#if defined(__linux__)
+    return (arm_features){getauxval(AT_HWCAP) >> 20 & 1, getauxval(AT_HWCAP2) >> 13 & 1};
+#elif defined(__ARM_FEATURE_DOTPROD)
+    return (arm_features){true, false};
+#else
+    return (arm_features){false, false};
+#endif
+}
+#endif
+
+bool machine_has_gpu(void) {
+    return access("/dev/dri", F_OK) == 0 || access("/dev/nvidiactl", F_OK) == 0;
+}
+
+bool machine_random(void *to, size_t size, infer_error *err) {
+    if (getentropy(to, size) == 0) return true;
+    error_set_system(err, "get random bytes", errno);
+    return false;
+}
+
+void machine_prefer_huge_pages(void *memory, size_t size) {
+#ifdef MADV_HUGEPAGE
+    const size_t huge = 2 << 20, skip = -(uintptr_t)memory % huge;
+    if (size >= skip + huge)
+        madvise((char *)memory + skip, (size - skip) / huge * huge, MADV_HUGEPAGE);
+#else
+    (void)memory, (void)size;
+#endif
+}
+
+#endif
+
+// ==== src/os/machine_windows.c
+// machine_windows.c: machine.h and the topology on Windows. A CPU's number is 64 times its
+// processor group plus its bit there, so each word of an affinity is the mask of one group.
+
+// ==== src/os/win32.h
+// win32.h: Windows' own headers, for the files of this folder that call it. Their macros take many
+// plain names, so this folder comes last in infer.c.
+#ifndef INFER_WIN32_H
+#define INFER_WIN32_H
+
+
+#ifdef _WIN32
+#ifndef WIN32_LEAN_AND_MEAN
+#define WIN32_LEAN_AND_MEAN
+#endif
+#define GROUP WINSOCK_GROUP // Winsock has a type with the name of a constant of ours
+#include <winsock2.h>
+#include <ws2tcpip.h>
+#undef GROUP
+
+// Turns the result of GetLastError or WSAGetLastError into an error number as system.h has them.
+INFER_PRIVATE int windows_error(DWORD code);
+
+INFER_INLINE int windows_outcome(bool ok) { return ok ? 0 : windows_error(GetLastError()); }
+#endif
+
+#endif
+
+#ifdef _WIN32
+#include <ntsecapi.h>
+
+// ---- CPUs
+
+enum { MACHINE_MAX_GROUPS = MACHINE_MAX_CPUS / 64 };
+
+static uint64_t machine_group_mask(int group) {
+    const DWORD n_cpus = GetActiveProcessorCount((WORD)group);
+    return n_cpus >= 64 ? UINT64_MAX : (UINT64_C(1) << n_cpus) - 1;
+}
+
+// A thread's mask lies in one group. If it has all of that group, nobody has confined it, and new
+// threads may go to the other groups too.
+affinity machine_affinity(void) {
+    affinity set = {{0}};
+    GROUP_AFFINITY own;
+    if (GetThreadGroupAffinity(GetCurrentThread(), &own) && own.Group < MACHINE_MAX_GROUPS &&
+        own.Mask && own.Mask != machine_group_mask(own.Group)) {
+        set.words[own.Group] = own.Mask;
+        return set;
+    }
+    const int n_groups = min_int(GetActiveProcessorGroupCount(), MACHINE_MAX_GROUPS);
+    for (int group = 0; group < n_groups; group++) set.words[group] = machine_group_mask(group);
+    return set;
+}
+
+int machine_current_cpu(void) {
+    PROCESSOR_NUMBER current;
+    GetCurrentProcessorNumberEx(&current);
+    return 64 * current.Group + current.Number;
+}
+
+// Of a set that spans groups, the thread takes the part in the group where it is.
+bool machine_pin(const affinity *cpus) {
+    const int first = machine_current_cpu() / 64;
+    for (int i = 0; i < MACHINE_MAX_GROUPS; i++) {
+        const int group = (first + i) % MACHINE_MAX_GROUPS;
+        const GROUP_AFFINITY wanted = {.Mask = cpus->words[group], .Group = (WORD)group};
+        if (wanted.Mask) return SetThreadGroupAffinity(GetCurrentThread(), &wanted, NULL);
+    }
+    return false;
+}
+
+thread_times machine_thread_times(const char *root) {
+    (void)root;
+    return (thread_times){0, 0};
+}
+
+#ifdef __aarch64__
+arm_features machine_arm_features(void) {
+    return (arm_features){IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE), false};
+}
+#endif
+
+typedef SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX machine_relation;
+
+// The CPUs of `n` masks that the process may use.
+static affinity topology_members(const topology *t, const GROUP_AFFINITY *masks, int n) {
+    affinity set = {{0}};
+    for (const GROUP_AFFINITY *m = masks; m < masks + n; m++)
+        if (m->Group < MACHINE_MAX_GROUPS)
+            set.words[m->Group] = m->Mask & t->allowed.words[m->Group];
+    return set;
+}
+
+// A core, a socket or a cache is identified by its first CPU. A cache also ends with its group and
+// its NUMA node. A core is small if some core has a higher efficiency class.
+static void topology_add(topology *t, const machine_relation *r, int best_class) {
+    const bool is_core = r->Relationship == RelationProcessorCore;
+    const bool is_socket = r->Relationship == RelationProcessorPackage;
+    const bool is_cache = r->Relationship == RelationCache && r->Cache.Level == 3;
+    if (!is_core && !is_socket && !is_cache) return;
+    const affinity members =
+        is_cache ? topology_members(t, &r->Cache.GroupMask, 1)
+                 : topology_members(t, r->Processor.GroupMask, r->Processor.GroupCount);
+    for (int i = -1, first = -1; affinity_next(&members, &i);) {
+        topology_cpu *c = &t->cpus[i];
+        if (first < 0 || (is_cache && t->cpus[first].node != c->node)) first = i;
+        if (is_core) c->core = (int16_t)first;
+        if (is_core) c->is_small = r->Processor.EfficiencyClass < best_class;
+        if (is_socket) c->socket = (int16_t)first;
+        if (is_cache) c->cache = (int16_t)first;
+    }
+}
+
+static void topology_add_all(topology *t, const char *records, DWORD size) {
+    const machine_relation *r;
+    int best_class = 0;
+    for (DWORD at = 0; at < size; at += r->Size) {
+        r = (const machine_relation *)(records + at);
+        if (r->Relationship == RelationProcessorCore)
+            best_class = max_int(best_class, r->Processor.EfficiencyClass);
+    }
+    for (DWORD at = 0; at < size; at += r->Size) {
+        r = (const machine_relation *)(records + at);
+        topology_add(t, r, best_class);
+    }
+}
+
+void topology_describe_cpus(topology *t, const char *root) {
+    (void)root;
+    t->quota = INFINITY;
+    for (int i = -1, first = -1; affinity_next(&t->allowed, &i);) {
+        USHORT node = 0;
+        GetNumaProcessorNodeEx(&(PROCESSOR_NUMBER){(WORD)(i / 64), (BYTE)(i % 64), 0}, &node);
+        if (node >= MACHINE_MAX_CPUS) node = 0;
+        if (first < 0 || first / 64 != i / 64 || t->cpus[first].node != node) first = i;
+        t->cpus[i] =
+            (topology_cpu){.core = (int16_t)i, .cache = (int16_t)first, .node = (int16_t)node};
+    }
+    DWORD size = 0;
+    GetLogicalProcessorInformationEx(RelationAll, NULL, &size);
+    void *records = VirtualAlloc(NULL, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+    if (!records) return;
+    if (GetLogicalProcessorInformationEx(RelationAll, records, &size))
+        topology_add_all(t, records, size);
+    VirtualFree(records, 0, MEM_RELEASE);
+}
+
+// ---- Memory
+
+uint64_t machine_host_id(const char *root) {
+    (void)root;
+    wchar_t name[512] = {0};
+    GetComputerNameExW(ComputerNamePhysicalDnsFullyQualified, name, &(DWORD){COUNT_OF(name)});
+    return hash_checksum(0, name, sizeof name);
+}
+
+// Windows never overcommits: an allocation is charged to the commit limit at once, even if its
+// pages are never touched. What is left of that limit, or of a job object's, takes the cgroup's
+// place.
+void machine_measure_pools(memory_pool pools[N_POOLS], const char *root) {
+    MEMORYSTATUSEX status = {.dwLength = sizeof status};
+    GlobalMemoryStatusEx(&status);
+    const uint64_t host = machine_host_id(root);
+    pools[POOL_OF_PROCESS] = machine_pool(0, (double)status.ullAvailVirtual);
+    pools[POOL_OF_CGROUP] = machine_pool(host + 1, (double)status.ullAvailPageFile);
+    pools[POOL_OF_HOST] = machine_pool(host, (double)status.ullAvailPhys);
+}
+
+// Large pages need a privilege, and can never be paged out.
+void machine_prefer_huge_pages(void *memory, size_t size) { (void)memory, (void)size; }
+
+// A page goes to the NUMA node of the thread that first touches it.
+void machine_prefer_node(void *memory, size_t size, int node_id) {
+    (void)memory, (void)size, (void)node_id;
+}
+
+bool machine_random(void *to, size_t size, infer_error *err) {
+    return RtlGenRandom(to, (ULONG)size) ||
+           FAIL(err, INFER_ERROR_SYSTEM, "cannot get random bytes");
+}
+
+// ---- GPUs
+
+// A GPU's driver installs the Vulkan loader.
+bool machine_has_gpu(void) {
+    const DWORD flags = LOAD_LIBRARY_AS_DATAFILE | LOAD_LIBRARY_SEARCH_SYSTEM32;
+    HMODULE loader = LoadLibraryExW(L"vulkan-1.dll", NULL, flags);
+    return loader && FreeLibrary(loader);
+}
+
+#ifdef INFER_VULKAN
+#include <dxgi.h>
+
+typedef HRESULT machine_make_factory(const GUID *kind, void **factory);
+
+// DXGI gives the size of the GPU's own memory. Vulkan's budget says how much of it is free.
+uint64_t machine_gpu_memory(const machine_gpu *which) {
+    static const GUID factory_1 = {
+        0x770aae78, 0xf26f, 0x4dba, {0xa8, 0x29, 0x25, 0x3c, 0x83, 0xd1, 0xb3, 0x87}};
+    if (!which->luid) return 0;
+    machine_make_factory *make =
+        (machine_make_factory *)system_load_function("dxgi.dll", "CreateDXGIFactory1");
+    IDXGIFactory1 *factory = NULL;
+    if (!make || FAILED(make(&factory_1, (void **)&factory))) return 0;
+    uint64_t bytes = 0;
+    IDXGIAdapter *adapter = NULL;
+    for (UINT i = 0; SUCCEEDED(factory->lpVtbl->EnumAdapters(factory, i, &adapter)); i++) {
+        DXGI_ADAPTER_DESC found;
+        if (SUCCEEDED(adapter->lpVtbl->GetDesc(adapter, &found)) &&
+            memcmp(&found.AdapterLuid, which->luid, sizeof found.AdapterLuid) == 0)
+            bytes = found.DedicatedVideoMemory;
+        adapter->lpVtbl->Release(adapter);
+    }
+    factory->lpVtbl->Release(factory);
+    return bytes;
+}
+#endif
+
+#endif
+
+// ==== src/os/pool.c
+// pool.c: the thread pool, with work stealing. A waiting thread spins for about as long as a caller
+// takes between two tokens, and then sleeps, so an idle pool uses no CPU.
+//
+// Each stage that the pool runs has a ticket. A thread claims a member's call for that ticket with
+// a compare-and-swap: first its own, and then those of the members after it, until it finds one
+// that is taken. Finished calls are counted in a tree, and the last of them opens the next stage.
+
+
+// ==== src/os/soft_affinity.h
+// soft_affinity.h: keeps a thread pinned to its zone (see thread_layout.h), except while other
+// processes keep the zone's CPUs busy.
+#ifndef INFER_SOFT_AFFINITY_H
+#define INFER_SOFT_AFFINITY_H
+
+
+typedef struct soft_affinity {
+    affinity zone, everywhere;
+    bool is_loose;     // the thread may run everywhere
+    double due;        // the time of the next review; 0: there has been none
+    thread_times seen; // the thread's times at the last review
+} soft_affinity;
+
+// Sets is_loose from the thread's times so far. Returns whether is_loose has changed.
+INFER_PRIVATE bool soft_affinity_judge(soft_affinity *t, double now, thread_times times);
+
+// Calls soft_affinity_judge for the calling thread, if a review is due.
+INFER_PRIVATE bool soft_affinity_review(soft_affinity *t);
+
+INFER_INLINE const affinity *soft_affinity_cpus(const soft_affinity *t) {
+    return t->is_loose ? &t->everywhere : &t->zone;
+}
+
+#endif
+
+#include <stdatomic.h>
+
+enum { POOL_SPINS = 512, POOL_YIELDS = 2048 };
+// The most calls that one node of the tree counts.
+enum { POOL_FAN_OUT = 8 };
+
+// The tickets of stages are odd, and rise by two. Between jobs the ticket is even.
+enum { POOL_NEXT_STAGE = 2, POOL_NOT_IN_JOB = 0 };
+
+// The most threads that one thread takes tasks from: itself, and those that it steals from.
+enum { POOL_VICTIMS = 16 };
+
+// A node of a combining tree. The last call to finish at a node goes on to the node's parent.
+typedef struct pool_tree_node {
+    _Alignas(CACHE_LINE) atomic_int n_finished;
+    int n_expected;
+    struct pool_tree_node *parent;
+} pool_tree_node;
+
+// What other threads take from a member.
+typedef struct pool_cursor {
+    // Counts the tasks that were taken from its share. Even and odd stages have a counter each, so
+    // that one can be reset while the other is in use.
+    _Alignas(CACHE_LINE) atomic_int n_taken[2];
+    atomic_uint claimed; // the last ticket for which its call was claimed, or POOL_NOT_IN_JOB
+} pool_cursor;
+
+// One thread of the pool. Ranks order the threads of a job by NUMA node and then by L3 cache.
+typedef struct pool_member {
+    pool_cursor cursor;
+    // Not a condition variable, whose mutex a thread without a CPU could be holding.
+    thread_semaphore wake;
+    atomic_bool is_asleep;
+    pool *pool;
+    pool_tree_node *leaf; // where its calls are counted
+    int rank;
+    int node_first, node_end; // the range of ranks on this thread's NUMA node
+    int n_victims;
+    int16_t victims[POOL_VICTIMS]; // ranks to take tasks from, starting with this thread's own
+    thread_slot slot;
+    soft_affinity soft_affinity;
+    pthread_t handle; // for member 0, the thread that last called pool_run_steps
+} pool_member;
+
+// The open stage. Only a thread that holds a claim may read its step and its number.
+typedef struct pool_stage {
+    _Alignas(CACHE_LINE) atomic_uint ticket;
+    atomic_bool has_sleepers;
+    int step, stage;
+} pool_stage;
+
+struct pool {
+    pool_stage open;
+    pool_member *members, **ranked;
+    pool_tree_node *tree;
+    int n_members, n_tree_nodes, n_active, n_cpus;
+    bool is_pinned;
+    atomic_bool is_oversubscribed, is_stopping;
+    int n_steps;
+    pool_job *job;
+    void *context;
+};
+
+// ---- Waiting
+
+static void pool_pause(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb"); // "yield" does nothing on most cores
+#endif
+}
+
+// Sleeps unless the ticket has changed. It may also wake for no reason.
+static void pool_sleep(pool *p, pool_member *self, unsigned ticket) {
+    atomic_store(&self->is_asleep, true);
+    atomic_store(&p->open.has_sleepers, true);
+    if (atomic_load(&p->open.ticket) == ticket) thread_semaphore_wait(&self->wake);
+    atomic_store(&self->is_asleep, false);
+}
+
+// Waits for the ticket to change: spins, then yields, then sleeps.
+static void pool_wait(pool *p, pool_member *self, unsigned ticket) {
+    const bool oversubscribed = atomic_load(&p->is_oversubscribed);
+    for (int i = 0; i < (oversubscribed ? 8 : POOL_SPINS + POOL_YIELDS); i++) {
+        if (atomic_load_explicit(&p->open.ticket, memory_order_acquire) != ticket) return;
+        if (i < POOL_SPINS && !oversubscribed)
+            pool_pause();
+        else
+            sched_yield();
+    }
+    pool_sleep(p, self, ticket);
+}
+
+static bool pool_is_in_job(pool_member *m) {
+    return atomic_load(&m->cursor.claimed) != POOL_NOT_IN_JOB;
+}
+
+// Raises the ticket and wakes the job's sleepers. This function and pool_sleep each write and then
+// read in one total order, so either this one sees the sleeper or the sleeper sees the new ticket.
+static void pool_raise_ticket(pool *p, unsigned amount) {
+    atomic_fetch_add(&p->open.ticket, amount);
+    if (!atomic_load(&p->open.has_sleepers)) return;
+    atomic_store(&p->open.has_sleepers, false);
+    for (pool_member *m = p->members; m < p->members + p->n_members; m++)
+        if (pool_is_in_job(m) && atomic_exchange(&m->is_asleep, false))
+            thread_semaphore_post(&m->wake);
+}
+
+// ---- Tasks
+
+// Takes one task, or returns -1. The tasks are divided evenly among the `n` ranks from `first`.
+static int pool_take(pool_thread *thread, int n_tasks, int first, int n) {
+    const pool *p = thread->pool;
+    const pool_member *self = &p->members[thread->index];
+    for (; thread->n_exhausted < self->n_victims; thread->n_exhausted++) {
+        int rank = self->victims[thread->n_exhausted];
+        int begin = (int)((int64_t)n_tasks * (rank - first) / n);
+        int size = (int)((int64_t)n_tasks * (rank - first + 1) / n) - begin;
+        atomic_int *n_taken = &p->ranked[rank]->cursor.n_taken[thread->parity];
+        // A plain load first keeps the cache line of an exhausted share in every core's cache.
+        if (size == 0 || atomic_load_explicit(n_taken, memory_order_relaxed) >= size) continue;
+        int task = atomic_fetch_add_explicit(n_taken, 1, memory_order_relaxed);
+        if (task < size) return begin + task;
+    }
+    return -1;
+}
+
+int pool_next(pool_thread *thread, int n_tasks) {
+    return pool_take(thread, n_tasks, 0, thread->n_threads);
+}
+
+int pool_next_in_node(pool_thread *thread, int n_tasks) {
+    return pool_take(thread, n_tasks, thread->pool->members[thread->index].node_first,
+                     thread->n_node_threads);
+}
+
+// ---- Arranging the threads of a job
+
+typedef enum pool_level { POOL_NODE, POOL_CACHE, POOL_THREAD } pool_level;
+
+static int pool_key(const pool_member *m, pool_level level) {
+    return m->slot.node * MACHINE_MAX_CPUS + (level == POOL_CACHE ? m->slot.cache : 0);
+}
+
+// Returns the end of the run of ranks that share a NUMA node or an L3 cache with rank `first`.
+static int pool_group_end(const pool *p, int first, pool_level level) {
+    int end = first + 1, key = pool_key(p->ranked[first], level);
+    while (end < p->n_active && pool_key(p->ranked[end], level) == key) end++;
+    return end;
+}
+
+// Chooses the threads that `m` steals from: first among ranks [first, end), which share its L3
+// cache, then in its NUMA node. They lie at doubling distances, so that a few span the whole group.
+static void pool_choose_victims(pool_member *m, int first, int end) {
+    int n = end - first, n_node = m->node_end - m->node_first;
+    m->n_victims = 0;
+    for (int apart = 0; apart < n; apart = max_int(2 * apart, 1))
+        m->victims[m->n_victims++] = (int16_t)(first + (m->rank - first + apart) % n);
+    for (int apart = n; apart < n_node; apart *= 2) {
+        int rank = m->node_first + (m->rank - m->node_first + apart) % n_node;
+        if (rank < first || rank >= end) m->victims[m->n_victims++] = (int16_t)rank;
+    }
+}
+
+// Builds the part of the tree that joins `n` links, each a member's `leaf` or a node's `parent`,
+// and returns the link that leads out of its root.
+static pool_tree_node **pool_build_subtree(pool *p, pool_tree_node ***links, int n) {
+    while (n > 1) {
+        int n_parents = divide_up(n, POOL_FAN_OUT);
+        for (int i = 0; i < n_parents; i++) {
+            pool_tree_node *parent = &p->tree[p->n_tree_nodes++];
+            int first = n * i / n_parents, end = n * (i + 1) / n_parents;
+            parent->n_expected = end - first;
+            for (int at = first; at < end; at++) *links[at] = parent;
+            links[i] = &parent->parent;
+        }
+        n = n_parents;
+    }
+    return links[0];
+}
+
+// Builds the tree over ranks [first, end), which it divides into the groups of `level`. So calls
+// are counted within their L3 cache, then within their NUMA node, and then all together.
+static pool_tree_node **pool_build_tree(pool *p, int first, int end, pool_level level) {
+    pool_tree_node **links[POOL_MAX_THREADS];
+    int n_links = 0;
+    do {
+        if (level == POOL_THREAD) {
+            links[n_links++] = &p->ranked[first++]->leaf;
+        } else {
+            const int group_end = pool_group_end(p, first, level);
+            links[n_links++] = pool_build_tree(p, first, group_end, level + 1);
+            first = group_end;
+        }
+    } while (first < end);
+    return pool_build_subtree(p, links, n_links);
+}
+
+// Tells each member its rank, its NUMA node's ranks and its victims.
+static void pool_assign_ranks(pool *p) {
+    int node_first = 0, node_end = 0, cache_first = 0, cache_end = 0;
+    for (int rank = 0; rank < p->n_active; rank++) {
+        if (rank == node_end) {
+            node_first = rank;
+            node_end = pool_group_end(p, rank, POOL_NODE);
+        }
+        if (rank == cache_end) {
+            cache_first = rank;
+            cache_end = pool_group_end(p, rank, POOL_CACHE);
+        }
+        pool_member *m = p->ranked[rank];
+        m->rank = rank;
+        m->node_first = node_first;
+        m->node_end = node_end;
+        pool_choose_victims(m, cache_first, cache_end);
+    }
+}
+
+// Ranks the first `n_threads` members, by insertion sort, and rebuilds the tree for them. It lets
+// those members, and no others, be claimed for `next_ticket`.
+static void pool_arrange(pool *p, int n_threads, unsigned next_ticket) {
+    for (int i = n_threads; i < p->n_active; i++)
+        atomic_store(&p->members[i].cursor.claimed, POOL_NOT_IN_JOB);
+    p->n_active = n_threads;
+    atomic_store(&p->is_oversubscribed, n_threads > p->n_cpus);
+    for (int i = 0; i < n_threads; i++) {
+        pool_member *m = &p->members[i];
+        int at = i;
+        for (; at > 0 && pool_key(p->ranked[at - 1], POOL_CACHE) > pool_key(m, POOL_CACHE); at--)
+            p->ranked[at] = p->ranked[at - 1];
+        p->ranked[at] = m;
+        atomic_store(&m->cursor.n_taken[0], 0);
+        atomic_store(&m->cursor.n_taken[1], 0);
+        atomic_store(&m->cursor.claimed, next_ticket - POOL_NEXT_STAGE);
+    }
+    atomic_store(&p->open.has_sleepers, true); // those that were not in the last job
+    pool_assign_ranks(p);
+    p->n_tree_nodes = 0;
+    *pool_build_tree(p, 0, n_threads, POOL_NODE) = NULL; // the root has no parent
+}
+
+// ---- Jobs
+
+static bool pool_is_stage(unsigned ticket) { return ticket % 2 == 1; }
+
+// Fails if the ticket is out of date, since all calls of its stage were claimed before that ended.
+static bool pool_claim(pool_member *m, unsigned ticket) {
+    unsigned last = ticket - POOL_NEXT_STAGE;
+    return atomic_load_explicit(&m->cursor.claimed, memory_order_relaxed) == last &&
+           atomic_compare_exchange_strong(&m->cursor.claimed, &last, ticket);
+}
+
+// Counts a finished call, and returns whether it is the last of its stage.
+static bool pool_count_call(pool_tree_node *node) {
+    for (; node; node = node->parent) {
+        const int n_expected = node->n_expected; // once this call is counted, the tree may change
+        if (atomic_fetch_add(&node->n_finished, 1) + 1 < n_expected) return false;
+        atomic_store_explicit(&node->n_finished, 0, memory_order_relaxed);
+    }
+    return true;
+}
+
+// Opens the stage that follows the one that `last` was a call of, or ends the job.
+static void pool_advance(pool *p, const pool_thread *last) {
+    p->open.step = last->has_next_stage ? last->step : last->step + 1;
+    p->open.stage = last->has_next_stage ? last->stage + 1 : 0;
+    pool_raise_ticket(p, p->open.step < p->n_steps ? POOL_NEXT_STAGE : 1);
+}
+
+// Makes a call that this thread has claimed. Returns the member of the next rank.
+static pool_member *pool_call(pool *p, pool_member *m, unsigned ticket) {
+    pool_thread thread = {.pool = p,
+                          .index = (int)(m - p->members),
+                          .n_threads = p->n_active,
+                          .rank = m->rank,
+                          .node = m->slot.node,
+                          .node_rank = m->rank - m->node_first,
+                          .n_node_threads = m->node_end - m->node_first,
+                          .step = p->open.step,
+                          .stage = p->open.stage,
+                          .parity = (int)(ticket / POOL_NEXT_STAGE % 2)};
+    pool_member *next = p->ranked[(m->rank + 1) % p->n_active];
+    atomic_store_explicit(&m->cursor.n_taken[1 - thread.parity], 0, memory_order_relaxed);
+    p->job(&thread, p->context);
+    if (pool_count_call(m->leaf)) pool_advance(p, &thread);
+    return next;
+}
+
+// Does what this thread can of a stage, and waits for the next.
+static void pool_take_part(pool *p, pool_member *self, unsigned ticket) {
+    pool_member *m = self;
+    while (pool_is_stage(ticket) && pool_claim(m, ticket)) m = pool_call(p, m, ticket);
+    pool_wait(p, self, ticket);
+}
+
+static void *pool_main(void *argument) {
+    pool_member *self = argument;
+    pool *p = self->pool;
+    if (p->is_pinned) machine_pin(&self->soft_affinity.zone);
+    for (unsigned expected = 0;;) {
+        const unsigned ticket = atomic_load(&p->open.ticket);
+        if (atomic_load(&p->is_stopping)) return NULL;
+
+        // The affinity is reviewed between jobs, and when the thread has missed a stage.
+        if (p->is_pinned && ticket != expected && soft_affinity_review(&self->soft_affinity))
+            machine_pin(soft_affinity_cpus(&self->soft_affinity));
+        expected = ticket + POOL_NEXT_STAGE;
+        if (pool_is_in_job(self))
+            pool_take_part(p, self, ticket);
+        else
+            pool_sleep(p, self, ticket);
+    }
+}
+
+// Pins the thread that runs a job to the CPUs of slot 0 that its own mask allows, and saves
+// that mask in `before`. Returns whether the mask was changed.
+static bool pool_place_caller(pool_member *self, affinity *before) {
+    // The saved times are another thread's if the caller has changed, so measuring starts again.
+    if (!pthread_equal(self->handle, pthread_self())) self->soft_affinity.due = 0;
+    self->handle = pthread_self();
+    soft_affinity_review(&self->soft_affinity);
+    *before = machine_affinity();
+    affinity wanted = *before;
+    for (int i = 0; i < COUNT_OF(wanted.words); i++)
+        wanted.words[i] &= soft_affinity_cpus(&self->soft_affinity)->words[i];
+    return memcmp(&wanted, before, sizeof wanted) != 0 && machine_pin(&wanted);
+}
+
+int pool_run_steps(pool *p, int n_threads, int n_steps, pool_job *job, void *context) {
+    if (n_steps == 0) return 0;
+    affinity before;
+    bool has_moved = p->is_pinned && pool_place_caller(p->members, &before);
+    const unsigned first_ticket = atomic_load(&p->open.ticket) + 1;
+    if (n_threads != p->n_active) pool_arrange(p, n_threads, first_ticket);
+    p->job = job;
+    p->context = context;
+    p->n_steps = n_steps;
+    p->open.step = p->open.stage = 0;
+    pool_raise_ticket(p, 1);
+    unsigned ticket = atomic_load(&p->open.ticket);
+    for (; pool_is_stage(ticket); ticket = atomic_load(&p->open.ticket))
+        pool_take_part(p, p->members, ticket);
+    if (has_moved) machine_pin(&before);
+    return (int)((ticket + 1 - first_ticket) / POOL_NEXT_STAGE);
+}
+
+static bool pool_start(pool *p, int n_threads, const thread_layout *s, infer_error *err) {
+    for (int i = 0; i < n_threads; i++) {
+        pool_member *m = &p->members[i];
+        m->pool = p;
+        m->slot = s->slots[i];
+        if (s->is_pinned)
+            m->soft_affinity = (soft_affinity){.zone = thread_layout_cpus(s, m->slot.zone),
+                                               .everywhere = thread_layout_cpus(s, 0)};
+        thread_semaphore_init(&m->wake);
+        if (i > 0 && !thread_start(&m->handle, pool_main, m, err)) return false;
+        p->n_members++;
+    }
+    return true;
+}
+
+pool *pool_new_with_layout(int n_threads, const thread_layout *s, arena *a, infer_error *err) {
+    size_t n = (size_t)n_threads;
+    pool *p = arena_alloc(a, 1, sizeof *p, err);
+    pool_member *members = arena_alloc(a, n, sizeof *members, err);
+    pool_member **ranked = arena_alloc(a, n, sizeof(pool_member *), err);
+    pool_tree_node *tree = arena_alloc(a, n, sizeof *tree, err);
+    if (!p || !members || !ranked || !tree) return NULL;
+    *p = (pool){.members = members,
+                .ranked = ranked,
+                .tree = tree,
+                .n_cpus = s->n_cpus,
+                .is_pinned = s->is_pinned};
+    if (pool_start(p, n_threads, s, err)) return p;
+    pool_stop(p);
+    return NULL;
+}
+
+uint64_t pool_bytes(int n_threads) {
+    return (uint64_t)n_threads *
+           (sizeof(pool_member) + sizeof(pool_member *) + sizeof(pool_tree_node));
+}
+
+void pool_stop(pool *p) {
+    if (!p) return;
+    atomic_store(&p->is_stopping, true);
+    for (int i = 1; i < p->n_members; i++) thread_semaphore_post(&p->members[i].wake);
+    pool_raise_ticket(p, POOL_NEXT_STAGE); // for those that spin
+    for (int i = 1; i < p->n_members; i++) pthread_join(p->members[i].handle, NULL);
+    for (int i = 0; i < p->n_members; i++) thread_semaphore_destroy(&p->members[i].wake);
+}
+
+// ==== src/os/socket_posix.c
+// socket_posix.c: socket.h and wakeups on POSIX systems, where a wakeup is a pipe.
+
+// ==== src/os/socket.h
+// socket.h: the calls on sockets that differ between operating systems, for tcp.c. Its sockets
+// never block or raise SIGPIPE, and no child process inherits them. Errors are numbered as in
+// system.h.
+#ifndef INFER_SOCKET_H
+#define INFER_SOCKET_H
+
+
+#ifndef INFER_NO_NET
+#ifndef _WIN32
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#endif
+
+// The error of this thread's last call on a socket. EAGAIN means that the call would have blocked.
+INFER_PRIVATE int socket_error(void);
+
+// getaddrinfo for a stream. Returns NULL on failure, and otherwise a list for freeaddrinfo.
+INFER_PRIVATE struct addrinfo *socket_resolve(const char *host, const char *port, infer_error *err);
+
+// These return SYSTEM_NO_HANDLE on failure.
+INFER_PRIVATE system_handle socket_open(int family);
+INFER_PRIVATE system_handle socket_accept(system_handle bound, struct sockaddr *peer,
+                                          socklen_t *size);
+
+INFER_PRIVATE void socket_close(system_handle h);
+INFER_PRIVATE void socket_shut_down(system_handle h);
+
+// Lets a listener bind to a port on which connections of an earlier one still linger.
+INFER_PRIVATE void socket_allow_restart(system_handle h);
+
+// These return 0 or an error number. Between them, wait until the socket can send.
+INFER_PRIVATE int socket_start_connecting(system_handle h, const struct addrinfo *to);
+INFER_PRIVATE int socket_finish_connecting(system_handle h);
+
+// These return the bytes moved, or -1. socket_receive returns 0 at the end of the stream.
+INFER_PRIVATE ptrdiff_t socket_send(system_handle h, const infer_bytes *pieces, int n_pieces);
+INFER_PRIVATE ptrdiff_t socket_receive(system_handle h, void *to, size_t size);
+
+// Returns which of the `events` are worth trying, as infer_transport's wait does. It may return 0
+// before `seconds` have passed.
+INFER_PRIVATE int socket_wait(system_handle h, int events, double seconds);
+
+INFER_INLINE void socket_set_option(system_handle h, int level, int option, int value) {
+    setsockopt(h, level, option, (const void *)&value, sizeof value);
+}
+#endif
+
+#endif
+
+#ifndef _WIN32
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#ifndef SOCK_CLOEXEC
+// macOS cannot set these flags as it makes a descriptor.
+static int socket_set_flags(int descriptor) {
+    if (descriptor < 0) return descriptor;
+    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+    fcntl(descriptor, F_SETFL, O_NONBLOCK);
+    return descriptor;
+}
+#endif
+
+// ---- Wakeups
+
+bool wakeup_open(wakeup *b, infer_error *err) {
+#ifdef SOCK_CLOEXEC
+    b->is_open = pipe2(b->ends, O_CLOEXEC | O_NONBLOCK) == 0;
+#else
+    b->is_open = pipe(b->ends) == 0;
+    for (int i = 0; i < 2 && b->is_open; i++) socket_set_flags(b->ends[i]);
+#endif
+    if (!b->is_open) error_set_system(err, "make a pipe", errno);
+    return b->is_open;
+}
+
+void wakeup_signal(const wakeup *b) {
+    int before = errno;
+    if (write(b->ends[1], "", 1) < 0) errno = before; // a full pipe holds a signal already
+}
+
+bool wakeup_wait(const wakeup *b, double seconds) {
+    char signals[64];
+    poll(&(struct pollfd){b->ends[0], POLLIN, 0}, 1, thread_milliseconds(seconds));
+    return read(b->ends[0], signals, sizeof signals) > 0;
+}
+
+void wakeup_close(wakeup *b) {
+    for (int i = 0; i < 2 && b->is_open; i++) close(b->ends[i]);
+    b->is_open = false;
+}
+
+bool tcp_wait_for_any(const wakeup *b, const tcp_socket *const *sockets, int n, double seconds) {
+    struct pollfd watched[1 + TCP_MAX_WATCHED] = {{b->ends[0], POLLIN, 0}};
+    for (int i = 0; i < n; i++)
+        watched[1 + i] =
+            (struct pollfd){sockets[i]->is_open ? sockets[i]->descriptor : -1, POLLIN, 0};
+    poll(watched, 1 + (nfds_t)n, thread_milliseconds(seconds));
+    return watched[1].revents != 0;
+}
+
+// ---- Sockets
+
+#ifndef INFER_NO_NET
+int socket_error(void) { return errno == EINTR ? EAGAIN : errno; }
+
+struct addrinfo *socket_resolve(const char *host, const char *port, infer_error *err) {
+    struct addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM}, *found = NULL;
+    int status = getaddrinfo(host, port, &hints, &found);
+    if (status == 0) return found;
+    error_set(err, INFER_ERROR_NETWORK, "cannot find that host: %s", gai_strerror(status));
+    return NULL;
+}
+
+#ifdef SOCK_CLOEXEC
+enum { SOCKET_FLAGS = SOCK_NONBLOCK | SOCK_CLOEXEC, SOCKET_SEND_FLAGS = MSG_NOSIGNAL };
+
+system_handle socket_open(int family) { return socket(family, SOCK_STREAM | SOCKET_FLAGS, 0); }
+
+system_handle socket_accept(system_handle bound, struct sockaddr *peer, socklen_t *size) {
+    return accept4(bound, peer, size, SOCKET_FLAGS);
+}
+#else
+enum { SOCKET_SEND_FLAGS = 0 };
+
+// An accepted socket inherits SO_NOSIGPIPE from its listener.
+system_handle socket_open(int family) {
+    const int descriptor = socket_set_flags(socket(family, SOCK_STREAM, 0));
+    if (descriptor >= 0) socket_set_option(descriptor, SOL_SOCKET, SO_NOSIGPIPE, 1);
+    return descriptor;
+}
+
+system_handle socket_accept(system_handle bound, struct sockaddr *peer, socklen_t *size) {
+    return socket_set_flags(accept(bound, peer, size));
+}
+#endif
+
+void socket_close(system_handle h) { close(h); }
+
+void socket_shut_down(system_handle h) { shutdown(h, SHUT_RDWR); }
+
+void socket_allow_restart(system_handle h) { socket_set_option(h, SOL_SOCKET, SO_REUSEADDR, 1); }
+
+int socket_start_connecting(system_handle h, const struct addrinfo *to) {
+    return connect(h, to->ai_addr, to->ai_addrlen) == 0 || errno == EINPROGRESS ? 0 : errno;
+}
+
+int socket_finish_connecting(system_handle h) {
+    int number = 0;
+    socklen_t size = sizeof number;
+    return getsockopt(h, SOL_SOCKET, SO_ERROR, &number, &size) == 0 ? number : errno;
+}
+
+ptrdiff_t socket_send(system_handle h, const infer_bytes *pieces, int n_pieces) {
+    struct iovec vectors[TRANSPORT_MAX_PIECES];
+    struct msghdr message = {.msg_iov = vectors};
+    for (int i = 0; i < n_pieces; i++)
+        vectors[message.msg_iovlen++] = (struct iovec){(void *)pieces[i].data, pieces[i].size};
+    return sendmsg(h, &message, SOCKET_SEND_FLAGS);
+}
+
+ptrdiff_t socket_receive(system_handle h, void *to, size_t size) {
+    return recv(h, to, (size_t)min_u64(size, SYSTEM_MAX_TRANSFER), 0);
+}
+
+int socket_wait(system_handle h, int events, double seconds) {
+    int wanted =
+        (events & INFER_CAN_RECEIVE ? POLLIN : 0) | (events & INFER_CAN_SEND ? POLLOUT : 0);
+    struct pollfd watched = {h, (short)wanted, 0};
+    if (poll(&watched, 1, thread_milliseconds(seconds)) <= 0) return 0;
+    if (watched.revents & ~wanted) return events; // the next send or receive reports the error
+    return (watched.revents & POLLIN ? INFER_CAN_RECEIVE : 0) |
+           (watched.revents & POLLOUT ? INFER_CAN_SEND : 0);
+}
+#endif
+
+#endif
+
+// ==== src/os/socket_windows.c
+// socket_windows.c: socket.h and wakeups on Windows, where a wakeup is an event.
+
+#ifdef _WIN32
+
+// ---- Wakeups
+
+bool wakeup_open(wakeup *b, infer_error *err) {
+    b->ends[0] = (system_handle)CreateEventW(NULL, TRUE, FALSE, NULL);
+    b->is_open = b->ends[0] != 0;
+    if (!b->is_open) error_set_system(err, "make an event", windows_outcome(false));
+    return b->is_open;
+}
+
+void wakeup_signal(const wakeup *b) { SetEvent((HANDLE)b->ends[0]); }
+
+bool wakeup_wait(const wakeup *b, double seconds) {
+    HANDLE event = (HANDLE)b->ends[0];
+    return WaitForSingleObject(event, (DWORD)thread_milliseconds(seconds)) == WAIT_OBJECT_0 &&
+           ResetEvent(event);
+}
+
+void wakeup_close(wakeup *b) {
+    if (b->is_open) CloseHandle((HANDLE)b->ends[0]);
+    b->is_open = false;
+}
+
+#ifdef INFER_NO_NET
+bool tcp_wait_for_any(const wakeup *b, const tcp_socket *const *sockets, int n, double seconds) {
+    (void)sockets, (void)n;
+    WaitForSingleObject((HANDLE)b->ends[0], (DWORD)thread_milliseconds(seconds));
+    return false;
+}
+#else
+
+// The sockets signal an event for the time of the wait. Without one, they are tried often.
+bool tcp_wait_for_any(const wakeup *b, const tcp_socket *const *sockets, int n, double seconds) {
+    HANDLE arrival = CreateEventW(NULL, TRUE, FALSE, NULL);
+    const HANDLE events[] = {(HANDLE)b->ends[0], arrival};
+    for (int i = 0; i < n && arrival; i++)
+        if (sockets[i]->is_open)
+            WSAEventSelect(sockets[i]->descriptor, arrival, FD_READ | FD_ACCEPT | FD_CLOSE);
+    WaitForMultipleObjects(arrival ? 2 : 1, events, FALSE,
+                           (DWORD)thread_milliseconds(arrival ? seconds : fmin(seconds, 0.02)));
+    for (int i = 0; i < n; i++)
+        if (sockets[i]->is_open) WSAEventSelect(sockets[i]->descriptor, NULL, 0);
+    if (arrival) CloseHandle(arrival);
+    return n > 0 && sockets[0]->is_open &&
+           socket_wait(sockets[0]->descriptor, INFER_CAN_RECEIVE, 0);
+}
+
+// ---- Sockets
+
+int socket_error(void) { return windows_error((DWORD)WSAGetLastError()); }
+
+// Every socket begins with an address, so Winsock is started here. It counts its users, and stays
+// started until the process ends.
+struct addrinfo *socket_resolve(const char *host, const char *port, infer_error *err) {
+    struct addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM}, *found = NULL;
+    int status = WSAStartup(MAKEWORD(2, 2), &(WSADATA){0});
+    if (status == 0) status = getaddrinfo(host, port, &hints, &found);
+    if (status == 0) return found;
+    error_set_system(err, "find that host", windows_error((DWORD)status));
+    if (err) err->code = INFER_ERROR_NETWORK;
+    return NULL;
+}
+
+static system_handle socket_unblock(SOCKET s) {
+    if (s != INVALID_SOCKET) ioctlsocket(s, FIONBIO, &(u_long){1});
+    return (system_handle)s;
+}
+
+system_handle socket_open(int family) {
+    const DWORD flags = WSA_FLAG_OVERLAPPED | WSA_FLAG_NO_HANDLE_INHERIT;
+    return socket_unblock(WSASocketW(family, SOCK_STREAM, 0, NULL, 0, flags));
+}
+
+system_handle socket_accept(system_handle bound, struct sockaddr *peer, socklen_t *size) {
+    const SOCKET s = accept(bound, peer, size);
+    if (s != INVALID_SOCKET) SetHandleInformation((HANDLE)s, HANDLE_FLAG_INHERIT, 0);
+    return socket_unblock(s);
+}
+
+void socket_close(system_handle h) { closesocket(h); }
+
+void socket_shut_down(system_handle h) { shutdown(h, SD_BOTH); }
+
+// Windows allows it by default. Its SO_REUSEADDR would let two listeners share the port.
+void socket_allow_restart(system_handle h) { (void)h; }
+
+int socket_start_connecting(system_handle h, const struct addrinfo *to) {
+    const int number = connect(h, to->ai_addr, (int)to->ai_addrlen) == 0 ? 0 : socket_error();
+    return number == EAGAIN ? 0 : number;
+}
+
+int socket_finish_connecting(system_handle h) {
+    int code = 0, size = sizeof code;
+    if (getsockopt(h, SOL_SOCKET, SO_ERROR, (char *)&code, &size) != 0) return socket_error();
+    return code ? windows_error((DWORD)code) : 0;
+}
+
+// Winsock copies all that it is offered, even to a peer that has stopped reading, so it is offered
+// little at a time.
+ptrdiff_t socket_send(system_handle h, const infer_bytes *pieces, int n_pieces) {
+    WSABUF buffers[TRANSPORT_MAX_PIECES];
+    ULONG room = 1 << 20, n_sent = 0;
+    for (int i = 0; i < n_pieces; i++) {
+        buffers[i] = (WSABUF){(ULONG)min_u64(pieces[i].size, room), (char *)pieces[i].data};
+        room -= buffers[i].len;
+    }
+    return WSASend(h, buffers, (DWORD)n_pieces, &n_sent, 0, NULL, NULL) ? -1 : (ptrdiff_t)n_sent;
+}
+
+ptrdiff_t socket_receive(system_handle h, void *to, size_t size) {
+    return recv(h, to, (int)min_u64(size, SYSTEM_MAX_TRANSFER), 0);
+}
+
+// select is used because WSAPoll missed a failed connect before Windows 10 version 2004. Another
+// thread's shutdown need not end it, so a wait is short.
+int socket_wait(system_handle h, int events, double seconds) {
+    fd_set readable = {(events & INFER_CAN_RECEIVE) != 0, {h}};
+    fd_set writable = {(events & INFER_CAN_SEND) != 0, {h}}, failed = {1, {h}};
+    const struct timeval limit = {0, 1000 * thread_milliseconds(fmin(seconds, 0.1))};
+    const int n_ready = select(0, &readable, &writable, &failed, &limit);
+    if (n_ready == 0) return 0;
+    if (n_ready < 0 || failed.fd_count) return events; // the next send or receive reports the error
+    return (readable.fd_count ? INFER_CAN_RECEIVE : 0) | (writable.fd_count ? INFER_CAN_SEND : 0);
+}
+#endif
+
+#endif
+
+// ==== src/os/soft_affinity.c
+// soft_affinity.c: a pinned thread that waits for a CPU for over an eighth of its running time is
+// unpinned for ten seconds, and then pinned again.
+
+
+bool soft_affinity_judge(soft_affinity *t, double now, thread_times times) {
+    const double pinned_seconds = 0.25, unpinned_seconds = 10, min_wait = 0.02;
+    double ran = times.ran - t->seen.ran, waited = times.waited - t->seen.waited;
+    bool was_loose = t->is_loose, is_first = t->due == 0;
+    t->is_loose = !was_loose && !is_first && waited > fmax(ran / 8, min_wait);
+    t->due = now + (t->is_loose ? unpinned_seconds : pinned_seconds);
+    t->seen = times;
+    return t->is_loose != was_loose;
+}
+
+bool soft_affinity_review(soft_affinity *t) {
+    double now = thread_seconds();
+    return now >= t->due && soft_affinity_judge(t, now, machine_thread_times(""));
+}
+
+// ==== src/os/store.c
+// store.c: a file is written under a temporary name, locked meanwhile, and renamed when complete.
+
+
+// Makes each folder on a path that ends with a separator. Returns the first error. It may be of a
+// part that is no folder, such as \\server on Windows, so the later parts are still tried.
+static int store_make_folders(char *path) {
+    int first_error = 0;
+    for (char *end = path; (end = strpbrk(end + 1, SYSTEM_SEPARATORS));) {
+        const char separator = *end;
+        *end = 0;
+        const int number = system_make_folder(path);
+        *end = separator;
+        if (!first_error) first_error = number;
+    }
+    return first_error;
+}
+
+bool store_prepare(const char *folder, const char *action, infer_error *err) {
+    char path[STORE_PATH_BYTES - STORE_NAME_BYTES];
+    bool fits = (size_t)snprintf(path, sizeof path, "%s/", folder) < sizeof path;
+    int number = fits ? ENOENT : ENAMETOOLONG;
+    if (fits && *folder) {
+        const int of_making = store_make_folders(path), of_using = system_check_folder(path);
+        if (!of_using) return true;
+        number = of_making ? of_making : of_using;
+    }
+    error_set_system(err, action, number);
+    error_prefix(err, folder);
+    return false;
+}
+
+double store_free_bytes(const char *folder) {
+    double free_bytes, total_bytes;
+    if (system_measure_disk(folder, &free_bytes, &total_bytes)) return INFINITY;
+    return free_bytes - fmin(total_bytes / 20, 0x1p32);
+}
+
+bool store_is_partial(const char *suffix) { return strncmp(suffix, ".part-", 6) == 0; }
+
+void store_join(char path[STORE_PATH_BYTES], const locked_folder *folder, const char *name) {
+    if (snprintf(path, STORE_PATH_BYTES, "%s/%s", folder->path, name) >= STORE_PATH_BYTES)
+        *path = 0;
+}
+
+bool store_remove_if_abandoned(const locked_folder *folder, const char *name) {
+    char path[STORE_PATH_BYTES];
+    system_handle h;
+    store_join(path, folder, name);
+    if (system_open(&h, path, false)) return false;
+    bool is_abandoned = system_lock(h, false);
+    if (is_abandoned) system_remove(path);
+    system_close(h);
+    return is_abandoned;
+}
+
+void store_begin(store_writer *w, const char *path) {
+    bool fits = (size_t)snprintf(w->path, sizeof w->path, "%s", path) < sizeof w->path;
+    snprintf(w->partial, sizeof w->partial, "%s.part-XXXXXX", w->path);
+    w->descriptor = SYSTEM_NO_HANDLE;
+    w->size = 0;
+    w->failure = fits ? system_create(&w->descriptor, w->partial, false) : ENAMETOOLONG;
+    if (!w->failure) system_lock(w->descriptor, true);
+}
+
+void store_append(store_writer *w, const void *data, size_t size) {
+    if (!w->failure) w->failure = file_write_all(w->descriptor, data, w->size, size);
+    w->size += size;
+}
+
+bool store_finish(store_writer *w, bool keeps, const char *action, infer_error *err) {
+    if (keeps && !w->failure) w->failure = system_rename(w->partial, w->path);
+    if (keeps && !w->failure) return true;
+    if (w->failure) error_set_system(err, action, w->failure);
+    if (w->descriptor != SYSTEM_NO_HANDLE) {
+        system_remove(w->partial);
+        system_close(w->descriptor);
+    }
+    return false;
+}
+
+// ==== src/os/system_posix.c
+// system_posix.c: system.h on Linux, macOS and other POSIX systems.
+
+#ifndef _WIN32
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+// strerror_r returns the description in glibc, and a status elsewhere.
+static const char *error_from_gnu(const char *result, const char *buffer) {
+    return result ? result : buffer;
+}
+
+static const char *error_from_posix(int result, const char *buffer) {
+    return result == 0 ? buffer : "unknown error";
+}
+
+void error_set_system(infer_error *err, const char *action, int number) {
+    char buffer[128] = "";
+    const char *description =
+        _Generic(strerror_r(number, buffer, sizeof buffer), int
+                 : error_from_posix, default
+                 : error_from_gnu)(strerror_r(number, buffer, sizeof buffer), buffer);
+    error_set(err, INFER_ERROR_SYSTEM, "cannot %s: %s", action, description);
+}
+
+static int posix_outcome(ptrdiff_t result) { return result < 0 ? errno : 0; }
+
+// ---- Files
+
+// Without O_NONBLOCK, opening a pipe would wait for its other end.
+int system_open(system_handle *h, const char *path, bool is_for_writing) {
+    *h = open(path, (is_for_writing ? O_WRONLY : O_RDONLY) | O_CLOEXEC | O_NONBLOCK);
+    return posix_outcome(*h);
+}
+
+int system_create(system_handle *h, char *path, bool is_temporary) {
+    *h = mkostemp(path, O_CLOEXEC);
+    if (*h < 0) return errno;
+    if (is_temporary) unlink(path);
+    return 0;
+}
+
+void system_close(system_handle h) { close(h); }
+
+static uint64_t posix_nanoseconds(struct timespec t) {
+    return (uint64_t)t.tv_sec * 1000000000 + (uint64_t)t.tv_nsec;
+}
+
+static system_status posix_status(const struct stat *found) {
+#ifdef __APPLE__
+    const struct timespec modified = found->st_mtimespec, touched = found->st_ctimespec;
+#else
+    const struct timespec modified = found->st_mtim, touched = found->st_ctim;
+#endif
+    return (system_status){.is_regular = S_ISREG(found->st_mode),
+                           .is_folder = S_ISDIR(found->st_mode),
+                           .has_name = found->st_nlink > 0,
+                           .id = found->st_ino,
+                           .size = (uint64_t)found->st_size,
+                           .modified = posix_nanoseconds(modified),
+                           .touched = posix_nanoseconds(touched)};
+}
+
+int system_describe(system_handle h, system_status *status) {
+    struct stat found = {0};
+    const int number = posix_outcome(fstat(h, &found));
+    *status = posix_status(&found);
+    return number;
+}
+
+int system_describe_path(const char *path, system_status *status) {
+    struct stat found = {0};
+    const int number = posix_outcome(stat(path, &found));
+    *status = posix_status(&found);
+    return number;
+}
+
+int system_read(system_handle h, void *to, uint64_t offset, size_t *size) {
+    ssize_t n;
+    do n = pread(h, to, *size, (off_t)offset);
+    while (n < 0 && errno == EINTR);
+    *size = n < 0 ? 0 : (size_t)n;
+    return posix_outcome(n);
+}
+
+int system_write(system_handle h, const void *from, uint64_t offset, size_t *size) {
+    ssize_t n;
+    do n = pwrite(h, from, *size, (off_t)offset);
+    while (n < 0 && errno == EINTR);
+    *size = n < 0 ? 0 : (size_t)n;
+    return posix_outcome(n);
+}
+
+int system_resize(system_handle h, uint64_t size) {
+    return posix_outcome(ftruncate(h, (off_t)size));
+}
+
+int system_sync(system_handle h) {
+#ifdef F_FULLFSYNC
+    if (fcntl(h, F_FULLFSYNC) == 0) return 0; // on macOS, fsync leaves data in the drive's cache
+#endif
+    return posix_outcome(fsync(h));
+}
+
+bool system_lock(system_handle h, bool waits) {
+    return flock(h, waits ? LOCK_EX : LOCK_EX | LOCK_NB) == 0;
+}
+
+int system_map(system_handle h, uint64_t size, const uint8_t **memory) {
+    void *mapping = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, h, 0);
+    if (mapping == MAP_FAILED) return errno;
+    *memory = mapping;
+    return 0;
+}
+
+void system_unmap(const uint8_t *memory, uint64_t size) { munmap((void *)memory, (size_t)size); }
+
+// Linux cuts each request to read down to the disk's read-ahead window, which may be this small.
+void system_advise(system_handle h, uint64_t offset, uint64_t size, bool is_needed) {
+#ifdef POSIX_FADV_WILLNEED
+    enum { WINDOW = 128 << 10 };
+    if (!is_needed) posix_fadvise(h, (off_t)offset, (off_t)size, POSIX_FADV_DONTNEED);
+    for (uint64_t at = 0; is_needed && at < size; at += WINDOW)
+        posix_fadvise(h, (off_t)(offset + at), (off_t)min_u64(WINDOW, size - at),
+                      POSIX_FADV_WILLNEED);
+#else
+    (void)h, (void)offset, (void)size, (void)is_needed;
+#endif
+}
+
+int system_rename(const char *from, const char *to) { return posix_outcome(rename(from, to)); }
+
+int system_remove(const char *path) { return posix_outcome(unlink(path)); }
+
+int system_set_time(const char *path, uint64_t modified) {
+    const struct timespec t = {(time_t)(modified / 1000000000), (long)(modified % 1000000000)};
+    const struct timespec both[] = {t, t};
+    return posix_outcome(utimensat(AT_FDCWD, path, modified ? both : NULL, 0));
+}
+
+// ---- Folders
+
+int system_make_folder(const char *path) {
+    return mkdir(path, 0700) == 0 || errno == EEXIST ? 0 : errno;
+}
+
+int system_check_folder(const char *path) { return posix_outcome(access(path, W_OK | X_OK)); }
+
+int system_measure_disk(const char *path, double *free_bytes, double *total_bytes) {
+    struct statvfs disk = {0};
+    const int number = posix_outcome(statvfs(path, &disk));
+    *free_bytes = (double)disk.f_frsize * (double)disk.f_bavail;
+    *total_bytes = (double)disk.f_frsize * (double)disk.f_blocks;
+    return number;
+}
+
+bool folder_lock(locked_folder *f, const char *path) {
+    DIR *listing = opendir(path);
+    *f = (locked_folder){listing ? path : NULL, listing};
+    if (listing) system_lock(dirfd(listing), true);
+    return listing != NULL;
+}
+
+const char *folder_next(locked_folder *f) {
+    const struct dirent *found = readdir(f->listing);
+    return found ? found->d_name : NULL;
+}
+
+void folder_rewind(locked_folder *f) { rewinddir(f->listing); }
+
+void folder_unlock(locked_folder *f) {
+    if (f->path) closedir(f->listing);
+    f->path = NULL;
+}
+
+// ---- Shared libraries
+
+#ifdef INFER_VULKAN
+#include <dlfcn.h>
+
+system_function *system_load_function(const char *library, const char *name) {
+    void *loaded = dlopen(library, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    if (!loaded) return NULL;
+    void *address = dlsym(loaded, name);
+    system_function *function = NULL;
+    memcpy(&function, &address, sizeof address);
+    dlclose(loaded);
+    return function;
+}
+
+void system_keep_library(system_function *function) {
+    void *address = NULL;
+    Dl_info found;
+    memcpy(&address, &function, sizeof address);
+    if (!dladdr(address, &found)) return;
+    void *loaded = dlopen(found.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
+    if (loaded) dlclose(loaded);
+}
+#endif
+
+#endif
+
+// ==== src/os/system_windows.c
+// system_windows.c: system.h on Windows 10 and later.
+//
+// Every file is opened with all three kinds of sharing, so that others may rename or remove it as
+// on POSIX. Its I/O is overlapped, since Windows would otherwise serve one thread at a time.
+
+#ifdef _WIN32
+#include <wchar.h>
+
+// ---- Errors
+
+// The C library has no words for the errors of sockets. Those without words here are strerror's.
+static const struct {
+    DWORD code;
+    int number;
+    const char *description;
+} windows_errors[] = {
+    {ERROR_FILE_NOT_FOUND, ENOENT, NULL},
+    {ERROR_PATH_NOT_FOUND, ENOENT, NULL},
+    {ERROR_DIRECTORY, ENOTDIR, NULL},
+    {ERROR_ACCESS_DENIED, EACCES, NULL},
+    {ERROR_FILE_EXISTS, EEXIST, NULL},
+    {ERROR_ALREADY_EXISTS, EEXIST, NULL},
+    {ERROR_DISK_FULL, ENOSPC, NULL},
+    {ERROR_FILENAME_EXCED_RANGE, ENAMETOOLONG, "File name too long"},
+    {ERROR_NO_UNICODE_TRANSLATION, EILSEQ, "The path is not UTF-8"},
+    {WSAEWOULDBLOCK, EAGAIN, NULL},
+    {WSAEADDRINUSE, EADDRINUSE, "Address already in use"},
+    {WSAECONNREFUSED, ECONNREFUSED, "Connection refused"},
+    {WSAECONNRESET, ECONNRESET, "Connection reset by peer"},
+    {WSAETIMEDOUT, ETIMEDOUT, "Connection timed out"},
+};
+
+int windows_error(DWORD code) {
+    for (int i = 0; i < COUNT_OF(windows_errors); i++)
+        if (windows_errors[i].code == code) return windows_errors[i].number;
+    return code > 0 && code <= INT_MAX ? -(int)code : EIO;
+}
+
+// Writes the system's own sentence for a code, in the user's language, or else the code.
+static void windows_describe(char *description, int capacity, DWORD code) {
+    const DWORD flags =
+        FORMAT_MESSAGE_FROM_SYSTEM | FORMAT_MESSAGE_IGNORE_INSERTS | FORMAT_MESSAGE_MAX_WIDTH_MASK;
+    wchar_t wide[256];
+    DWORD size = FormatMessageW(flags, NULL, code, 0, wide, COUNT_OF(wide), NULL);
+    while (size > 0 && wcschr(L" .\r\n", wide[size - 1])) size--;
+    wide[size] = 0;
+    if (!size || !WideCharToMultiByte(CP_UTF8, 0, wide, -1, description, capacity, NULL, NULL))
+        snprintf(description, (size_t)capacity, "Windows error %lu", code);
+}
+
+void error_set_system(infer_error *err, const char *action, int number) {
+    char buffer[512];
+    const char *description = buffer;
+    if (number < 0)
+        windows_describe(buffer, sizeof buffer, (DWORD)-number);
+    else
+        strerror_s(buffer, sizeof buffer, number);
+    for (int i = 0; i < COUNT_OF(windows_errors); i++)
+        if (windows_errors[i].number == number && windows_errors[i].description)
+            description = windows_errors[i].description;
+    error_set(err, INFER_ERROR_SYSTEM, "cannot %s: %s", action, description);
+}
+
+// ---- Paths
+
+typedef struct windows_path {
+    wchar_t text[SYSTEM_PATH_BYTES + 16]; // with room for a prefix, and for \* after it
+} windows_path;
+
+// Converts a path to UTF-16 and makes it absolute. A long one gets the prefix \\?\, which lifts the
+// limit of MAX_PATH.
+static int windows_widen(windows_path *wide, const char *path) {
+    enum { LONGEST_PLAIN = MAX_PATH - 13 }; // a folder must leave room for an 8.3 name
+    wchar_t given[SYSTEM_PATH_BYTES], *full = wide->text;
+    if (!*path) return ENOENT;
+    if (strlen(path) >= SYSTEM_PATH_BYTES) return ENAMETOOLONG;
+    if (!MultiByteToWideChar(CP_UTF8, MB_ERR_INVALID_CHARS, path, -1, given, SYSTEM_PATH_BYTES))
+        return EILSEQ;
+    const DWORD size = GetFullPathNameW(given, SYSTEM_PATH_BYTES, full, NULL);
+    if (size == 0) return windows_outcome(false);
+    if (size >= SYSTEM_PATH_BYTES) return ENAMETOOLONG;
+    const bool is_remote = full[0] == L'\\'; // \\server\share, unless it has a prefix already
+    if (size <= LONGEST_PLAIN || (is_remote && (full[2] == L'?' || full[2] == L'.'))) return 0;
+    const wchar_t *prefix = is_remote ? L"\\\\?\\UNC" : L"\\\\?\\";
+    wmemmove(full + wcslen(prefix), full + is_remote, size + 1 - is_remote);
+    wmemcpy(full, prefix, wcslen(prefix));
+    return 0;
+}
+
+// ---- Files
+
+static int windows_open(system_handle *h, const char *path, DWORD rights, DWORD how, DWORD flags) {
+    const DWORD sharing = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
+    windows_path wide;
+    const int number = windows_widen(&wide, path);
+    *h = SYSTEM_NO_HANDLE;
+    if (number) return number;
+    *h = (system_handle)CreateFileW(wide.text, rights, sharing, NULL, how,
+                                    flags | FILE_FLAG_OVERLAPPED, NULL);
+    return windows_outcome(*h != SYSTEM_NO_HANDLE);
+}
+
+// Backup semantics let a folder be opened too.
+static int windows_open_existing(system_handle *h, const char *path, DWORD rights) {
+    return windows_open(h, path, rights, OPEN_EXISTING, FILE_FLAG_BACKUP_SEMANTICS);
+}
+
+int system_open(system_handle *h, const char *path, bool is_for_writing) {
+    return windows_open_existing(h, path, is_for_writing ? GENERIC_WRITE : GENERIC_READ);
+}
+
+int system_create(system_handle *h, char *path, bool is_temporary) {
+    enum { N_LETTERS = 6, MAX_TRIES = 100 };
+    const DWORD flags = is_temporary ? FILE_FLAG_DELETE_ON_CLOSE : 0;
+    char *letters = path + strlen(path) - N_LETTERS;
+    int number = EEXIST;
+    *h = SYSTEM_NO_HANDLE;
+    for (int tries = 0; tries < MAX_TRIES && number == EEXIST; tries++) {
+        uint8_t noise[N_LETTERS];
+        if (!machine_random(noise, sizeof noise, NULL)) return EIO;
+        for (int i = 0; i < N_LETTERS; i++) letters[i] = (char)('a' + noise[i] % 26);
+        number = windows_open(h, path, GENERIC_READ | GENERIC_WRITE, CREATE_NEW, flags);
+    }
+    // Since Windows 10 version 1903, NTFS takes the name away at once.
+    if (!number && is_temporary) system_remove(path);
+    return number;
+}
+
+void system_close(system_handle h) { CloseHandle((HANDLE)h); }
+
+// Windows counts ticks of 100 ns from 1601.
+static const uint64_t windows_ticks_to_1970 = 116444736000000000;
+
+static uint64_t windows_nanoseconds(LARGE_INTEGER ticks) {
+    return ((uint64_t)ticks.QuadPart - windows_ticks_to_1970) * 100;
+}
+
+int system_describe(system_handle h, system_status *status) {
+    BY_HANDLE_FILE_INFORMATION identity;
+    FILE_STANDARD_INFO standard;
+    FILE_BASIC_INFO times;
+    *status = (system_status){0};
+    if (GetFileType((HANDLE)h) != FILE_TYPE_DISK) return 0; // a pipe or a device
+    if (!GetFileInformationByHandle((HANDLE)h, &identity) ||
+        !GetFileInformationByHandleEx((HANDLE)h, FileStandardInfo, &standard, sizeof standard) ||
+        !GetFileInformationByHandleEx((HANDLE)h, FileBasicInfo, &times, sizeof times))
+        return windows_outcome(false);
+    if (times.ChangeTime.QuadPart == 0) times.ChangeTime = times.LastWriteTime; // as on FAT
+    *status = (system_status){
+        .is_regular = !standard.Directory,
+        .is_folder = standard.Directory,
+        .has_name = standard.NumberOfLinks > 0 && !standard.DeletePending,
+        .id = (uint64_t)(identity.nFileIndexHigh ^ identity.dwVolumeSerialNumber) << 32 |
+              identity.nFileIndexLow,
+        .size = (uint64_t)standard.EndOfFile.QuadPart,
+        .modified = windows_nanoseconds(times.LastWriteTime),
+        .touched = windows_nanoseconds(times.ChangeTime),
+    };
+    return 0;
+}
+
+int system_describe_path(const char *path, system_status *status) {
+    system_handle h;
+    *status = (system_status){0};
+    int number = windows_open_existing(&h, path, FILE_READ_ATTRIBUTES);
+    if (number) return number;
+    number = system_describe(h, status);
+    system_close(h);
+    return number;
+}
+
+// Each request has an event of its own, since other threads have requests on the same file.
+static bool windows_begin(OVERLAPPED *request, uint64_t offset) {
+    *request = (OVERLAPPED){.Offset = (DWORD)offset,
+                            .OffsetHigh = (DWORD)(offset >> 32),
+                            .hEvent = CreateEventW(NULL, TRUE, FALSE, NULL)};
+    return request->hEvent != NULL;
+}
+
+// Waits for a request, whose call returned `is_done`, and gives the bytes that it moved.
+static int windows_finish(system_handle h, OVERLAPPED *request, bool is_done, size_t *size) {
+    DWORD n_moved = 0;
+    const bool ok = (is_done || GetLastError() == ERROR_IO_PENDING) &&
+                    GetOverlappedResult((HANDLE)h, request, &n_moved, TRUE);
+    const int number = windows_outcome(ok || GetLastError() == ERROR_HANDLE_EOF);
+    if (request->hEvent) CloseHandle(request->hEvent);
+    *size = n_moved;
+    return number;
+}
+
+int system_read(system_handle h, void *to, uint64_t offset, size_t *size) {
+    OVERLAPPED request;
+    const bool is_done =
+        windows_begin(&request, offset) && ReadFile((HANDLE)h, to, (DWORD)*size, NULL, &request);
+    return windows_finish(h, &request, is_done, size);
+}
+
+int system_write(system_handle h, const void *from, uint64_t offset, size_t *size) {
+    OVERLAPPED request;
+    const bool is_done =
+        windows_begin(&request, offset) && WriteFile((HANDLE)h, from, (DWORD)*size, NULL, &request);
+    return windows_finish(h, &request, is_done, size);
+}
+
+int system_resize(system_handle h, uint64_t size) {
+    FILE_END_OF_FILE_INFO end = {.EndOfFile.QuadPart = (LONGLONG)size};
+    return windows_outcome(
+        SetFileInformationByHandle((HANDLE)h, FileEndOfFileInfo, &end, sizeof end));
+}
+
+int system_sync(system_handle h) { return windows_outcome(FlushFileBuffers((HANDLE)h)); }
+
+// A lock on Windows keeps others from reading its range, so it is on a byte that no file reaches.
+bool system_lock(system_handle h, bool waits) {
+    const DWORD flags = LOCKFILE_EXCLUSIVE_LOCK | (waits ? 0 : LOCKFILE_FAIL_IMMEDIATELY);
+    OVERLAPPED request;
+    const bool is_done = windows_begin(&request, UINT64_C(1) << 62) &&
+                         LockFileEx((HANDLE)h, flags, 0, 1, 0, &request);
+    return windows_finish(h, &request, is_done, &(size_t){0}) == 0;
+}
+
+int system_map(system_handle h, uint64_t size, const uint8_t **memory) {
+    HANDLE section = CreateFileMappingW((HANDLE)h, NULL, PAGE_READONLY, 0, 0, NULL);
+    const void *view = section ? MapViewOfFile(section, FILE_MAP_READ, 0, 0, size) : NULL;
+    const int number = windows_outcome(view != NULL);
+    if (section) CloseHandle(section); // the view keeps it
+    *memory = view;
+    return number;
+}
+
+void system_unmap(const uint8_t *memory, uint64_t size) {
+    (void)size;
+    UnmapViewOfFile(memory);
+}
+
+void system_advise(system_handle h, uint64_t offset, uint64_t size, bool is_needed) {
+    (void)h, (void)offset, (void)size, (void)is_needed;
+}
+
+// NTFS can replace a file that is open, which MoveFileEx never asks it to.
+static bool windows_rename_over_open_file(const char *from, const windows_path *to) {
+    union {
+        FILE_RENAME_INFO info;
+        char bytes[sizeof(FILE_RENAME_INFO) + sizeof *to];
+    } request = {
+        .info = {.Flags = FILE_RENAME_FLAG_REPLACE_IF_EXISTS | FILE_RENAME_FLAG_POSIX_SEMANTICS,
+                 .FileNameLength = (DWORD)(wcslen(to->text) * sizeof(wchar_t))}};
+    memcpy(request.bytes + offsetof(FILE_RENAME_INFO, FileName), to, sizeof *to);
+    system_handle h;
+    if (windows_open_existing(&h, from, DELETE)) return false;
+    bool ok = SetFileInformationByHandle((HANDLE)h, FileRenameInfoEx, &request, sizeof request);
+    system_close(h);
+    return ok;
+}
+
+int system_rename(const char *from, const char *to) {
+    windows_path wide_from, wide_to;
+    int number = windows_widen(&wide_from, from);
+    if (!number) number = windows_widen(&wide_to, to);
+    if (number) return number;
+    number = windows_outcome(MoveFileExW(wide_from.text, wide_to.text, MOVEFILE_REPLACE_EXISTING));
+    system_status target;
+    if (number != EACCES || system_describe_path(to, &target)) return number;
+    if (target.is_folder) return EISDIR;
+    return windows_rename_over_open_file(from, &wide_to) ? 0 : number;
+}
+
+int system_remove(const char *path) {
+    windows_path wide;
+    const int number = windows_widen(&wide, path);
+    return number ? number : windows_outcome(DeleteFileW(wide.text));
+}
+
+int system_set_time(const char *path, uint64_t modified) {
+    const uint64_t ticks = modified / 100 + windows_ticks_to_1970;
+    FILETIME when = {(DWORD)ticks, (DWORD)(ticks >> 32)};
+    if (!modified) GetSystemTimePreciseAsFileTime(&when);
+    system_handle h;
+    int number = windows_open_existing(&h, path, FILE_WRITE_ATTRIBUTES);
+    if (number) return number;
+    number = windows_outcome(SetFileTime((HANDLE)h, NULL, &when, &when));
+    system_close(h);
+    return number;
+}
+
+// ---- Folders
+
+int system_make_folder(const char *path) {
+    windows_path wide;
+    const int number = windows_widen(&wide, path);
+    if (number || GetFileAttributesW(wide.text) != INVALID_FILE_ATTRIBUTES) return number;
+    return windows_outcome(CreateDirectoryW(wide.text, NULL) ||
+                           GetLastError() == ERROR_ALREADY_EXISTS);
+}
+
+int system_check_folder(const char *path) {
+    system_handle h;
+    system_status status;
+    int number = windows_open_existing(&h, path, FILE_ADD_FILE);
+    if (number) return number;
+    number = system_describe(h, &status);
+    system_close(h);
+    return number || status.is_folder ? number : ENOTDIR;
+}
+
+// Gives the folder's path with a backslash at its end, and then `name`, of at most one letter.
+static int windows_widen_folder(windows_path *wide, const char *path, const wchar_t *name) {
+    const int number = windows_widen(wide, path);
+    if (number) return number;
+    if (wide->text[wcslen(wide->text) - 1] != L'\\') wcscat(wide->text, L"\\");
+    wcscat(wide->text, name);
+    return 0;
+}
+
+int system_measure_disk(const char *path, double *free_bytes, double *total_bytes) {
+    windows_path wide;
+    ULARGE_INTEGER left = {0}, total = {0};
+    int number = windows_widen_folder(&wide, path, L"");
+    if (!number) number = windows_outcome(GetDiskFreeSpaceExW(wide.text, &left, &total, NULL));
+    *free_bytes = (double)left.QuadPart;
+    *total_bytes = (double)total.QuadPart;
+    return number;
+}
+
+// Windows cannot lock a folder, so the lock is a mutex with the folder's id in its name. It passes
+// on if its holder dies.
+bool folder_lock(locked_folder *f, const char *path) {
+    system_status status;
+    *f = (locked_folder){0};
+    if (system_describe_path(path, &status) || !status.is_folder) return false;
+    char name[64];
+    snprintf(name, sizeof name, "Global\\infer-folder-%016" PRIx64, status.id);
+    f->path = path;
+    f->mutex = CreateMutexA(NULL, FALSE, name);
+    if (f->mutex) WaitForSingleObject(f->mutex, INFINITE);
+    return true;
+}
+
+const char *folder_next(locked_folder *f) {
+    WIN32_FIND_DATAW found;
+    if (f->listing) {
+        if (!FindNextFileW(f->listing, &found)) return NULL;
+    } else {
+        windows_path pattern;
+        if (windows_widen_folder(&pattern, f->path, L"*")) return NULL;
+        HANDLE listing = FindFirstFileW(pattern.text, &found);
+        if (listing == INVALID_HANDLE_VALUE) return NULL;
+        f->listing = listing;
+    }
+    WideCharToMultiByte(CP_UTF8, 0, found.cFileName, -1, f->name, sizeof f->name, NULL, NULL);
+    return f->name;
+}
+
+void folder_rewind(locked_folder *f) {
+    if (f->listing) FindClose(f->listing);
+    f->listing = NULL;
+}
+
+void folder_unlock(locked_folder *f) {
+    folder_rewind(f);
+    if (f->mutex) {
+        ReleaseMutex(f->mutex);
+        CloseHandle(f->mutex);
+    }
+    *f = (locked_folder){0};
+}
+
+// ---- Shared libraries
+
+#ifdef INFER_VULKAN
+// It looks beside the program and in System32, and never in the current folder.
+system_function *system_load_function(const char *library, const char *name) {
+    HMODULE loaded = LoadLibraryExA(library, NULL, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS);
+    if (!loaded) return NULL;
+    system_function *function = (system_function *)GetProcAddress(loaded, name);
+    if (function) system_keep_library(function);
+    FreeLibrary(loaded);
+    return function;
+}
+
+void system_keep_library(system_function *function) {
+    const DWORD flags = GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN;
+    GetModuleHandleExW(flags, (const wchar_t *)(void *)function, &(HMODULE){NULL});
+}
+#endif
+
+#endif
+
+// ==== src/os/tcp.c
+// tcp.c: the transport over sockets, none of which ever blocks or raises SIGPIPE.
+
+
+#ifdef INFER_NO_NET
+
+static bool tcp_refuse(infer_error *err) {
+    return FAIL(err, INFER_ERROR_UNSUPPORTED, "this build has no sockets (INFER_NO_NET)");
+}
+
+bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
+    (void)s, (void)address, (void)seconds;
+    return tcp_refuse(err);
+}
+
+bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
+    (void)s, (void)address;
+    return tcp_refuse(err);
+}
+
+bool tcp_listen(const tcp_socket *s, infer_error *err) {
+    (void)s;
+    return tcp_refuse(err);
+}
+
+bool tcp_accept(const tcp_socket *bound, tcp_socket *s) {
+    (void)bound, (void)s;
+    return false;
+}
+
+void tcp_close(tcp_socket *s) { (void)s; }
+
+#else
+
+enum { TCP_BACKLOG = 64 };
+
+static bool tcp_fail(const char *action, int number, infer_error *err) {
+    error_set_system(err, action, number);
+    if (err) err->code = INFER_ERROR_NETWORK;
+    return false;
+}
+
+// Turns the result of a socket call into a transport's: the bytes moved, 0 to try again, or -1.
+static ptrdiff_t tcp_outcome(ptrdiff_t n_moved, const char *action, infer_error *err) {
+    if (n_moved >= 0) return n_moved;
+    const int number = socket_error();
+    if (number == EAGAIN) return 0;
+    tcp_fail(action, number, err);
+    return -1;
+}
+
+static ptrdiff_t tcp_send(transport *t, const infer_bytes *pieces, int n_pieces, infer_error *err) {
+    return tcp_outcome(socket_send(((tcp_socket *)t)->descriptor, pieces, n_pieces), "send", err);
+}
+
+static ptrdiff_t tcp_receive(transport *t, void *to, size_t size, infer_error *err) {
+    ptrdiff_t n_moved = socket_receive(((tcp_socket *)t)->descriptor, to, size);
+    if (n_moved != 0) return tcp_outcome(n_moved, "receive", err);
+    error_set(err, INFER_ERROR_NETWORK, "it closed the connection");
+    return -1;
+}
+
+static int tcp_wait(transport *t, int events, double seconds) {
+    return socket_wait(((tcp_socket *)t)->descriptor, events, seconds);
+}
+
+static void tcp_shutdown(transport *t) { socket_shut_down(((tcp_socket *)t)->descriptor); }
+
+static bool tcp_adopt(tcp_socket *s, system_handle descriptor) {
+    *s = (tcp_socket){
+        .transport = {.send = tcp_send,
+                      .receive = tcp_receive,
+                      .wait = tcp_wait,
+                      .cut = tcp_shutdown},
+        .descriptor = descriptor,
+        .is_open = descriptor != SYSTEM_NO_HANDLE,
+    };
+    if (s->is_open) socket_set_option(s->descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
+    return s->is_open;
+}
+
+static void tcp_set_name(tcp_socket *s, const struct sockaddr *address, socklen_t size) {
+    static const char mapped[] = "::ffff:"; // how an IPv6 listener sees IPv4
+    char numbers[128] = "?", port[8] = "?", *host = numbers;
+    getnameinfo(address, size, numbers, sizeof numbers, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    if (strncmp(host, mapped, strlen(mapped)) == 0 && strchr(host, '.')) host += strlen(mapped);
+    s->is_loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
+    snprintf(s->name, sizeof s->name, strchr(host, ':') ? "[%s]:%s" : "%s:%s", host, port);
+}
+
+void tcp_close(tcp_socket *s) {
+    if (s->is_open) socket_close(s->descriptor);
+    s->is_open = false;
+}
+
+// Splits HOST, HOST:PORT, IPV6 or [IPV6]:PORT. Returns false if the address is none of these.
+static bool tcp_split_address(const char *address, text *host, uint16_t *port) {
+    const char *rest;
+    if (address[0] == '[') {
+        *host = (text){address + 1, strcspn(address + 1, "]")};
+        if (!host->data[host->size]) return false;
+        rest = host->data + host->size + 1;
+    } else {
+        bool is_ipv6 = strchr(address, ':') != strrchr(address, ':');
+        *host = (text){address, is_ipv6 ? strlen(address) : strcspn(address, ":")};
+        rest = address + host->size;
+    }
+    if (host->size == 0 || host->size >= TCP_NAME_BYTES) return false;
+    *port = TCP_DEFAULT_PORT;
+    if (!*rest) return true;
+
+    if (*rest != ':') return false;
+    const char *digits = rest + 1;
+    if (!*digits || digits[strspn(digits, "0123456789")]) return false;
+    long number = strtol(digits, NULL, 10);
+    *port = (uint16_t)number;
+    return number <= UINT16_MAX;
+}
+
+static struct addrinfo *tcp_resolve(const char *address, infer_error *err) {
+    text name;
+    uint16_t number;
+    if (!tcp_split_address(address, &name, &number)) {
+        error_set(err, INFER_ERROR_ARGUMENT,
+                  "it is not HOST, HOST:PORT or [IPV6]:PORT with a port up to 65535");
+        return NULL;
+    }
+    char host[TCP_NAME_BYTES], port[8];
+    snprintf(host, sizeof host, "%.*s", (int)name.size, name.data);
+    snprintf(port, sizeof port, "%u", number);
+    return socket_resolve(host, port, err);
+}
+
+// Connects to one resolved address. Returns 0 or an error number.
+static int tcp_connect_to(tcp_socket *s, const struct addrinfo *to, double deadline) {
+    if (!tcp_adopt(s, socket_open(to->ai_family))) return socket_error();
+    tcp_set_name(s, to->ai_addr, (socklen_t)to->ai_addrlen);
+    int number = socket_start_connecting(s->descriptor, to);
+    if (number) return number;
+    while (!tcp_wait(&s->transport, INFER_CAN_SEND, deadline - thread_seconds()))
+        if (thread_seconds() >= deadline) return ETIMEDOUT;
+    return socket_finish_connecting(s->descriptor);
+}
+
+// A host name may have several addresses. Each but the last gets half of the time that is left.
+bool tcp_connect(tcp_socket *s, const char *address, double seconds, infer_error *err) {
+    double deadline = thread_seconds() + seconds;
+    struct addrinfo *found = tcp_resolve(address, err);
+    if (!found) return false;
+    int number = ENOENT;
+    for (const struct addrinfo *to = found; to && number != 0; to = to->ai_next) {
+        number = tcp_connect_to(s, to, to->ai_next ? (thread_seconds() + deadline) / 2 : deadline);
+        if (number != 0) tcp_close(s);
+    }
+    freeaddrinfo(found);
+    return number == 0 || tcp_fail("connect", number, err);
+}
+
+// Binds to one resolved address. Returns 0 or an error number.
+static int tcp_bind_to(tcp_socket *s, const struct addrinfo *to) {
+    if (!tcp_adopt(s, socket_open(to->ai_family))) return socket_error();
+    socket_allow_restart(s->descriptor);
+    if (to->ai_family == AF_INET6) socket_set_option(s->descriptor, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    struct sockaddr_storage own;
+    socklen_t size = sizeof own;
+    if (bind(s->descriptor, to->ai_addr, (socklen_t)to->ai_addrlen) != 0 ||
+        getsockname(s->descriptor, (struct sockaddr *)&own, &size) != 0)
+        return socket_error();
+    tcp_set_name(s, (struct sockaddr *)&own, size);
+    return 0;
+}
+
+bool tcp_bind(tcp_socket *s, const char *address, infer_error *err) {
+    struct addrinfo *found = tcp_resolve(address, err);
+    if (!found) return false;
+    int number = ENOENT;
+    for (const struct addrinfo *to = found; to && number != 0 && number != EADDRINUSE;
+         to = to->ai_next) {
+        number = tcp_bind_to(s, to);
+        if (number != 0) tcp_close(s);
+    }
+    freeaddrinfo(found);
+    return number == 0 || tcp_fail("listen", number, err);
+}
+
+bool tcp_listen(const tcp_socket *s, infer_error *err) {
+    return listen(s->descriptor, TCP_BACKLOG) == 0 || tcp_fail("listen", socket_error(), err);
+}
+
+bool tcp_accept(const tcp_socket *bound, tcp_socket *s) {
+    struct sockaddr_storage peer;
+    socklen_t size = sizeof peer;
+    if (!tcp_adopt(s, socket_accept(bound->descriptor, (struct sockaddr *)&peer, &size)))
+        return false;
+    tcp_set_name(s, (struct sockaddr *)&peer, size);
+    return true;
+}
+
+#endif
+
+// ==== src/os/thread.c
+// thread.c: the fair lock is a ticket lock. Wakeups are defined beside the sockets.
+
+#include <signal.h>
+#include <time.h>
+
+enum { THREAD_STACK = 1 << 20 };
+
+static int thread_create(pthread_t *handle, const pthread_attr_t *attributes,
+                         void *(*function)(void *), void *argument) {
+#ifdef _WIN32
+    return pthread_create(handle, attributes, function, argument);
+#else
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const int status = pthread_create(handle, attributes, function, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return status;
+#endif
+}
+
+bool thread_start(pthread_t *handle, void *(*function)(void *), void *argument, infer_error *err) {
+    pthread_attr_t attributes;
+    int status = pthread_attr_init(&attributes);
+    if (status == 0) {
+        pthread_attr_setstacksize(&attributes, THREAD_STACK);
+        status = thread_create(handle, &attributes, function, argument);
+        pthread_attr_destroy(&attributes);
+    }
+    if (status != 0) error_set_system(err, "start a thread", status);
+    return status == 0;
+}
+
+double thread_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+uint64_t thread_calendar_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+void fair_lock_acquire(fair_lock *t) {
+    pthread_mutex_lock(&t->mutex);
+    unsigned ticket = t->n_arrived++;
+    while (t->n_left != ticket) pthread_cond_wait(&t->moved, &t->mutex);
+    pthread_mutex_unlock(&t->mutex);
+}
+
+void fair_lock_release(fair_lock *t) {
+    pthread_mutex_lock(&t->mutex);
+    t->n_left++;
+    pthread_cond_broadcast(&t->moved);
+    pthread_mutex_unlock(&t->mutex);
+}
+
+bool fair_lock_has_queue(fair_lock *t) {
+    pthread_mutex_lock(&t->mutex);
+    bool has_queue = t->n_arrived - t->n_left > 1;
+    pthread_mutex_unlock(&t->mutex);
+    return has_queue;
+}
+
+void fair_lock_destroy(fair_lock *t) {
+    pthread_mutex_destroy(&t->mutex);
+    pthread_cond_destroy(&t->moved);
+}
+
+// ==== src/os/thread_layout.c
+// thread_layout.c: chooses the thread counts for decode and prefill, and spreads the threads evenly
+// over cores, L3 caches, sockets and NUMA nodes.
+
+// Decode is bound by memory bandwidth, which this many cores of a socket saturate. More threads
+// only take longer to meet after each op.
+enum { THREAD_LAYOUT_DECODE_THREADS = 64 };
+
+// With fewer big cores than this, decode needs the small ones too.
+enum { THREAD_LAYOUT_FEW_CORES = 4 };
+
+// The number of threads that each CPU, core, cache, socket and NUMA node has been given so far.
+typedef struct thread_layout_loads {
+    uint16_t cpus[MACHINE_MAX_CPUS], cores[MACHINE_MAX_CPUS], caches[MACHINE_MAX_CPUS],
+        sockets[MACHINE_MAX_CPUS], nodes[MACHINE_MAX_CPUS];
+} thread_layout_loads;
+
+static int16_t thread_layout_zone(const topology_cpu *c) {
+    return (int16_t)(1 + 2 * c->cache + c->is_small);
+}
+
+// Chooses the CPU for the next thread: big cores first, then small cores, then SMT siblings. Among
+// equals, the emptiest cache, socket and NUMA node wins. Remaining ties go to the CPUs from the
+// current one on, so that two processes start in different places.
+static const topology_cpu *thread_layout_take(thread_layout_loads *l, const topology *t) {
+    uint64_t least = UINT64_MAX;
+    int best = t->current;
+    for (int i = -1; affinity_next(&t->allowed, &i);) {
+        const topology_cpu *c = &t->cpus[i];
+        const int loads[] = {l->cores[c->core], c->is_small, l->caches[c->cache],
+                             l->sockets[c->socket], l->nodes[c->node]};
+        // The cost has one digit for each criterion, with the most important first.
+        uint64_t cost = l->cpus[i] > 0;
+        for (int k = 0; k < COUNT_OF(loads); k++)
+            cost = cost * THREAD_LAYOUT_MAX_THREADS + loads[k];
+        cost = 2 * cost + (i < t->current);
+        if (cost < least) {
+            least = cost;
+            best = i;
+        }
+    }
+    const topology_cpu *c = &t->cpus[best];
+    l->cpus[best]++;
+    l->cores[c->core]++;
+    l->caches[c->cache]++;
+    l->sockets[c->socket]++;
+    l->nodes[c->node]++;
+    return c;
+}
+
+// Gives each thread its slot. Weights are divided among NUMA nodes only if both decode and prefill
+// have a thread on every one of those nodes; otherwise the machine is treated as one node.
+static void thread_layout_fill(thread_layout *s, const topology *t) {
+    thread_layout_loads loads = {.cpus = {0}};
+    int least = min_int(s->n_threads, s->n_threads_batch);
+    int most = max_int(s->n_threads, s->n_threads_batch), n_nodes = 0;
+    bool by_socket = t->n_nodes > THREAD_LAYOUT_MAX_NODES, is_placed = true;
+    for (int i = 0; i < most; i++) {
+        const topology_cpu *c = thread_layout_take(&loads, t);
+        int id = by_socket ? c->socket : c->node, at = 0;
+        while (at < n_nodes && s->node_ids[at] != id) at++;
+        if (at == n_nodes) { // the first thread on this node
+            if (i >= least || at >= THREAD_LAYOUT_MAX_NODES) is_placed = false;
+            if (is_placed) s->node_ids[n_nodes++] = id;
+        }
+        s->slots[i] =
+            (thread_slot){.zone = thread_layout_zone(c), .cache = c->cache, .node = (int16_t)at};
+    }
+    s->n_nodes = is_placed ? n_nodes : 1;
+    if (!is_placed)
+        for (int i = 0; i < most; i++) s->slots[i].node = 0;
+    if (by_socket)
+        for (int i = 0; i < n_nodes; i++) s->node_ids[i] = -1;
+}
+
+static void thread_layout_count(thread_layout *s, const topology *t, int n_threads,
+                                int n_threads_batch) {
+    // The quota is rounded down, since threads that exceed it are all stopped until its next
+    // period.
+    s->n_cpus = max_int((int)fmin(t->n_cpus, t->quota), 1);
+    int n_cores = min_int(min_int(t->n_cores, s->n_cpus), THREAD_LAYOUT_MAX_THREADS);
+    int n_big = t->n_cores - t->n_small_cores;
+    int n_decode = min_int(n_big < THREAD_LAYOUT_FEW_CORES ? n_cores : min_int(n_big, n_cores),
+                           THREAD_LAYOUT_DECODE_THREADS * t->n_sockets);
+    s->n_threads = n_threads ? n_threads : n_decode;
+    if (!n_threads_batch) n_threads_batch = n_threads;
+    s->n_threads_batch = n_threads_batch ? n_threads_batch : n_cores;
+}
+
+void thread_layout_choose(thread_layout *s, topology *t, int n_threads, int n_threads_batch,
+                          numa_mode mode) {
+    bool is_confined = mode == NUMA_ISOLATE && t->n_nodes > 1, has_zones = false;
+    if (is_confined) topology_isolate(t);
+    *s = (thread_layout){.n_nodes = 1};
+    thread_layout_count(s, t, n_threads, n_threads_batch);
+    for (int i = -1; affinity_next(&t->allowed, &i);) {
+        s->zones[i] = thread_layout_zone(&t->cpus[i]);
+        has_zones |= s->zones[i] != thread_layout_zone(&t->cpus[t->current]);
+    }
+    // A small quota on a large machine suggests other tenants. Only the kernel knows which cores
+    // they use, so threads are then not pinned.
+    int most = max_int(s->n_threads, s->n_threads_batch);
+    bool pinning_helps = has_zones && most > 1 && most <= s->n_cpus && 2 * t->quota >= t->n_cores;
+    if (MACHINE_CAN_PIN && pinning_helps && mode != NUMA_NUMACTL) thread_layout_fill(s, t);
+    s->is_pinned = s->slots[0].zone || is_confined;
+}
+
+affinity thread_layout_cpus(const thread_layout *s, int zone) {
+    affinity set = {{0}};
+    for (int i = 0; i < MACHINE_MAX_CPUS; i++)
+        if (zone ? s->zones[i] == zone : s->zones[i] != 0) affinity_add(&set, i);
+    return set;
+}
+
+void thread_layout_describe(infer_machine_info *info, const char *root) {
+    memory_pool pools[N_POOLS];
+    topology t;
+    thread_layout s;
+    machine_find_pools(pools, 0, root);
+    topology_read(&t, machine_affinity(), root);
+    thread_layout_count(&s, &t, 0, 0);
+    *info = (infer_machine_info){.n_cpus = t.n_cpus,
+                                 .n_cores = t.n_cores,
+                                 .cpu_quota = isinf(t.quota) ? 0 : t.quota,
+                                 .n_threads = s.n_threads,
+                                 .available_bytes = machine_free_bytes(pools),
+                                 .n_threads_batch = s.n_threads_batch,
+                                 .n_small_cores = t.n_small_cores,
+                                 .n_l3_caches = t.n_caches,
+                                 .n_numa_nodes = t.n_nodes,
+                                 .n_sockets = t.n_sockets};
+}
+
+// ==== src/os/topology.c
+// topology.c: counts the cores, caches, NUMA nodes and sockets of the CPUs that the system
+// describes.
+
+static bool topology_is_new(affinity *seen, int id) {
+    bool is_new = !affinity_has(seen, id);
+    affinity_add(seen, id);
+    return is_new;
+}
+
+static void topology_count(topology *t) {
+    affinity cores = {{0}}, caches = {{0}}, nodes = {{0}}, sockets = {{0}};
+    t->n_cpus = t->n_cores = t->n_small_cores = t->n_caches = t->n_nodes = t->n_sockets = 0;
+    for (int i = -1; affinity_next(&t->allowed, &i);) {
+        const topology_cpu *c = &t->cpus[i];
+        t->n_cpus++;
+        if (topology_is_new(&cores, c->core)) {
+            t->n_cores++;
+            if (c->is_small) t->n_small_cores++;
+        }
+        if (topology_is_new(&caches, c->cache)) t->n_caches++;
+        if (topology_is_new(&nodes, c->node)) t->n_nodes++;
+        if (topology_is_new(&sockets, c->socket)) t->n_sockets++;
+    }
+}
+
+void topology_read(topology *t, affinity allowed, const char *root) {
+    *t = (topology){.allowed = allowed, .current = machine_current_cpu()};
+    if (!affinity_has(&allowed, t->current)) {
+        t->current = -1;
+        affinity_next(&allowed, &t->current);
+    }
+    topology_describe_cpus(t, root);
+    topology_count(t);
+}
+
+void topology_isolate(topology *t) {
+    affinity kept = {{0}};
+    for (int i = -1; affinity_next(&t->allowed, &i);)
+        if (t->cpus[i].node == t->cpus[t->current].node) affinity_add(&kept, i);
+    t->allowed = kept;
+    topology_count(t);
+}
+
+// ==== src/os/topology_linux.c
+// topology_linux.c: reads the topology from sysfs. It cannot be inferred from CPU numbers, which
+// vendors interleave in different ways.
+
+#ifdef MACHINE_READS_PROC
+
+// Reads a list such as "0-3,8-11". The set is empty if the file is missing.
+static affinity topology_list(const char *folder, const char *name) {
+    affinity set = {{0}};
+    char content[MACHINE_TEXT], *at = content;
+    if (!machine_read(folder, name, content)) return set;
+    while (*at >= '0' && *at <= '9') {
+        long first = strtol(at, &at, 10);
+        long last = *at == '-' ? strtol(at + 1, &at, 10) : first;
+        for (long i = first; i <= last && i < MACHINE_MAX_CPUS; i++) affinity_add(&set, (int)i);
+        if (*at == ',') at++;
+    }
+    return set;
+}
+
+static int16_t topology_id(const char *folder, const char *name, int fallback) {
+    double id = machine_number(folder, name, "");
+    return (int16_t)(id >= 0 && id < MACHINE_MAX_CPUS ? id : fallback);
+}
+
+static void topology_read_nodes(topology *t, const char *root) {
+    const affinity online = topology_list(root, "sys/devices/system/node/online");
+    for (int id = -1; affinity_next(&online, &id);) {
+        char name[64];
+        snprintf(name, sizeof name, "sys/devices/system/node/node%d/cpulist", id);
+        const affinity members = topology_list(root, name);
+        for (int i = -1; affinity_next(&members, &i);) t->cpus[i].node = (int16_t)id;
+    }
+}
+
+static void topology_folder(char folder[MACHINE_PATH], const char *root, int number) {
+    snprintf(folder, MACHINE_PATH, "%s/sys/devices/system/cpu/cpu%d", root, number);
+}
+
+// A core or a socket is identified by its first CPU, and a cache by its first allowed CPU in the
+// same NUMA node. physical_package_id may be any number on Arm, so it is used only where
+// package_cpus_list is missing, before Linux 5.3.
+static void topology_read_cpu(topology *t, int number, const char *root) {
+    char folder[MACHINE_PATH];
+    topology_folder(folder, root, number);
+    topology_cpu *c = &t->cpus[number];
+    c->core = topology_id(folder, "topology/thread_siblings_list", number);
+    int package_id = topology_id(folder, "topology/physical_package_id", 0);
+    c->socket = topology_id(folder, "topology/package_cpus_list", package_id);
+    affinity sharers = topology_list(folder, "cache/index3/shared_cpu_list");
+    if (!affinity_has(&sharers, number)) sharers = t->allowed;
+    int first = -1;
+    while (affinity_next(&sharers, &first))
+        if (affinity_has(&t->allowed, first) && t->cpus[first].node == c->node) break;
+    c->cache = (int16_t)first;
+}
+
+// Marks as small the CPUs whose rating in the sysfs file `name` is below 80% of the best. Cores of
+// one kind differ by a few percent, and big and small cores by more than a fifth.
+static void topology_mark_small(topology *t, const char *root, const char *name) {
+    float ratings[MACHINE_MAX_CPUS] = {0}, best = 0;
+    for (int i = -1; affinity_next(&t->allowed, &i);) {
+        char folder[MACHINE_PATH];
+        topology_folder(folder, root, i);
+        ratings[i] = (float)machine_number(folder, name, "");
+        if (ratings[i] <= 0) return;
+        best = fmaxf(best, ratings[i]);
+    }
+    for (int i = -1; affinity_next(&t->allowed, &i);)
+        if (ratings[i] < 0.8F * best) t->cpus[i].is_small = true;
+}
+
+void topology_describe_cpus(topology *t, const char *root) {
+    t->quota = machine_quota(root);
+    topology_read_nodes(t, root);
+    const affinity e_cores = topology_list(root, "sys/devices/cpu_atom/cpus"); // Intel's E-cores
+    for (int i = -1; affinity_next(&t->allowed, &i);) {
+        topology_read_cpu(t, i, root);
+        t->cpus[i].is_small = affinity_has(&e_cores, i);
+    }
+    topology_mark_small(t, root, "cpu_capacity");
+    topology_mark_small(t, root, "cpufreq/cpuinfo_max_freq");
+}
+
+#endif

@@ -1,9 +1,6 @@
 // Generated from examples/chat/ and examples/common/ by `make infer_chat.c`. Do not edit. The API
 // and its reference are in infer_chat.h.
 // SPDX-License-Identifier: MIT
-#ifndef _GNU_SOURCE
-#define _GNU_SOURCE
-#endif
 // A few of the shared functions serve only the command line, and are unused here.
 #define CHAT_PRIVATE __attribute__((unused)) static
 
@@ -85,10 +82,10 @@ CHAT_PRIVATE void buffer_add_string(buffer *b, const char *string);
 CHAT_PRIVATE void buffer_format(buffer *b, const char *pattern, ...) UTIL_PRINTF(2);
 CHAT_PRIVATE void buffer_free(buffer *b); // leaves it empty and usable
 
-// ---- Time and random numbers
+// ---- Time and random numbers, for the programs only
 
-CHAT_PRIVATE double seconds_now(void);   // on the monotonic clock
-CHAT_PRIVATE uint64_t random_bits(void); // for seeds and ids, not for keys
+double seconds_now(void);   // on the monotonic clock
+uint64_t random_bits(void); // for seeds and ids, not for keys
 
 #endif
 
@@ -97,8 +94,6 @@ CHAT_PRIVATE uint64_t random_bits(void); // for seeds and ids, not for keys
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
-#include <time.h>
 
 void failure_set(infer_error *error, infer_status code, const char *pattern, ...) {
     if (!error) return;
@@ -223,17 +218,144 @@ size_t bom_size(const char *text, size_t size) {
     return size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
 }
 
-double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+// ==== examples/common/scan.c
+// scan.c: reads numbers and searches bytes.
+
+// ==== examples/common/scan.h
+// scan.h: classes of characters, numbers and searches that need only standard C, and give the same
+// result in every locale.
+#ifndef SCAN_H
+#define SCAN_H
+
+
+#define SCAN_INLINE __attribute__((unused)) static inline
+
+SCAN_INLINE bool ascii_is_digit(int c) { return c >= '0' && c <= '9'; }
+SCAN_INLINE bool ascii_is_letter(int c) { return (c | 0x20) >= 'a' && (c | 0x20) <= 'z'; }
+SCAN_INLINE bool ascii_is_alphanumeric(int c) { return ascii_is_letter(c) || ascii_is_digit(c); }
+SCAN_INLINE bool ascii_is_space(int c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
+
+// strtod for decimal numbers, "inf" and "nan", with no white space before them. `end` may be NULL.
+CHAT_PRIVATE double real_read(const char *text, const char **end);
+
+// Puts '.' in place of the locale's decimal point, in a finite number that printf has written.
+CHAT_PRIVATE void real_mend_point(char *text);
+
+// memmem: the first place where `part` occurs in `text`, or NULL. It takes linear time.
+CHAT_PRIVATE const char *bytes_find(const char *text, size_t size, const char *part,
+                                    size_t part_size);
+
+#endif
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+// ---- Numbers
+
+// A double's rounding depends on at most 768 significant digits, and on whether any later one is
+// not 0.
+enum { REAL_MAX_DIGITS = 768 };
+
+// Reads an exponent such as e-7, if there is one. A huge one is cut to what gives the same number.
+static const char *real_read_exponent(const char *text, long long *exponent) {
+    const long long limit = 1LL << 60;
+    if (*text != 'e' && *text != 'E') return text;
+    if (!ascii_is_digit(text[1 + (text[1] == '+' || text[1] == '-')])) return text;
+    char *end;
+    const long long stated = strtoll(text + 1, &end, 10);
+    *exponent += stated > limit ? limit : stated < -limit ? -limit : stated;
+    return end;
 }
 
-uint64_t random_bits(void) {
-    uint64_t bits;
-    if (getrandom(&bits, sizeof bits, GRND_NONBLOCK) == sizeof bits) return bits;
-    // Early in a boot, the kernel has no random bytes to give yet.
-    return (uint64_t)(seconds_now() * 1e9) * 0x9e3779b97f4a7c15;
+// The locale changes only the decimal point, so strtod is given the number without one: 1.25
+// becomes 125e-2.
+double real_read(const char *text, const char **end) {
+    const char *at = text + (*text == '+' || *text == '-');
+    if (!ascii_is_digit(at[*at == '.'])) {
+        char *word_end = (char *)text;
+        const double named = ascii_is_letter(*at) ? strtod(text, &word_end) : 0;
+        if (end) *end = word_end;
+        return named;
+    }
+    char plain[REAL_MAX_DIGITS + 32];
+    size_t n_digits = 0;
+    long long exponent = 0;
+    bool is_fraction = false, is_inexact = false;
+    for (; ascii_is_digit(*at) || (*at == '.' && !is_fraction); at++) {
+        if (*at == '.') {
+            is_fraction = true;
+            continue;
+        }
+        if (is_fraction) exponent--;
+        if (n_digits == REAL_MAX_DIGITS) {
+            exponent++;
+            is_inexact |= *at != '0';
+        } else if (n_digits > 0 || *at != '0') {
+            plain[n_digits++] = *at;
+        }
+    }
+    at = real_read_exponent(at, &exponent);
+    if (end) *end = at;
+    snprintf(plain + n_digits, sizeof plain - n_digits, "%de%lld", is_inexact, exponent - 1);
+    const double magnitude = strtod(plain, NULL);
+    return *text == '-' ? -magnitude : magnitude;
+}
+
+void real_mend_point(char *text) {
+    char *point = text + strspn(text, "-0123456789");
+    if (!*point || *point == 'e') return;
+    const char *fraction = point + strcspn(point, "0123456789");
+    *point = '.';
+    memmove(point + 1, fraction, strlen(fraction) + 1);
+}
+
+// ---- Searching, by the two-way algorithm of Crochemore and Perrin
+
+typedef struct greatest_suffix {
+    size_t start, period;
+} greatest_suffix;
+
+// Finds the suffix that sorts last, in the usual order of bytes or in its reverse.
+static greatest_suffix find_greatest_suffix(const char *part, size_t size, bool is_reversed) {
+    greatest_suffix best = {0, 1};
+    for (size_t rival = 1, n_equal = 0; rival + n_equal < size;) {
+        const char theirs = part[rival + n_equal], ours = part[best.start + n_equal];
+        if (theirs == ours && ++n_equal < best.period) continue;
+        if (theirs == ours) {
+            rival += best.period;
+        } else if ((theirs < ours) != is_reversed) {
+            rival += n_equal + 1;
+            best.period = rival - best.start;
+        } else {
+            best = (greatest_suffix){rival++, 1};
+        }
+        n_equal = 0;
+    }
+    return best;
+}
+
+// The part is cut in two, at a place that lets a mismatch in the right half skip all that matched.
+const char *bytes_find(const char *text, size_t size, const char *part, size_t part_size) {
+    if (part_size == 0) return text;
+    if (part_size > size) return NULL;
+    const greatest_suffix usual = find_greatest_suffix(part, part_size, false);
+    const greatest_suffix reversed = find_greatest_suffix(part, part_size, true);
+    const greatest_suffix right = usual.start > reversed.start ? usual : reversed;
+    const size_t cut = right.start, last = size - part_size;
+    size_t skip = right.period; // after a mismatch in the left half
+    if (memcmp(part, part + right.period, cut) != 0)
+        skip = (cut > part_size - cut ? cut : part_size - cut) + 1;
+    for (size_t at = 0; at <= last;) {
+        const char *candidate = memchr(text + at + cut, part[cut], last - at + 1);
+        if (!candidate) break;
+        at = (size_t)(candidate - text) - cut;
+        size_t end = cut + 1;
+        while (end < part_size && text[at + end] == part[end]) end++;
+        if (end == part_size && memcmp(text + at, part, cut) == 0) return text + at;
+        at += end < part_size ? end - cut + 1 : skip;
+    }
+    return NULL;
 }
 
 // ==== examples/common/text.c
@@ -777,7 +899,7 @@ const char *json_string(const json *value, const char *fallback) {
 }
 
 double json_number(const json *value, double fallback) {
-    return json_is(value, JSON_NUMBER) ? strtod(value->text, NULL) : fallback;
+    return json_is(value, JSON_NUMBER) ? real_read(value->text, NULL) : fallback;
 }
 
 bool json_bool(const json *value, bool fallback) {
@@ -1341,6 +1463,12 @@ CHAT_PRIVATE bool dialect_skips_reasoning(const chat_dialect *dialect, const cha
 
 #define MARKER_OPERATORS "~$*&#@()[];^!"
 
+// These stand for the brackets, which are operators.
+#define MARKER_OPEN_ROUND "\001"
+#define MARKER_CLOSE_ROUND "\002"
+#define MARKER_OPEN_SQUARE "\003"
+#define MARKER_CLOSE_SQUARE "\004"
+
 // A byte that UTF-8 never has. It replaces the first byte of a marker's token, both in the text of
 // a reply and in the patterns of a dialect_with_tokens.
 #define MARKER_TOKEN "\xff"
@@ -1353,9 +1481,10 @@ enum { MARKER_MAX_RUN = 128 };   // bytes that each of ~ $ * # takes, which keep
 
 typedef enum value_style {
     STYLE_JSON,
-    STYLE_BARE, // JSON with bare keys, and unescaped strings between quote markers
-    STYLE_TAGS, // an object whose members are each between a key_open and a value_close
-    STYLE_RAW,  // such a member: a string as it is, or else JSON
+    STYLE_BARE,   // JSON with bare keys, and unescaped strings between quote markers
+    STYLE_TAGS,   // an object whose members are each between a key_open and a value_close
+    STYLE_RAW,    // such a member: a string as it is, or else JSON
+    STYLE_PYTHON, // keyword arguments in round brackets, whose values are JSON or Python's literals
 } value_style;
 
 // How a past call is written where the template does not write it. A call is: open, its name,
@@ -1364,6 +1493,7 @@ typedef enum value_style {
 typedef struct call_notation {
     const char *open, *after_name, *close;
     const char *before_key, *before_value, *after_value;
+    const char *between; // the arguments, whose strings then have their quotes; NULL: nothing
 } call_notation;
 
 // Whitespace may come between patterns. NULL matches nothing.
@@ -1375,6 +1505,8 @@ struct chat_dialect {
     const char *content_close;            // may end the reply after it
     const char *calls_open, *calls_close; // around all the calls
     const char *call_open, *call_close;
+    const char
+        *next_open; // if calls form a list: opens a later one, and then only the last is closed
     // A call that has lost its first marker is loose: it may be quoted text, unless it is closed by
     // `last_close`. It begins with `loose_open`, or else with a call_open and no calls_open.
     const char *loose_open, *last_close;
@@ -1673,6 +1805,9 @@ CHAT_PRIVATE bool calls_begin(reply_parser *p,
                               const char *at); // starts a call, perhaps tentative, if one is there
 CHAT_PRIVATE bool calls_is_in_code(const reply_parser *p, const char *at);
 
+// Right after a call's arguments: starts the next call of the same list, if one is there.
+CHAT_PRIVATE bool calls_continue(reply_parser *p);
+
 CHAT_PRIVATE void tentative_after_call(reply_parser *p); // once its closing markers have been read
 CHAT_PRIVATE void tentative_step(reply_parser *p);       // between calls
 
@@ -1777,6 +1912,12 @@ static void begin_json(reply_parser *p) {
     p->json.place = AT_VALUE;
 }
 
+// What closes the innermost container, or 0. Python's keyword arguments are an object that ends in
+// ).
+static char json_closer(const reply_parser *p) {
+    return (char)(p->json.depth ? p->json.closers[p->json.depth - 1] : 0);
+}
+
 static void write_comma(reply_parser *p) {
     if (p->json.owes_comma) write_json(p, ",");
     p->json.owes_comma = false;
@@ -1806,7 +1947,7 @@ static void read_colon(reply_parser *p) {
 }
 
 static void expect_item(reply_parser *p) {
-    p->json.place = p->json.closers[p->json.depth - 1] == '}' ? AT_KEY : AT_VALUE;
+    p->json.place = json_closer(p) == ']' ? AT_VALUE : AT_KEY;
 }
 
 // The size of the valid escape at the backslash, or 0.
@@ -1821,9 +1962,17 @@ static size_t escape_size(reply_parser *p) {
     return size;
 }
 
-// Whether what may follow a string comes at `at`.
+// Whether what may follow a string comes at `at`. Code in a string often has a quote before a ), so
+// that counts only if the call can end there.
 static bool may_end_string(reply_parser *p, const char *at) {
-    return reply_see(p, &at, "~") && (at == p->scan.end || is_one_of(*at, ",:}]" WHITESPACE));
+    const char *sequels = ",:}]";
+    if (!reply_see(p, &at, "~")) return false;
+    if (json_closer(p) == ')' && p->json.place == AT_COLON)
+        sequels = "=";
+    else if (json_closer(p) == ')')
+        sequels = reply_see(p, &at, MARKER_CLOSE_ROUND "~") ? ",]<" MARKER_TOKEN : ",";
+    if (p->is_waiting) return false;
+    return at == p->scan.end || is_one_of(*at, sequels) || is_one_of(*at, WHITESPACE);
 }
 
 // A quote ends a string only if what may follow a string does. Quote markers have no escapes, so
@@ -1889,7 +2038,8 @@ static void step_string(reply_parser *p) {
 static bool read_word(reply_parser *p) {
     bool is_key = p->json.place == AT_KEY;
     const char *end = p->at, *stops = is_key ? "\n=" PUNCTUATION : WHITESPACE PUNCTUATION;
-    for (; end < p->scan.end && !is_one_of(*end, stops); end++)
+    const char *brackets = p->dialect->arguments == STYLE_PYTHON ? "()" : "";
+    for (; end < p->scan.end && !is_one_of(*end, stops) && !is_one_of(*end, brackets); end++)
         if (end - p->at == MARKER_MAX_RUN) return false;
     p->is_waiting = end == p->scan.end && !p->scan.is_final;
     if (p->is_waiting || end == p->at) return false;
@@ -1901,7 +2051,9 @@ static bool read_word(reply_parser *p) {
 }
 
 static bool read_item(reply_parser *p) {
-    const char *quotes[] = {"\"", "'", p->dialect->quote};
+    const bool is_python = p->dialect->arguments == STYLE_PYTHON;
+    const char *quotes[] = {is_python ? "\"\"\"" : NULL, is_python ? "'''" : NULL, "\"", "'",
+                            p->dialect->quote};
     for (size_t i = 0; i < LENGTH_OF(quotes); i++) {
         if (!reply_see(p, &p->at, quotes[i])) continue;
         begin_item(p);
@@ -1910,19 +2062,20 @@ static bool read_item(reply_parser *p) {
         return true;
     }
     if (p->is_waiting) return false;
-    if (p->json.place == AT_KEY || !is_one_of(*p->at, "{[")) return read_word(p);
+    const char *openers = is_python && !p->json.depth ? "(" : "{[";
+    if (p->json.place == AT_KEY || !is_one_of(*p->at, openers)) return read_word(p);
     if (p->json.depth == (int)sizeof p->json.closers) return false;
     begin_item(p);
     p->json.objects[p->json.depth] = ++p->n_objects;
-    p->json.closers[p->json.depth++] = *p->at == '{' ? '}' : ']';
-    write_bytes(p, p->at++, 1);
+    p->json.closers[p->json.depth++] = (char)(*p->at == '(' ? ')' : *p->at == '{' ? '}' : ']');
+    write_json(p, *p->at++ == '[' ? "[" : "{");
     expect_item(p);
     return true;
 }
 
 static void close_container(reply_parser *p) {
     end_member(p);
-    write_bytes(p, p->at++, 1);
+    write_json(p, *p->at++ == ']' ? "]" : "}");
     p->json.owes_comma = false;
     p->json.place = AT_COMMA;
     if (--p->json.depth) return;
@@ -1936,12 +2089,12 @@ static void close_container(reply_parser *p) {
 static void step_json(reply_parser *p) {
     char c = *p->at;
     json_place place = p->json.place;
-    bool may_close = place == AT_COMMA || place == (c == '}' ? AT_KEY : AT_VALUE);
+    bool may_close = place == AT_COMMA || place == (c == ']' ? AT_VALUE : AT_KEY);
     if (p->json.quote) {
         step_string(p);
     } else if (is_one_of(c, WHITESPACE)) {
         p->at++;
-    } else if (may_close && p->json.depth && c == p->json.closers[p->json.depth - 1]) {
+    } else if (may_close && p->json.depth && c == json_closer(p)) {
         close_container(p);
     } else if (place == AT_COLON && is_one_of(c, ":=")) {
         read_colon(p);
@@ -2074,7 +2227,7 @@ void arguments_begin(reply_parser *p) {
         p->n_members = 0;
         p->tagged_object = ++p->n_objects;
         p->place = BEFORE_KEY;
-    } else if (*p->at == '{') {
+    } else if (*p->at == '{' || p->dialect->arguments == STYLE_PYTHON) {
         begin_json(p);
     } else {
         write_json(p, "{}");
@@ -2139,6 +2292,14 @@ static void start_call(reply_parser *p, const char *arguments) {
     p->tentative.inner_opening = 0;
     p->at = arguments;
     arguments_begin(p);
+}
+
+bool calls_continue(reply_parser *p) {
+    const char *at = p->at;
+    if (!p->dialect->next_open || !reply_see(p, &at, "~")) return false;
+    if (!reply_see(p, &at, p->dialect->next_open) || !is_callable(p)) return false;
+    start_call(p, at);
+    return true;
 }
 
 // ---- Tentative calls
@@ -2356,21 +2517,27 @@ bool calls_begin(reply_parser *p, const char *at) {
 static const call_notation qwen3_notation = {"<tool_call>\n{\"name\": \"",
                                              "\", \"arguments\": ", .close = "}\n</tool_call>"};
 static const call_notation qwen_xml_notation = {
-    "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>", "<parameter=", ">\n",
-    "\n</parameter>\n"};
-static const call_notation glm_notation = {
-    "<tool_call>", "\n", "</tool_call>", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"};
+    "<tool_call>\n<function=",        ">\n", "</function>\n</tool_call>", "<parameter=", ">\n",
+    .after_value = "\n</parameter>\n"};
+static const call_notation glm_notation = {"<tool_call>",
+                                           "\n",
+                                           "</tool_call>",
+                                           "<arg_key>",
+                                           "</arg_key>\n<arg_value>",
+                                           .after_value = "</arg_value>\n"};
 static const call_notation minimax_notation = {"<minimax:tool_call>\n<invoke name=\"",
                                                "\">\n",
                                                "</invoke>\n</minimax:tool_call>",
                                                "<parameter name=\"",
                                                "\">",
-                                               "</parameter>\n"};
+                                               .after_value = "</parameter>\n"};
 static const call_notation kimi_notation = {
     "<|tool_calls_section_begin|><|tool_call_begin|>functions.", ":0<|tool_call_argument_begin|>",
     .close = "<|tool_call_end|><|tool_calls_section_end|>"};
 static const call_notation llama3_notation = {"{\"name\": \"",
                                               "\", \"parameters\": ", .close = "}"};
+static const call_notation lfm2_notation = {
+    "<|tool_call_start|>[", "(", ")]<|tool_call_end|>", "", "=", "", .between = ", "};
 
 static const chat_dialect dialects[] = {
     {
@@ -2541,6 +2708,19 @@ static const chat_dialect dialects[] = {
         .needs_known_tool = true,
         .notation = &llama3_notation,
     },
+    {
+        .name = "lfm2",
+        .sign = "List of tools: ", // most of its templates cannot write a call
+        THINK_TAGS,
+        .call_open = "<|tool_call_start|>~[" MARKER_OPEN_SQUARE "~;]*^" MARKER_OPEN_ROUND,
+        .next_open = ",~*^" MARKER_OPEN_ROUND,
+        .last_close = "<|tool_call_end|>",
+        .call_close = "[" MARKER_CLOSE_SQUARE "~;,~" MARKER_CLOSE_SQUARE "~;][<|tool_call_end|>;]",
+        .arguments = STYLE_PYTHON,
+        .call_signs = {"<|tool_call_start|>"},
+        .reasoning_key = "thinking",
+        .notation = &lfm2_notation,
+    },
     {.name = "plain", .sign = "", THINK_TAGS},
 };
 
@@ -2596,10 +2776,10 @@ enum { MAX_PATTERNS = 32 };
 // Lists the fields that hold patterns or signs, and returns their number.
 static size_t list_patterns(chat_dialect *d, const char **fields[MAX_PATTERNS]) {
     const char **single[] = {
-        &d->think_open,    &d->think_close,     &d->content_open, &d->markup,     &d->calls_open,
-        &d->calls_close,   &d->call_open,       &d->loose_open,   &d->last_close, &d->call_close,
-        &d->key_open,      &d->value_close,     &d->quote,        &d->think_end,  &d->value_end,
-        &d->content_close, &d->string_key_open, &d->json_key_open};
+        &d->think_open,    &d->think_close,     &d->content_open,  &d->markup,     &d->calls_open,
+        &d->calls_close,   &d->call_open,       &d->loose_open,    &d->last_close, &d->call_close,
+        &d->key_open,      &d->value_close,     &d->quote,         &d->think_end,  &d->value_end,
+        &d->content_close, &d->string_key_open, &d->json_key_open, &d->next_open};
     size_t n = 0;
     for (size_t i = 0; i < LENGTH_OF(single); i++) fields[n++] = single[i];
     for (size_t i = 0; i < LENGTH_OF(d->call_signs); i++) fields[n++] = &d->call_signs[i];
@@ -2934,7 +3114,11 @@ const char *marker_choice_end(const char *pattern) {
     }
 }
 
-char marker_byte(char written) { return (char)(written == '@' ? ';' : written); }
+char marker_byte(char written) {
+    if (written >= *MARKER_OPEN_ROUND && written <= *MARKER_CLOSE_SQUARE)
+        return "()[]"[written - *MARKER_OPEN_ROUND];
+    return (char)(written == '@' ? ';' : written);
+}
 
 static bool is_name_byte(char c) { return c && !is_one_of(c, "<>\"\n" MARKER_TOKEN); }
 
@@ -3154,6 +3338,7 @@ static void step_text(reply_parser *p) {
 }
 
 static void step_after_call(reply_parser *p) {
+    if (calls_continue(p)) return;
     const char *at = p->at;
     const char *json_close = p->has_tags ? NULL : p->dialect->json_close;
     const char *closers[] = {
@@ -3161,7 +3346,7 @@ static void step_after_call(reply_parser *p) {
     for (size_t i = 0; i < LENGTH_OF(closers); i++) reply_see(p, &at, closers[i]);
     if (p->is_waiting) return;
     const char *close = p->dialect->last_close;
-    p->is_closed = close && memmem(p->at, (size_t)(at - p->at), close, strlen(close));
+    p->is_closed = close && bytes_find(p->at, (size_t)(at - p->at), close, strlen(close));
     p->at = at;
     if (p->tentative.is_open) {
         tentative_after_call(p);
@@ -3555,7 +3740,7 @@ static bool repeats_member(reply_parser *p, const value_tag *t) {
     if (!string_starts(end, close)) return false;
     size_t n_earlier = (size_t)(t->end - call);
     p->n_searched += n_earlier;
-    return memmem(call, n_earlier, start, (size_t)(end - start) + strlen(close)) != NULL;
+    return bytes_find(call, n_earlier, start, (size_t)(end - start) + strlen(close)) != NULL;
 }
 
 // A closing tag before a key that the call has had. A member that is merely said twice is dropped.
@@ -4550,10 +4735,10 @@ enum { MAX_MARKER_BLANKS = 4 };
 enum {
     RULE_VALUE = GOAL_NESTED,
     RULE_TEXT = GOAL_RULE,
-    RULE_PATTERN, // of markers.h, with the goal `other` in place of its *
-    RULE_CALL,
-    RULE_STRICT_CALLS,
-    RULE_DIGIT, // at the place `index`, of a number whose first was at the place `count`
+    RULE_PATTERN,      // of markers.h, with the goal `other` in place of its *
+    RULE_CALL,         // that opens with the pattern `subject`
+    RULE_STRICT_CALLS, // likewise
+    RULE_DIGIT,        // at the place `index`, of a number whose first was at the place `count`
     RULE_CLASSES,
     RULE_MATCHED_STRING, // in the state `index` of a DFA, after `count` characters
     RULE_STRING,         // after `count` characters
@@ -4591,6 +4776,7 @@ typedef struct reply_rules {
     bool makes_watchers; // every goal that is made now is one
     // Each list ends in NULL. Reasoning that the model goes on to close has the signs of a draft.
     const char *text_signs[5], *thought_signs[8], *draft_signs[4], *string_signs[2];
+    const char *list_signs[2]; // of the end of a list of calls
 } reply_rules;
 
 // Starts from zeroed rules, which must not move. Free them even if it fails.
@@ -4625,7 +4811,7 @@ CHAT_PRIVATE goal_id begin_pattern(reply_rules *r, const goal *g);
 // ---- strict_rules.c
 
 CHAT_PRIVATE goal_id rule_watched_text(reply_rules *r);
-CHAT_PRIVATE void expand_strict_calls(reply_rules *r);
+CHAT_PRIVATE void expand_strict_calls(reply_rules *r, const char *opening);
 
 // ---- value_rules.c, number_rules.c and text_rules.c
 
@@ -5539,19 +5725,22 @@ goal_id rule_arguments(reply_rules *r, const callable_tool *tool, goal_id next) 
                       next);
 }
 
-static goal_id any_call(reply_rules *r) { return rule_goal(r, (goal){.kind = RULE_CALL}); }
+static goal_id any_call(reply_rules *r, const char *opening) {
+    return rule_goal(r, (goal){opening, .kind = RULE_CALL});
+}
 
 // ---- Expanding them
 
-static void offer_calls(reply_rules *r) {
+static void offer_calls(reply_rules *r, const char *opening) {
     const chat_dialect *d = r->dialect;
     goal_id after = rule_pattern(r, d->calls_close, 0, rule_end(r));
-    if (!r->single_call) after = rule_either(r, after, any_call(r));
+    if (!r->single_call && !d->next_open) after = rule_either(r, after, any_call(r, d->call_open));
     after = rule_pattern(r, d->call_close, 0, rule_marker_blanks(r, after));
+    if (!r->single_call && d->next_open) after = rule_either(r, after, any_call(r, d->next_open));
     if (d->arguments != STYLE_TAGS) after = rule_marker_blanks(r, after);
     for (const callable_tool *tool = r->tools; tool < r->tools + r->n_tools; tool++) {
         goal_id name = rule_text(r, tool->name, 0);
-        rule_offer(r, rule_pattern(r, d->call_open, name, rule_arguments(r, tool, after)));
+        rule_offer(r, rule_pattern(r, opening, name, rule_arguments(r, tool, after)));
     }
 }
 
@@ -5562,8 +5751,8 @@ static void expand_rule(void *user, const goal *rule) {
     switch (rule->kind) {
     case RULE_TEXT: rule_offer(r, rule_byte(r, *text, rule_text(r, text + 1, rule->next))); break;
     case RULE_PATTERN: rule_offer(r, begin_pattern(r, rule)); break;
-    case RULE_CALL: offer_calls(r); break;
-    case RULE_STRICT_CALLS: expand_strict_calls(r); break;
+    case RULE_CALL: offer_calls(r, text); break;
+    case RULE_STRICT_CALLS: expand_strict_calls(r, text); break;
     default: expand_value_rule(r, rule);
     }
 }
@@ -5579,6 +5768,7 @@ static void list_signs(reply_rules *r, bool has_tools) {
     for (size_t i = 0; has_tools && i < LENGTH_OF(d->call_signs); i++)
         *thought++ = r->text_signs[i] = d->call_signs[i];
     r->string_signs[0] = d->arguments == STYLE_BARE ? d->quote : d->value_end;
+    r->list_signs[0] = d->last_close;
 }
 
 // Reasoning that holds a draft of a call must be closed, since the parser takes a draft for text
@@ -5601,7 +5791,7 @@ static goal_id whole_reply(reply_rules *r, const grammar_options *o, const shape
     goal_id calls = 0, answer = 0;
     if (r->n_tools)
         calls = rule_marker_blanks(
-            r, rule_pattern(r, d->calls_open, 0, rule_marker_blanks(r, any_call(r))));
+            r, rule_pattern(r, d->calls_open, 0, rule_marker_blanks(r, any_call(r, d->call_open))));
     if (o->choice != TOOL_CHOICE_REQUIRED && !content) {
         answer = rule_free(r, r->text_signs, rule_either(r, rule_end(r), calls));
         // A header names its tool before any marker of a call, so it cannot be left free.
@@ -6026,10 +6216,41 @@ const shape *shape_compile(shape_store *store, const json *root, const chat_dial
 // such a call open, and the calls themselves. When a watcher has seen its opening, it cuts off the
 // free text, so only the call can go on. After the call, the text is free again.
 
+static goal_id strict_calls(reply_rules *r, const char *opening) {
+    return rule_goal(r, (goal){opening, .kind = RULE_STRICT_CALLS});
+}
+
 goal_id rule_watched_text(reply_rules *r) {
     static const char *const no_signs[] = {NULL};
-    goal_id calls = rule_goal(r, (goal){.kind = RULE_STRICT_CALLS});
+    goal_id calls = strict_calls(r, r->dialect->call_open);
     return rule_goal(r, (goal){no_signs, calls, .kind = GOAL_FREE, .is_watcher = true});
+}
+
+static goal_id watched_markup(reply_rules *r, const char *markup, goal_id next) {
+    r->makes_watchers = true;
+    goal_id watcher = rule_pattern(r, markup, 0, next);
+    r->makes_watchers = false;
+    return watcher;
+}
+
+// In a list of calls, a later one has no marker. So it is watched for only until the list ends, and
+// after the bracket that closes some arguments.
+static goal_id watched_list(reply_rules *r) {
+    goal_id later =
+        watched_markup(r, MARKER_CLOSE_ROUND "~", strict_calls(r, r->dialect->next_open));
+    return rule_goal(r, (goal){r->list_signs, later, .kind = GOAL_FREE, .is_watcher = true});
+}
+
+// What follows the arguments of a strict call. A list may go on with a call of any tool.
+static goal_id after_strict_call(reply_rules *r) {
+    const chat_dialect *d = r->dialect;
+    goal_id after = rule_pattern(r, d->call_close, 0, rule_watched_text(r));
+    if (d->next_open) {
+        goal_id other =
+            watched_markup(r, ",", rule_either(r, watched_list(r), rule_watched_text(r)));
+        after = rule_either(r, after, rule_either(r, strict_calls(r, d->next_open), other));
+    }
+    return d->arguments == STYLE_TAGS ? after : rule_marker_blanks(r, after);
 }
 
 static void offer_watcher(reply_rules *r, const char *opening, pattern_reading reading,
@@ -6042,15 +6263,17 @@ static void offer_watcher(reply_rules *r, const char *opening, pattern_reading r
 
 // The sooner the cut, the less of a wrong call can be written. But the start of a loose call is
 // also the start of a parameter that has the tool's name, so there all of the lookahead must come.
-void expand_strict_calls(reply_rules *r) {
+void expand_strict_calls(reply_rules *r, const char *opening) {
     const chat_dialect *d = r->dialect;
-    goal_id after = rule_pattern(r, d->call_close, 0, rule_watched_text(r));
-    if (d->arguments != STYLE_TAGS) after = rule_marker_blanks(r, after);
-    rule_offer(r, rule_end(r));
+    goal_id after = after_strict_call(r);
+    if (opening == d->call_open) {
+        rule_offer(r, rule_end(r));
+        if (d->next_open) rule_offer(r, watched_markup(r, d->call_signs[0], watched_list(r)));
+    }
     for (const callable_tool *tool = r->tools; tool < r->tools + r->n_tools; tool++) {
         goal_id name = rule_text(r, tool->name, 0), arguments = rule_arguments(r, tool, after);
-        offer_watcher(r, d->call_open, READING_ONE_AHEAD, tool->name);
-        rule_offer(r, rule_pattern_as(r, READING_LENIENT, d->call_open, name, arguments));
+        offer_watcher(r, opening, READING_ONE_AHEAD, tool->name);
+        rule_offer(r, rule_pattern_as(r, READING_LENIENT, opening, name, arguments));
         if (!d->loose_open) continue;
         offer_watcher(r, d->loose_open, READING_WHOLE, tool->name);
         rule_offer(r, rule_pattern_as(r, READING_LENIENT, d->loose_open, name, arguments));
@@ -6292,6 +6515,19 @@ static void offer_tagged(reply_rules *r, const char *key_open, goal_id name, con
     rule_offer(r, rule_pattern(r, key_open, name, next));
 }
 
+// A keyword argument. Its value is JSON, or a truth as Python writes it.
+static goal_id keyword_argument(reply_rules *r, goal key, const shape_part *member,
+                                const shape *value, int room, goal_id next) {
+    goal_id written = rule_value(r, value, STYLE_JSON, TYPE_ANY, room, next);
+    if (!value->branches.count && !value->constants.count &&
+        (shape_types(value, room) & TYPE_BOOLEAN))
+        written = rule_either(r, written, rule_pattern(r, "(True;False)", 0, next));
+    key.next = rule_text(r, "=", written);
+    if (!member) return rule_goal(r, key);
+    bool is_word = marker_is_word(member->key, strlen(member->key));
+    return rule_text(r, is_word ? member->key : member->spelling, key.next);
+}
+
 // `member` is NULL for a key that the schema does not name.
 static void offer_member(reply_rules *r, goal object, const shape_part *member) {
     const shape *s = object.subject, *value = member ? member->shape : s->other_members;
@@ -6308,6 +6544,10 @@ static void offer_member(reply_rules *r, goal object, const shape_part *member) 
         unsigned apart = d->string_key_open ? TYPE_STRING : 0;
         offer_tagged(r, d->string_key_open, name, value, apart, object.room, next);
         offer_tagged(r, for_others, name, value, TYPE_ANY & ~apart, object.room, next);
+        return;
+    }
+    if (object.style == STYLE_PYTHON) {
+        rule_offer(r, keyword_argument(r, key, member, value, object.room, next));
         return;
     }
     next = rule_value(r, value, object.style, TYPE_ANY, object.room, next);
@@ -6336,7 +6576,8 @@ static void expand_object(reply_rules *r, goal g) {
         if (g.kind != RULE_OBJECT) offer_member(r, g, member);
     }
     if (g.kind != RULE_OBJECT) return;
-    if (may_close) rule_offer(r, value_blanks(r, rule_text(r, is_tagged ? "" : "}", g.next)));
+    const char *closing = is_tagged ? "" : g.style == STYLE_PYTHON ? ")" : "}";
+    if (may_close) rule_offer(r, value_blanks(r, rule_text(r, closing, g.next)));
     g.kind = RULE_MEMBER;
     if (may_go_on)
         rule_offer(
@@ -6349,12 +6590,14 @@ static goal_id container_value(reply_rules *r, const goal *value, uint16_t kind,
                                const char *opening) {
     goal g = {value->subject, value->next, .kind = kind, .room = (uint16_t)(value->room - 1)};
     g.style = value->style == STYLE_RAW ? STYLE_JSON : value->style;
+    if (g.style == STYLE_PYTHON) opening = "(";
     return rule_text(r, g.style == STYLE_TAGS ? "" : opening, rule_goal(r, g));
 }
 
 static goal_id constant_value(reply_rules *r, const goal *g, const shape_part *part) {
-    if (g->style == STYLE_TAGS) // no tool has constant parameters, and tags could not spell them
-        return rule_value(r, r->anything, STYLE_TAGS, TYPE_OBJECT, g->room, g->next);
+    // No tool has constant parameters, and these two styles could not spell them.
+    if (g->style == STYLE_TAGS || g->style == STYLE_PYTHON)
+        return rule_value(r, r->anything, g->style, TYPE_OBJECT, g->room, g->next);
     bool is_raw = g->style == STYLE_RAW && part->constant->type == JSON_STRING;
     return rule_text(r, is_raw ? part->constant->text : part->spelling, g->next);
 }
@@ -7245,16 +7488,20 @@ static void write_spaced(buffer *out, const json *value) {
     buffer_add_string(out, value->type == JSON_ARRAY ? "]" : "}");
 }
 
-// A string is added as it is, and any other value as JSON.
-static void add_data(content_builder *c, const json *value) {
+static void add_json_data(content_builder *c, const json *value) {
     buffer text = {.heap = c->text.heap};
-    if (value->type == JSON_STRING)
-        buffer_add(&text, value->text, value->size);
-    else
-        write_spaced(&text, value);
+    write_spaced(&text, value);
     add_content_part(c, "data", text.data, text.size);
     c->parts.failed |= text.failed;
     buffer_free(&text);
+}
+
+// A string is added as it is, and any other value as JSON.
+static void add_data(content_builder *c, const json *value) {
+    if (value->type == JSON_STRING)
+        add_content_part(c, "data", value->text, value->size);
+    else
+        add_json_data(c, value);
 }
 
 // ---- What they make up
@@ -7284,8 +7531,12 @@ void content_add_call(content_builder *c, const json *call, const chat_dialect *
         add_markup(c, n->before_key);
         add_content_part(c, "data", given->key, given->key_size);
         add_markup(c, n->before_value);
-        add_data(c, given);
+        if (n->between)
+            add_json_data(c, given);
+        else
+            add_data(c, given);
         add_markup(c, n->after_value);
+        if (n->between && json_next(given)) add_markup(c, n->between);
     }
     add_markup(c, n->close);
 }
@@ -7443,6 +7694,7 @@ void chat_format_close(chat_format *f) {
 // ==== examples/chat/prompt/gaps.c
 // gaps.c: renders small conversations whose every part is a marker, and looks for the markers.
 
+
 #include <stdio.h>
 #include <string.h>
 
@@ -7553,7 +7805,7 @@ size_t gaps_find_call(const template_gaps *g, const chat_prompt *rendered, size_
     const char *text = rendered->text.data, *origins = rendered->origins.data;
     size_t size = strlen(g->call_opening);
     for (; size && at < rendered->text.size; at++) {
-        const char *found = memmem(text + at, rendered->text.size - at, g->call_opening, size);
+        const char *found = bytes_find(text + at, rendered->text.size - at, g->call_opening, size);
         if (!found) break;
         at = (size_t)(found - text);
         // The template's instructions may have an example, which goes on in its own words.
@@ -8477,7 +8729,6 @@ CHAT_PRIVATE const message_place *prompt_locate(const token_prompt *p, int token
 #endif
 
 
-#include <ctype.h>
 #include <string.h>
 
 enum {
@@ -8495,8 +8746,8 @@ typedef struct text_piece {
 } text_piece;
 
 static text_piece trimmed(const char *text, size_t size) {
-    for (; size && isspace((unsigned char)*text); size--) text++;
-    while (size && isspace((unsigned char)text[size - 1])) size--;
+    for (; size && ascii_is_space(*text); size--) text++;
+    while (size && ascii_is_space(text[size - 1])) size--;
     return (text_piece){text, size};
 }
 
@@ -8543,7 +8794,7 @@ static void seek_byte(token_cursor *at, size_t byte, const token_list *tokens, c
         const char *spelling = infer_token_text(model, tokens->ids[at->token], &size);
         if (infer_token_flags(model, tokens->ids[at->token]) & INFER_TOKEN_CONTROL) {
             size_t from = start - (start > 0), room = from < text->size ? text->size - from : 0;
-            const char *found = room ? memmem(text->data + from, room, spelling, size) : NULL;
+            const char *found = room ? bytes_find(text->data + from, room, spelling, size) : NULL;
             if (!found || (at->token == 0 && found != text->data)) continue; // an added BOS
             start = (size_t)(found - text->data);
         }
@@ -8777,6 +9028,7 @@ CHAT_PRIVATE void sampling_take_zeros(infer_sampler_options *options);
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 chat_request chat_request_begin(const request_defaults *defaults, const heap_hooks *heap) {
     return (chat_request){
@@ -8849,6 +9101,15 @@ static bool read_biases(chat_request *r, const json *body, const request_default
     return !r->biases.failed || FAILURE_MEMORY(error);
 }
 
+// Standard C has no random source, so a seed is made of the time and of an address, which differs
+// between requests and between processes.
+static uint64_t fresh_seed(const chat_request *r) {
+    struct timespec now = {0};
+    timespec_get(&now, TIME_UTC);
+    const uint64_t nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    return (nanoseconds * 0x9e3779b97f4a7c15 ^ (uintptr_t)r) * 0xbf58476d1ce4e5b9;
+}
+
 static bool read_seed(chat_request *r, const json *body, const request_defaults *defaults,
                       infer_error *error) {
     const json *given = json_field(body, "seed");
@@ -8857,7 +9118,7 @@ static bool read_seed(chat_request *r, const json *body, const request_defaults 
     if (given && strcmp(given->text, "-1") != 0)
         r->sampling.seed = strtoull(given->text, NULL, 10);
     else if (given || !defaults->has_seed)
-        r->sampling.seed = random_bits();
+        r->sampling.seed = fresh_seed(r);
     return true;
 }
 
@@ -9054,7 +9315,6 @@ void sampling_take_zeros(infer_sampler_options *options) {
 // does the same, but chooses the cuts by each byte's origin. So the ids are the usual ones unless a
 // message spells a tag: a control token, or a user-defined token that the template writes.
 
-#include <ctype.h>
 #include <string.h>
 
 enum { MAX_TAG_SIZE = 64 };
@@ -9087,8 +9347,8 @@ typedef struct token_writer {
 // A tag has a name, and begins with a bracket or some other sign.
 static bool looks_like_tag(const char *spelling, size_t size) {
     bool has_letter = false;
-    for (size_t i = 0; i < size; i++) has_letter |= isalpha((unsigned char)spelling[i]) != 0;
-    return has_letter && !isalnum((unsigned char)*spelling) && *spelling != ' ';
+    for (size_t i = 0; i < size; i++) has_letter |= ascii_is_letter(spelling[i]);
+    return has_letter && !ascii_is_alphanumeric(*spelling) && *spelling != ' ';
 }
 
 // Finds the use of a token, if that is not known yet. A user-defined token is one that its spelling
@@ -9107,7 +9367,7 @@ static bool examine_token(const token_writer *w, infer_token token) {
         return false;
     if (plain == token) return true;
     const buffer *source = &w->prompt->source;
-    bool is_written = memmem(source->data, source->size, spelling, size) != NULL;
+    bool is_written = bytes_find(source->data, source->size, spelling, size) != NULL;
     *use = is_written && looks_like_tag(spelling, size) ? USE_TAG : USE_WORD;
     return true;
 }
@@ -9125,7 +9385,7 @@ static bool find_cuts(token_writer *w, buffer *cuts, size_t at, size_t end, unsi
         if (w->uses[c.token] == USE_ORDINARY || c.token == unspelled) continue;
         if (w->uses[c.token] == USE_CONTROL && !(flags & INFER_TOKENIZE_SPECIAL)) continue;
         const char *spelling = infer_token_text(w->model, c.token, &c.size);
-        const char *place = c.size ? memmem(text + at, end - at, spelling, c.size) : NULL;
+        const char *place = c.size ? bytes_find(text + at, end - at, spelling, c.size) : NULL;
         if (!place) {
             unspelled = c.token;
             continue;
@@ -9159,9 +9419,9 @@ static bool find_own_cuts(token_writer *w, buffer *cuts) {
 // The size of the "</name>" that the template writes at `at`, or 0.
 static size_t closing_tag_size(const chat_prompt *p, size_t at) {
     const char *text = p->text.data + at;
-    if (!string_starts(text, "</") || !isalpha((unsigned char)text[2])) return 0;
+    if (!string_starts(text, "</") || !ascii_is_letter(text[2])) return 0;
     for (size_t i = 0; i < MAX_TAG_SIZE && p->origins.data[at + i] == ORIGIN_TEMPLATE; i++)
-        if (text[i] == '>') return isalpha((unsigned char)text[3]) ? i + 1 : 0;
+        if (text[i] == '>') return ascii_is_letter(text[3]) ? i + 1 : 0;
     return 0;
 }
 
@@ -9177,7 +9437,8 @@ static size_t find_split(const chat_prompt *p, size_t *at, size_t end, size_t *r
         }
         size_t closer = *run_end + (text[*run_end] == '\n');
         size_t size = closer < end ? closing_tag_size(p, closer) : 0;
-        const char *found = size ? memmem(text + *at, *run_end - *at, text + closer, size) : NULL;
+        const char *found =
+            size ? bytes_find(text + *at, *run_end - *at, text + closer, size) : NULL;
         *at = found ? (size_t)(found - text) + size : *run_end;
         if (found) return (size_t)(found - text) + strlen("</x");
     }
@@ -9813,8 +10074,6 @@ CHAT_PRIVATE bool turn_finish(chat_turn *t, bool is_cut, turn_end *end, infer_er
 
 #endif
 
-#include <locale.h>
-
 // A reply from its first event to its last.
 typedef struct open_reply {
     chat_request request;
@@ -9832,7 +10091,6 @@ struct infer_chat {
     infer_session_options session_options;
     heap_hooks hooks;
     const heap_hooks *heap; // points to `hooks`, or is NULL
-    locale_t c_locale;      // in which numbers are read and written, whatever the program's is
     infer_error error;      // the last
 
     json *settings; // an object, or NULL
@@ -9934,18 +10192,16 @@ infer_chat *infer_chat_new(infer_model *model, const infer_chat_options *options
     if (!check_chat_options(model, &o, error)) return NULL;
     heap_hooks hooks = {o.user, o.allocate, o.release};
     infer_chat *chat = heap_zeroed(o.allocate ? &hooks : NULL, 1, sizeof *chat);
-    if (chat) {
-        chat->model = model;
-        chat->session_options = (infer_session_options){o.n_ctx, o.user, o.progress, o.cancel};
-        chat->hooks = hooks;
-        chat->heap = chat->exported.heap = o.allocate ? &chat->hooks : NULL;
-        chat->messages = messages_begin(chat->heap);
-        chat->c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-        if (chat->c_locale) return chat;
+    if (!chat) {
+        failure_set(error, INFER_ERROR_MEMORY, "out of memory");
+        return NULL;
     }
-    infer_chat_free(chat);
-    failure_set(error, INFER_ERROR_MEMORY, "out of memory");
-    return NULL;
+    chat->model = model;
+    chat->session_options = (infer_session_options){o.n_ctx, o.user, o.progress, o.cancel};
+    chat->hooks = hooks;
+    chat->heap = chat->exported.heap = o.allocate ? &chat->hooks : NULL;
+    chat->messages = messages_begin(chat->heap);
+    return chat;
 }
 
 void infer_chat_free(infer_chat *chat) {
@@ -9957,7 +10213,6 @@ void infer_chat_free(infer_chat *chat) {
     buffer_free(&chat->exported);
     messages_free(&chat->messages);
     json_free(chat->settings);
-    if (chat->c_locale) freelocale(chat->c_locale);
     heap_free(chat->heap, chat);
 }
 
@@ -10208,11 +10463,8 @@ static bool make_turn(infer_chat *chat) {
         .user = &r->events,
     };
     prompt_options making = {.format = &chat->format, .model = chat->model};
-    locale_t callers = uselocale(chat->c_locale);
-    bool ok = prompt_make(&r->prompt, &r->request, &making, &chat->error) &&
-              turn_open(&r->turn, &options, &chat->error);
-    uselocale(callers);
-    return ok;
+    return prompt_make(&r->prompt, &r->request, &making, &chat->error) &&
+           turn_open(&r->turn, &options, &chat->error);
 }
 
 static bool begin_reply(infer_chat *chat) {
@@ -10350,12 +10602,9 @@ bool settings_read(infer_chat *chat, const json *settings, chat_request *r) {
     request_defaults defaults = {.sampling = sampling_of_model(chat->model, NULL)};
     *r = chat_request_begin(&defaults, chat->heap);
     r->messages = &chat->messages;
-    locale_t callers = uselocale(chat->c_locale);
-    bool ok = request_read_output(r, settings, &defaults, chat->model, &chat->error) &&
-              request_read_tools(r, settings, &chat->error) &&
-              request_read_thinking(r, settings, &chat->error);
-    uselocale(callers);
-    return ok;
+    return request_read_output(r, settings, &defaults, chat->model, &chat->error) &&
+           request_read_tools(r, settings, &chat->error) &&
+           request_read_thinking(r, settings, &chat->error);
 }
 
 bool settings_open_format(infer_chat *chat, const json *settings, chat_format *f) {
@@ -10365,10 +10614,8 @@ bool settings_open_format(infer_chat *chat, const json *settings, chat_format *f
     if (json_equals(given, "chatml")) source = NULL;
     if (given && source && !strchr(source, '{'))
         return BAD_REQUEST(&chat->error, "chat_template must be Jinja, or \"chatml\"");
-    locale_t callers = uselocale(chat->c_locale);
     bool ok = chat_format_open(f, source ? source : CHATML_TEMPLATE, NULL, chat->model, chat->heap,
                                &chat->error);
-    uselocale(callers);
     if (ok) return true;
     chat_format_close(f);
     failure_prefix(&chat->error,
@@ -10416,11 +10663,9 @@ static bool replace_format(infer_chat *chat, const json *settings) {
 static bool check_enforceable(infer_chat *chat, const json *schema, bool is_of_arguments) {
     if (!schema) return true;
     shape_store store = {.heap = chat->heap};
-    locale_t callers = uselocale(chat->c_locale);
     const shape *compiled = schema_check(schema, true, chat->heap, &chat->error)
                                 ? shape_compile(&store, schema, NULL, true, &chat->error)
                                 : NULL;
-    uselocale(callers);
     unsigned types = shape_types(compiled, SHAPE_MAX_DEPTH);
     bool ok = compiled && ((is_of_arguments ? types & TYPE_OBJECT : types) ||
                            BAD_REQUEST(&chat->error, "no %s fits the schema",
@@ -10649,7 +10894,6 @@ bool turn_finish(chat_turn *t, bool is_cut, turn_end *end, infer_error *error) {
 #define JINJA_VALUE_H
 
 
-#include <locale.h>
 #include <time.h>
 
 typedef struct jinja_limits {
@@ -10734,9 +10978,8 @@ typedef struct jinja {
     jinja_limits limits, used;
     searched_items searched; // by the last such loop; forgotten when a list or a dict may change
     struct chunk *chunks;
-    buffer documents; // of the json roots that values point into
-    list spare;       // stands in for one that there was no memory for
-    locale_t unicode;
+    buffer documents;           // of the json roots that values point into
+    list spare;                 // stands in for one that there was no memory for
     int line;                   // for messages; 0: none
     bool failed, is_over_limit; // the second: it failed for want of steps, text or memory
     infer_error *error;
@@ -10886,7 +11129,7 @@ static str reply_text(jinja *j, str text, bool is_rewritten) {
     if (start.size < strlen(open) || memcmp(start.data, open, strlen(open)) != 0) return text;
 
     size_t thought = text.size - start.size + strlen(open);
-    const char *found = memmem(start.data, start.size, close, strlen(close));
+    const char *found = bytes_find(start.data, start.size, close, strlen(close));
     size_t thought_end = found ? (size_t)(found - text.data) : text.size;
     size_t answer = found ? thought_end + strlen(close) : text.size;
     builder whole = {0};
@@ -11116,7 +11359,7 @@ CHAT_PRIVATE value builtin_call(jinja *j, const builtin *b, value self,
 CHAT_PRIVATE bool is_omitted(value argument);
 CHAT_PRIVATE bool is_given(value argument); // and is neither none nor undefined
 
-// ---- What the three files of builtins share
+// ---- What the files of builtins share
 
 typedef enum letter_case {
     CASE_LOWER,
@@ -11128,6 +11371,7 @@ typedef enum letter_case {
 
 CHAT_PRIVATE value str_change_case(jinja *j, str s, letter_case wanted);
 CHAT_PRIVATE value str_percent(jinja *j, str pattern, value operand); // pattern % operand
+CHAT_PRIVATE value date_format_now(const call *c);
 
 #endif
 
@@ -11135,7 +11379,6 @@ CHAT_PRIVATE value str_percent(jinja *j, str pattern, value operand); // pattern
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 bool is_given(value argument) { return argument.type > VALUE_NONE; }
 
@@ -11183,11 +11426,12 @@ static bool to_double(jinja *j, value v, double *real) {
     if (value_is_number(v)) *real = value_as_real(v);
     if (v.type != VALUE_STRING) return value_is_number(v);
     str s = str_strip(j, v.text, NULL, STRIP_BOTH);
-    char text[128], *end;
+    char text[128];
+    const char *end;
     if (s.size >= sizeof text || !jinja_spend(j, 10)) return false;
     snprintf(text, sizeof text, "%.*s", (int)s.size, s.data);
-    *real = strtod(text, &end);
-    return s.size && (size_t)(end - text) == s.size && !strpbrk(text, "xX(");
+    *real = real_read(text, &end);
+    return s.size && (size_t)(end - text) == s.size && !strchr(text, '(');
 }
 
 static value to_real(const call *c) {
@@ -11273,23 +11517,6 @@ static value raise_exception(const call *c) {
     return JINJA_WRONG(c->j, "%.*s", (int)message.size, message.data);
 }
 
-static value format_now(const call *c) {
-    str given = value_as_str(c->j, c->at[0]);
-    char pattern[256], text[1024];
-    if (given.size >= sizeof pattern) return JINJA_WRONG(c->j, "the time's format is too long");
-    snprintf(pattern, sizeof pattern, "%.*s", (int)given.size, given.data);
-    time_t now = time(NULL);
-    struct tm fields;
-    const struct tm *shown = c->j->now ? c->j->now : localtime_r(&now, &fields);
-    size_t size = shown ? strftime(text, sizeof text, pattern, shown) : 0;
-    if (given.size && !size)
-        return JINJA_WRONG(c->j, "cannot write the time as '%.*s'", STR_ARGS(given));
-    builder b = {0};
-    jinja_spend(c->j, 100);
-    builder_add(c->j, &b, (str){.data = text, .size = size});
-    return builder_value(&b);
-}
-
 static const builtin general_builtins[] = {
     {"defined", has_type, "", AS_TEST, ~TYPE(UNDEFINED)},
     {"undefined", has_type, "", AS_TEST, TYPE(UNDEFINED)},
@@ -11338,7 +11565,7 @@ static const builtin general_builtins[] = {
     {"namespace", make_dict, NULL, AS_FUNCTION, VALUE_NAMESPACE},
     {"range", make_range, "start stop step", AS_FUNCTION, 0},
     {"raise_exception", raise_exception, "message", AS_FUNCTION, 0},
-    {"strftime_now", format_now, "format", AS_FUNCTION, 0},
+    {"strftime_now", date_format_now, "format", AS_FUNCTION, 0},
     {0},
 };
 
@@ -11372,6 +11599,111 @@ value builtin_call(jinja *j, const builtin *b, value self, const call_arguments 
     return jinja_spend(j, 1) ? b->function(&c) : (value){0};
 }
 #undef TYPE
+
+// ==== examples/chat/jinja/dates.c
+// dates.c: strftime_now. It writes what glibc's strftime does in the C locale, on every system and
+// whatever the program's locale is.
+
+#include <stdio.h>
+#include <string.h>
+
+// localtime is not safe in threads, and mktime is. The first call takes the time in UTC for a local
+// time, and the second corrects the error.
+static bool date_find_local(struct tm *date) {
+    enum { DAY = 24 * 60 * 60 };
+    const time_t now = time(NULL);
+    *date = (struct tm){
+        .tm_year = 70, .tm_mday = 1 + (int)(now / DAY), .tm_sec = (int)(now % DAY), .tm_isdst = -1};
+    const time_t guess = mktime(date);
+    if (guess == (time_t)-1) return false;
+    date->tm_sec += (int)difftime(now, guess);
+    return mktime(date) != (time_t)-1;
+}
+
+// The pattern that a conversion stands for, or NULL.
+static const char *date_expansion(char conversion) {
+    switch (conversion) {
+    case 'c': return "%a %b %e %H:%M:%S %Y";
+    case 'D':
+    case 'x': return "%m/%d/%y";
+    case 'F': return "%Y-%m-%d";
+    case 'r': return "%I:%M:%S %p";
+    case 'R': return "%H:%M";
+    case 'T':
+    case 'X': return "%H:%M:%S";
+    default: return NULL;
+    }
+}
+
+// Writes a conversion with its usual padding. Returns false if there is none of that letter.
+static bool date_convert(char *field, size_t capacity, char conversion, const struct tm *date) {
+    static const char *const days[] = {"Sunday",   "Monday", "Tuesday", "Wednesday",
+                                       "Thursday", "Friday", "Saturday"};
+    static const char *const months[] = {"January",   "February", "March",    "April",
+                                         "May",       "June",     "July",     "August",
+                                         "September", "October",  "November", "December"};
+    const bool is_morning = date->tm_hour < 12;
+    *field = 0;
+    switch (conversion) {
+    case 'a': snprintf(field, capacity, "%.3s", days[date->tm_wday]); break;
+    case 'A': snprintf(field, capacity, "%s", days[date->tm_wday]); break;
+    case 'b':
+    case 'h': snprintf(field, capacity, "%.3s", months[date->tm_mon]); break;
+    case 'B': snprintf(field, capacity, "%s", months[date->tm_mon]); break;
+    case 'p': snprintf(field, capacity, "%s", is_morning ? "AM" : "PM"); break;
+    case 'P': snprintf(field, capacity, "%s", is_morning ? "am" : "pm"); break;
+    case 'k': snprintf(field, capacity, "%2d", date->tm_hour); break;
+    case 'l': snprintf(field, capacity, "%2d", (date->tm_hour + 11) % 12 + 1); break;
+    case 's': snprintf(field, capacity, "%lld", (long long)mktime(&(struct tm[]){*date}[0])); break;
+    default: // these are standard, and the same in all locales
+        if (!conversion || !strchr("CdegGHIjmMnStuUVwWyYzZ%", conversion)) return false;
+        if (!strftime(field, capacity, (char[]){'%', conversion, 0}, date)) *field = 0;
+    }
+    return true;
+}
+
+// A flag drops the padding (-), pads with spaces (_) or zeros (0), or makes capitals (^).
+static const char *date_apply_flag(char *field, char flag) {
+    for (char *c = field; flag == '^' && *c; c++)
+        if (*c >= 'a' && *c <= 'z') *c -= 'a' - 'A';
+    for (char *c = field; (*c == '0' || *c == ' ') && c[1]; c++) {
+        if (flag == '-') field = c + 1;
+        if (flag == '_') *c = ' ';
+        if (flag == '0') *c = '0';
+    }
+    return field;
+}
+
+// What is not a conversion is written as it stands.
+static void date_write(jinja *j, builder *b, const char *pattern, const struct tm *date) {
+    for (const char *at = pattern; *at;) {
+        const bool has_flag = at[0] == '%' && at[1] && strchr("-_0^", at[1]);
+        const char *conversion = at + 1 + has_flag;
+        char field[128];
+        if (*at == '%' && date_expansion(*conversion)) {
+            date_write(j, b, date_expansion(*conversion), date);
+        } else if (*at == '%' && date_convert(field, sizeof field, *conversion, date)) {
+            builder_add(j, b, str_of(has_flag ? date_apply_flag(field, at[1]) : field));
+        } else {
+            builder_add(j, b, (str){.data = at++, .size = 1});
+            continue;
+        }
+        at = conversion + 1;
+    }
+}
+
+value date_format_now(const call *c) {
+    str given = value_as_str(c->j, c->at[0]);
+    char pattern[256];
+    if (given.size >= sizeof pattern) return JINJA_WRONG(c->j, "the time's format is too long");
+    snprintf(pattern, sizeof pattern, "%.*s", (int)given.size, given.data);
+    struct tm local;
+    if (!c->j->now && !date_find_local(&local)) return JINJA_WRONG(c->j, "cannot tell the time");
+    builder b = {0};
+    jinja_spend(c->j, 100);
+    date_write(c->j, &b, pattern, c->j->now ? c->j->now : &local);
+    return builder_value(&b);
+}
 
 // ==== examples/chat/jinja/expressions.c
 // expressions.c: parses expressions by recursive descent, with jinja2's precedence.
@@ -11775,7 +12107,6 @@ node *parse_expression(parser *p) {
 
 static const char *here(const lexer *l) { return l->source.data + l->at; }
 static bool is_sign(char c) { return c == '-' || c == '+'; }
-static bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 static void pass_bytes(lexer *l, size_t size) {
     for (; size; size--) l->line += l->source.data[l->at++] == '\n';
@@ -11908,7 +12239,7 @@ static void read_string(lexer *l) {
 }
 
 static const char *after_digits(const char *at) {
-    while (is_digit(*at) || (*at == '_' && is_digit(at[1]))) at++;
+    while (ascii_is_digit(*at) || (*at == '_' && ascii_is_digit(at[1]))) at++;
     return at;
 }
 
@@ -11916,16 +12247,16 @@ static const char *after_digits(const char *at) {
 static void read_number(lexer *l) {
     const char *start = here(l), *whole = after_digits(start), *end = whole;
     if (start[-1] != '.') {
-        if (*end == '.' && is_digit(end[1])) end = after_digits(end + 1);
-        if ((*end | 0x20) == 'e' && is_digit(end[1 + is_sign(end[1])]))
+        if (*end == '.' && ascii_is_digit(end[1])) end = after_digits(end + 1);
+        if ((*end | 0x20) == 'e' && ascii_is_digit(end[1 + is_sign(end[1])]))
             end = after_digits(end + 1 + is_sign(end[1]));
     }
     char digits[64] = "";
     for (size_t i = 0, size = 0; start + i < end && i < sizeof digits - 1; i++)
         if (start[i] != '_') digits[size++] = start[i];
     errno = 0;
-    l->literal =
-        end > whole ? value_real(strtod(digits, NULL)) : value_integer(strtoll(digits, NULL, 10));
+    l->literal = end > whole ? value_real(real_read(digits, NULL))
+                             : value_integer(strtoll(digits, NULL, 10));
     if ((errno && end == whole) || (size_t)(end - start) >= sizeof digits)
         jinja_fail(l->j, INFER_ERROR_UNSUPPORTED, "numbers beyond 64 bits are not supported");
     emit(l, TOKEN_LITERAL, (size_t)(end - start));
@@ -11950,13 +12281,13 @@ static void read_inside(lexer *l) {
     const char *at = here(l);
     bool is_block = *l->closer == '%', has_sign = *at == '-' || (*at == '+' && is_block);
     size_t name = 0;
-    while (isalnum((unsigned char)at[name]) || at[name] == '_') name++;
+    while (ascii_is_alphanumeric(at[name]) || at[name] == '_') name++;
     if (!l->n_brackets && string_starts(at + has_sign, l->closer)) {
         pass_bytes(l, has_sign);
         emit(l, TOKEN_SYMBOL, 2);
         trim_after(l, *at, is_block);
         l->closer = NULL;
-    } else if (is_digit(*at)) {
+    } else if (ascii_is_digit(*at)) {
         read_number(l);
     } else if (name) {
         emit(l, TOKEN_NAME, name);
@@ -12595,12 +12926,15 @@ static void print_real(printer *p, double real) {
     }
     char text[48];
     int precision = -1;
-    do snprintf(text, sizeof text, "%.*e", ++precision, real);
-    while (precision < 16 && strtod(text, NULL) != real);
+    do {
+        snprintf(text, sizeof text, "%.*e", ++precision, real);
+        real_mend_point(text);
+    } while (precision < 16 && real_read(text, NULL) != real);
     jinja_spend(p->j, 20 * (size_t)(precision + 1));
     int exponent = (int)strtol(text + strcspn(text, "e") + 1, NULL, 10);
     if (exponent >= -4 && exponent < 16)
         snprintf(text, sizeof text, "%.*f", precision > exponent ? precision - exponent : 1, real);
+    real_mend_point(text);
     put(p, text);
 }
 
@@ -13002,7 +13336,6 @@ void jinja_end(jinja *j) {
     for (size_t i = 0; i < j->documents.size / sizeof(void *); i++)
         json_free(((void **)j->documents.data)[i]);
     buffer_free(&j->documents);
-    if (j->unicode) freelocale(j->unicode);
 }
 
 value jinja_fail(jinja *j, infer_status code, const char *pattern, ...) {
@@ -13359,7 +13692,7 @@ bool str_only_quotes(const jinja *j, str s, size_t at, str part) {
 
 static size_t find_spelling(jinja *j, str s, str part, size_t start) {
     if (j->failed || start > s.size) return SIZE_MAX;
-    const char *found = memmem(s.data + start, s.size - start, part.data, part.size);
+    const char *found = bytes_find(s.data + start, s.size - start, part.data, part.size);
     size_t at = found ? (size_t)(found - s.data) : s.size;
     return jinja_spend(j, 1 + (at - start + part.size) / 8) && found ? at : SIZE_MAX;
 }
@@ -13411,8 +13744,129 @@ str str_strip(jinja *j, str s, const str *characters, int ends) {
 // ==== examples/chat/jinja/strings.c
 // strings.c: the filters and methods of strings. A filter takes any value as its text.
 
+// ==== examples/chat/jinja/case_table.h
+// case_table.h: generated by tools/make_case_table.py; do not edit.
+// Derived from the Unicode Character Database 14.0.0, copyright Unicode, Inc., under the
+// Unicode License v3 (https://www.unicode.org/license.txt).
+#ifndef JINJA_CASE_TABLE_H
+#define JINJA_CASE_TABLE_H
+
+#include <stdint.h>
+
+// Every `stride`th letter from `first` to `last` has its other case `shift` code points away.
+typedef struct case_run {
+    uint32_t first, last, stride;
+    int32_t shift;
+} case_run;
+
+// clang-format off
+static const case_run runs_to_upper[] = {
+    {0xb5,0xb5,1,743},{0xe0,0xf6,1,-32},{0xf8,0xfe,1,-32},{0xff,0xff,1,121},
+    {0x101,0x12f,2,-1},{0x131,0x131,1,-232},{0x133,0x137,2,-1},{0x13a,0x148,2,-1},
+    {0x14b,0x177,2,-1},{0x17a,0x17e,2,-1},{0x17f,0x17f,1,-300},{0x180,0x180,1,195},
+    {0x183,0x185,2,-1},{0x188,0x188,1,-1},{0x18c,0x18c,1,-1},{0x192,0x192,1,-1},
+    {0x195,0x195,1,97},{0x199,0x199,1,-1},{0x19a,0x19a,1,163},{0x19e,0x19e,1,130},
+    {0x1a1,0x1a5,2,-1},{0x1a8,0x1a8,1,-1},{0x1ad,0x1ad,1,-1},{0x1b0,0x1b0,1,-1},
+    {0x1b4,0x1b6,2,-1},{0x1b9,0x1b9,1,-1},{0x1bd,0x1bd,1,-1},{0x1bf,0x1bf,1,56},
+    {0x1c5,0x1c5,1,-1},{0x1c6,0x1c6,1,-2},{0x1c8,0x1c8,1,-1},{0x1c9,0x1c9,1,-2},
+    {0x1cb,0x1cb,1,-1},{0x1cc,0x1cc,1,-2},{0x1ce,0x1dc,2,-1},{0x1dd,0x1dd,1,-79},
+    {0x1df,0x1ef,2,-1},{0x1f2,0x1f2,1,-1},{0x1f3,0x1f3,1,-2},{0x1f5,0x1f5,1,-1},
+    {0x1f9,0x21f,2,-1},{0x223,0x233,2,-1},{0x23c,0x23c,1,-1},{0x23f,0x240,1,10815},
+    {0x242,0x242,1,-1},{0x247,0x24f,2,-1},{0x250,0x250,1,10783},{0x251,0x251,1,10780},
+    {0x252,0x252,1,10782},{0x253,0x253,1,-210},{0x254,0x254,1,-206},{0x256,0x257,1,-205},
+    {0x259,0x259,1,-202},{0x25b,0x25b,1,-203},{0x25c,0x25c,1,42319},{0x260,0x260,1,-205},
+    {0x261,0x261,1,42315},{0x263,0x263,1,-207},{0x265,0x265,1,42280},{0x266,0x266,1,42308},
+    {0x268,0x268,1,-209},{0x269,0x269,1,-211},{0x26a,0x26a,1,42308},{0x26b,0x26b,1,10743},
+    {0x26c,0x26c,1,42305},{0x26f,0x26f,1,-211},{0x271,0x271,1,10749},{0x272,0x272,1,-213},
+    {0x275,0x275,1,-214},{0x27d,0x27d,1,10727},{0x280,0x280,1,-218},{0x282,0x282,1,42307},
+    {0x283,0x283,1,-218},{0x287,0x287,1,42282},{0x288,0x288,1,-218},{0x289,0x289,1,-69},
+    {0x28a,0x28b,1,-217},{0x28c,0x28c,1,-71},{0x292,0x292,1,-219},{0x29d,0x29d,1,42261},
+    {0x29e,0x29e,1,42258},{0x345,0x345,1,84},{0x371,0x373,2,-1},{0x377,0x377,1,-1},
+    {0x37b,0x37d,1,130},{0x3ac,0x3ac,1,-38},{0x3ad,0x3af,1,-37},{0x3b1,0x3c1,1,-32},
+    {0x3c2,0x3c2,1,-31},{0x3c3,0x3cb,1,-32},{0x3cc,0x3cc,1,-64},{0x3cd,0x3ce,1,-63},
+    {0x3d0,0x3d0,1,-62},{0x3d1,0x3d1,1,-57},{0x3d5,0x3d5,1,-47},{0x3d6,0x3d6,1,-54},
+    {0x3d7,0x3d7,1,-8},{0x3d9,0x3ef,2,-1},{0x3f0,0x3f0,1,-86},{0x3f1,0x3f1,1,-80},
+    {0x3f2,0x3f2,1,7},{0x3f3,0x3f3,1,-116},{0x3f5,0x3f5,1,-96},{0x3f8,0x3f8,1,-1},
+    {0x3fb,0x3fb,1,-1},{0x430,0x44f,1,-32},{0x450,0x45f,1,-80},{0x461,0x481,2,-1},
+    {0x48b,0x4bf,2,-1},{0x4c2,0x4ce,2,-1},{0x4cf,0x4cf,1,-15},{0x4d1,0x52f,2,-1},
+    {0x561,0x586,1,-48},{0x10d0,0x10fa,1,3008},{0x10fd,0x10ff,1,3008},{0x13f8,0x13fd,1,-8},
+    {0x1c80,0x1c80,1,-6254},{0x1c81,0x1c81,1,-6253},{0x1c82,0x1c82,1,-6244},{0x1c83,0x1c84,1,-6242},
+    {0x1c85,0x1c85,1,-6243},{0x1c86,0x1c86,1,-6236},{0x1c87,0x1c87,1,-6181},{0x1c88,0x1c88,1,35266},
+    {0x1d79,0x1d79,1,35332},{0x1d7d,0x1d7d,1,3814},{0x1d8e,0x1d8e,1,35384},{0x1e01,0x1e95,2,-1},
+    {0x1e9b,0x1e9b,1,-59},{0x1ea1,0x1eff,2,-1},{0x1f00,0x1f07,1,8},{0x1f10,0x1f15,1,8},
+    {0x1f20,0x1f27,1,8},{0x1f30,0x1f37,1,8},{0x1f40,0x1f45,1,8},{0x1f51,0x1f57,2,8},
+    {0x1f60,0x1f67,1,8},{0x1f70,0x1f71,1,74},{0x1f72,0x1f75,1,86},{0x1f76,0x1f77,1,100},
+    {0x1f78,0x1f79,1,128},{0x1f7a,0x1f7b,1,112},{0x1f7c,0x1f7d,1,126},{0x1f80,0x1f87,1,8},
+    {0x1f90,0x1f97,1,8},{0x1fa0,0x1fa7,1,8},{0x1fb0,0x1fb1,1,8},{0x1fb3,0x1fb3,1,9},
+    {0x1fbe,0x1fbe,1,-7205},{0x1fc3,0x1fc3,1,9},{0x1fd0,0x1fd1,1,8},{0x1fe0,0x1fe1,1,8},
+    {0x1fe5,0x1fe5,1,7},{0x1ff3,0x1ff3,1,9},{0x214e,0x214e,1,-28},{0x2170,0x217f,1,-16},
+    {0x2184,0x2184,1,-1},{0x24d0,0x24e9,1,-26},{0x2c30,0x2c5f,1,-48},{0x2c61,0x2c61,1,-1},
+    {0x2c65,0x2c65,1,-10795},{0x2c66,0x2c66,1,-10792},{0x2c68,0x2c6c,2,-1},{0x2c73,0x2c73,1,-1},
+    {0x2c76,0x2c76,1,-1},{0x2c81,0x2ce3,2,-1},{0x2cec,0x2cee,2,-1},{0x2cf3,0x2cf3,1,-1},
+    {0x2d00,0x2d25,1,-7264},{0x2d27,0x2d27,1,-7264},{0x2d2d,0x2d2d,1,-7264},{0xa641,0xa66d,2,-1},
+    {0xa681,0xa69b,2,-1},{0xa723,0xa72f,2,-1},{0xa733,0xa76f,2,-1},{0xa77a,0xa77c,2,-1},
+    {0xa77f,0xa787,2,-1},{0xa78c,0xa78c,1,-1},{0xa791,0xa793,2,-1},{0xa794,0xa794,1,48},
+    {0xa797,0xa7a9,2,-1},{0xa7b5,0xa7c3,2,-1},{0xa7c8,0xa7ca,2,-1},{0xa7d1,0xa7d1,1,-1},
+    {0xa7d7,0xa7d9,2,-1},{0xa7f6,0xa7f6,1,-1},{0xab53,0xab53,1,-928},{0xab70,0xabbf,1,-38864},
+    {0xff41,0xff5a,1,-32},{0x10428,0x1044f,1,-40},{0x104d8,0x104fb,1,-40},{0x10597,0x105a1,1,-39},
+    {0x105a3,0x105b1,1,-39},{0x105b3,0x105b9,1,-39},{0x105bb,0x105bc,1,-39},{0x10cc0,0x10cf2,1,-64},
+    {0x118c0,0x118df,1,-32},{0x16e60,0x16e7f,1,-32},{0x1e922,0x1e943,1,-34},
+};
+
+static const case_run runs_to_lower[] = {
+    {0xc0,0xd6,1,32},{0xd8,0xde,1,32},{0x100,0x12e,2,1},{0x130,0x130,1,-199},
+    {0x132,0x136,2,1},{0x139,0x147,2,1},{0x14a,0x176,2,1},{0x178,0x178,1,-121},
+    {0x179,0x17d,2,1},{0x181,0x181,1,210},{0x182,0x184,2,1},{0x186,0x186,1,206},
+    {0x187,0x187,1,1},{0x189,0x18a,1,205},{0x18b,0x18b,1,1},{0x18e,0x18e,1,79},
+    {0x18f,0x18f,1,202},{0x190,0x190,1,203},{0x191,0x191,1,1},{0x193,0x193,1,205},
+    {0x194,0x194,1,207},{0x196,0x196,1,211},{0x197,0x197,1,209},{0x198,0x198,1,1},
+    {0x19c,0x19c,1,211},{0x19d,0x19d,1,213},{0x19f,0x19f,1,214},{0x1a0,0x1a4,2,1},
+    {0x1a6,0x1a6,1,218},{0x1a7,0x1a7,1,1},{0x1a9,0x1a9,1,218},{0x1ac,0x1ac,1,1},
+    {0x1ae,0x1ae,1,218},{0x1af,0x1af,1,1},{0x1b1,0x1b2,1,217},{0x1b3,0x1b5,2,1},
+    {0x1b7,0x1b7,1,219},{0x1b8,0x1b8,1,1},{0x1bc,0x1bc,1,1},{0x1c4,0x1c4,1,2},
+    {0x1c5,0x1c5,1,1},{0x1c7,0x1c7,1,2},{0x1c8,0x1c8,1,1},{0x1ca,0x1ca,1,2},
+    {0x1cb,0x1db,2,1},{0x1de,0x1ee,2,1},{0x1f1,0x1f1,1,2},{0x1f2,0x1f4,2,1},
+    {0x1f6,0x1f6,1,-97},{0x1f7,0x1f7,1,-56},{0x1f8,0x21e,2,1},{0x220,0x220,1,-130},
+    {0x222,0x232,2,1},{0x23a,0x23a,1,10795},{0x23b,0x23b,1,1},{0x23d,0x23d,1,-163},
+    {0x23e,0x23e,1,10792},{0x241,0x241,1,1},{0x243,0x243,1,-195},{0x244,0x244,1,69},
+    {0x245,0x245,1,71},{0x246,0x24e,2,1},{0x370,0x372,2,1},{0x376,0x376,1,1},
+    {0x37f,0x37f,1,116},{0x386,0x386,1,38},{0x388,0x38a,1,37},{0x38c,0x38c,1,64},
+    {0x38e,0x38f,1,63},{0x391,0x3a1,1,32},{0x3a3,0x3ab,1,32},{0x3cf,0x3cf,1,8},
+    {0x3d8,0x3ee,2,1},{0x3f4,0x3f4,1,-60},{0x3f7,0x3f7,1,1},{0x3f9,0x3f9,1,-7},
+    {0x3fa,0x3fa,1,1},{0x3fd,0x3ff,1,-130},{0x400,0x40f,1,80},{0x410,0x42f,1,32},
+    {0x460,0x480,2,1},{0x48a,0x4be,2,1},{0x4c0,0x4c0,1,15},{0x4c1,0x4cd,2,1},
+    {0x4d0,0x52e,2,1},{0x531,0x556,1,48},{0x10a0,0x10c5,1,7264},{0x10c7,0x10c7,1,7264},
+    {0x10cd,0x10cd,1,7264},{0x13a0,0x13ef,1,38864},{0x13f0,0x13f5,1,8},{0x1c90,0x1cba,1,-3008},
+    {0x1cbd,0x1cbf,1,-3008},{0x1e00,0x1e94,2,1},{0x1e9e,0x1e9e,1,-7615},{0x1ea0,0x1efe,2,1},
+    {0x1f08,0x1f0f,1,-8},{0x1f18,0x1f1d,1,-8},{0x1f28,0x1f2f,1,-8},{0x1f38,0x1f3f,1,-8},
+    {0x1f48,0x1f4d,1,-8},{0x1f59,0x1f5f,2,-8},{0x1f68,0x1f6f,1,-8},{0x1f88,0x1f8f,1,-8},
+    {0x1f98,0x1f9f,1,-8},{0x1fa8,0x1faf,1,-8},{0x1fb8,0x1fb9,1,-8},{0x1fba,0x1fbb,1,-74},
+    {0x1fbc,0x1fbc,1,-9},{0x1fc8,0x1fcb,1,-86},{0x1fcc,0x1fcc,1,-9},{0x1fd8,0x1fd9,1,-8},
+    {0x1fda,0x1fdb,1,-100},{0x1fe8,0x1fe9,1,-8},{0x1fea,0x1feb,1,-112},{0x1fec,0x1fec,1,-7},
+    {0x1ff8,0x1ff9,1,-128},{0x1ffa,0x1ffb,1,-126},{0x1ffc,0x1ffc,1,-9},{0x2126,0x2126,1,-7517},
+    {0x212a,0x212a,1,-8383},{0x212b,0x212b,1,-8262},{0x2132,0x2132,1,28},{0x2160,0x216f,1,16},
+    {0x2183,0x2183,1,1},{0x24b6,0x24cf,1,26},{0x2c00,0x2c2f,1,48},{0x2c60,0x2c60,1,1},
+    {0x2c62,0x2c62,1,-10743},{0x2c63,0x2c63,1,-3814},{0x2c64,0x2c64,1,-10727},{0x2c67,0x2c6b,2,1},
+    {0x2c6d,0x2c6d,1,-10780},{0x2c6e,0x2c6e,1,-10749},{0x2c6f,0x2c6f,1,-10783},{0x2c70,0x2c70,1,-10782},
+    {0x2c72,0x2c72,1,1},{0x2c75,0x2c75,1,1},{0x2c7e,0x2c7f,1,-10815},{0x2c80,0x2ce2,2,1},
+    {0x2ceb,0x2ced,2,1},{0x2cf2,0x2cf2,1,1},{0xa640,0xa66c,2,1},{0xa680,0xa69a,2,1},
+    {0xa722,0xa72e,2,1},{0xa732,0xa76e,2,1},{0xa779,0xa77b,2,1},{0xa77d,0xa77d,1,-35332},
+    {0xa77e,0xa786,2,1},{0xa78b,0xa78b,1,1},{0xa78d,0xa78d,1,-42280},{0xa790,0xa792,2,1},
+    {0xa796,0xa7a8,2,1},{0xa7aa,0xa7aa,1,-42308},{0xa7ab,0xa7ab,1,-42319},{0xa7ac,0xa7ac,1,-42315},
+    {0xa7ad,0xa7ad,1,-42305},{0xa7ae,0xa7ae,1,-42308},{0xa7b0,0xa7b0,1,-42258},{0xa7b1,0xa7b1,1,-42282},
+    {0xa7b2,0xa7b2,1,-42261},{0xa7b3,0xa7b3,1,928},{0xa7b4,0xa7c2,2,1},{0xa7c4,0xa7c4,1,-48},
+    {0xa7c5,0xa7c5,1,-42307},{0xa7c6,0xa7c6,1,-35384},{0xa7c7,0xa7c9,2,1},{0xa7d0,0xa7d0,1,1},
+    {0xa7d6,0xa7d8,2,1},{0xa7f5,0xa7f5,1,1},{0xff21,0xff3a,1,32},{0x10400,0x10427,1,40},
+    {0x104b0,0x104d3,1,40},{0x10570,0x1057a,1,39},{0x1057c,0x1058a,1,39},{0x1058c,0x10592,1,39},
+    {0x10594,0x10595,1,39},{0x10c80,0x10cb2,1,64},{0x118a0,0x118bf,1,32},{0x16e40,0x16e5f,1,32},
+    {0x1e900,0x1e921,1,34},
+};
+// clang-format on
+
+#endif
+
+#include <stdlib.h>
 #include <string.h>
-#include <wctype.h>
 
 static str text_of(const call *c) { return value_text(c->j, c->self); }
 
@@ -13423,16 +13877,19 @@ static size_t limit_of(const call *c, value count) {
 
 // ---- Case
 
-// The C library knows the letters beyond ASCII, if it has this locale.
-static uint32_t with_case(jinja *j, uint32_t code, bool upper) {
-    if (code < 0x80) {
-        bool is_letter = (code | 0x20) >= 'a' && (code | 0x20) <= 'z';
-        return !is_letter ? code : upper ? code & ~0x20U : code | 0x20;
-    }
-    if (!j->unicode) j->unicode = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
-    if (!j->unicode) j->unicode = newlocale(LC_CTYPE_MASK, "C", (locale_t)0);
-    if (!j->unicode) return code;
-    return upper ? towupper_l(code, j->unicode) : towlower_l(code, j->unicode);
+static int compare_with_run(const void *code, const void *run) {
+    const uint32_t sought = *(const uint32_t *)code;
+    const case_run *r = run;
+    return (sought > r->last) - (sought < r->first);
+}
+
+static uint32_t with_case(uint32_t code, bool upper) {
+    if (code < 0x80)
+        return !ascii_is_letter((int)code) ? code : upper ? code & ~0x20U : code | 0x20;
+    const case_run *runs = upper ? runs_to_upper : runs_to_lower;
+    const size_t n_runs = upper ? LENGTH_OF(runs_to_upper) : LENGTH_OF(runs_to_lower);
+    const case_run *r = bsearch(&code, runs, n_runs, sizeof *runs, compare_with_run);
+    return r && (code - r->first) % r->stride == 0 ? code + (uint32_t)r->shift : code;
 }
 
 value str_change_case(jinja *j, str s, letter_case wanted) {
@@ -13440,7 +13897,7 @@ value str_change_case(jinja *j, str s, letter_case wanted) {
     bool in_word = false;
     for (size_t at = 0, start = 0; at < s.size && !j->failed; start = at) {
         uint32_t code = str_next(s, &at);
-        uint32_t upper = with_case(j, code, true), lower = with_case(j, code, false);
+        uint32_t upper = with_case(code, true), lower = with_case(code, false);
         bool is_upper = wanted == CASE_UPPER || (wanted != CASE_LOWER && !in_word);
         bool is_whole = s.origins && s.origins[start] == s.origins[at - 1];
         builder_add_code(j, &b, is_upper ? upper : lower,
@@ -13702,6 +14159,7 @@ const builtin *string_builtins(void) { return string_builtin_table; }
 // ==== examples/chat/jinja/value.c
 // value.c: lists and dicts, and how values are made, converted and compared.
 
+
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13805,11 +14263,11 @@ value value_container(jinja *j, value_type type, list items) {
 }
 
 static value number_from_json(const char *text) {
-    if (strpbrk(text, ".eE")) return value_real(strtod(text, NULL));
+    if (strpbrk(text, ".eE")) return value_real(real_read(text, NULL));
     errno = 0;
     int64_t integer = strtoll(text, NULL, 10);
     if (!errno) return value_integer(integer);
-    return (value){.type = VALUE_REAL, .real = strtod(text, NULL), .digits = text};
+    return (value){.type = VALUE_REAL, .real = real_read(text, NULL), .digits = text};
 }
 
 // The JSON parser's depth limit bounds the recursion.
