@@ -11697,11 +11697,11 @@ value date_format_now(const call *c) {
     char pattern[256];
     if (given.size >= sizeof pattern) return JINJA_WRONG(c->j, "the time's format is too long");
     snprintf(pattern, sizeof pattern, "%.*s", (int)given.size, given.data);
-    struct tm local;
-    if (!c->j->now && !date_find_local(&local)) return JINJA_WRONG(c->j, "cannot tell the time");
+    struct tm date = c->j->now ? *c->j->now : (struct tm){0};
+    if (!c->j->now && !date_find_local(&date)) return JINJA_WRONG(c->j, "cannot tell the time");
     builder b = {0};
     jinja_spend(c->j, 100);
-    date_write(c->j, &b, pattern, c->j->now ? c->j->now : &local);
+    date_write(c->j, &b, pattern, &date);
     return builder_value(&b);
 }
 
