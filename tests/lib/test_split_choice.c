@@ -115,6 +115,7 @@ static void test_a_plan_for_a_second_machine(void) {
     infer_model_free(model);
 }
 
+#ifdef __linux__
 static void close_the_relay(void *user, infer_log_level level, const char *line) {
     relay *r = user;
     (void)level;
@@ -139,6 +140,7 @@ static void test_workers_that_cannot_meet(void) {
     CHECK(split_agrees(BUNDLED_MODEL, worker_set_options(peers, 4), &error), "then: %s",
           error.message);
 }
+#endif
 
 static void test_too_few_transports(void) {
     tiny_cluster b;
@@ -204,7 +206,7 @@ int main(void) {
     RUN(test_auto_says_why);
     RUN(test_auto_takes_tensors);
     RUN(test_auto_keeps_its_choice);
-    RUN(test_workers_that_cannot_meet);
+    RUN_ON_LINUX(test_workers_that_cannot_meet, "to shut down a socket that listens");
     RUN(test_too_few_transports);
     RUN(test_auto_falls_back_to_layers);
     RUN(test_a_plan_for_a_second_machine);

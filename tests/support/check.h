@@ -40,7 +40,7 @@ void check_finish(const char *name);
 
 #define RUN(test) (test(), check_finish(#test))
 
-// Tests between `#ifdef __linux__` and `#endif` are run with this. `needs` completes "it needs".
+// Runs a test that is defined under `#ifdef __linux__`. Elsewhere it is skipped, with the reason.
 #ifdef __linux__
 #define RUN_ON_LINUX(test, needs) RUN(test)
 #else
