@@ -32,7 +32,7 @@
 extern "C" {
 #endif
 
-#define INFER_VERSION "0.1.0"
+#define INFER_VERSION "0.2.0"
 
 // The INFER_VERSION that the library was built with.
 const char *infer_version(void);
