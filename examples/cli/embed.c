@@ -100,6 +100,14 @@ static void name_line(const embedder *e, infer_error *error) {
     }
 }
 
+// A model's limit may come from -c, and not from its file.
+static void blame_context(const embedder *e, infer_error *error) {
+    const infer_model_info *info = infer_model_describe(e->model);
+    if (error->code != INFER_ERROR_CONTEXT_FULL || info->n_ctx >= info->n_ctx_train) return;
+    const infer_error cause = *error;
+    failure_set(error, cause.code, "%s; -c can raise that to %d", cause.message, info->n_ctx_train);
+}
+
 static bool cancel_at_once(void *user) {
     (void)user;
     return true;
@@ -120,6 +128,7 @@ static bool run_slice(embedder *e, bool only_checks, infer_error *error) {
     };
     if (infer_embed(e->model, &batch, error) || error->code == INFER_ERROR_CANCELLED) return true;
     name_line(e, error);
+    blame_context(e, error);
     return false;
 }
 

@@ -49,11 +49,7 @@ static bool open_sampler(replier *r, infer_error *error) {
 bool replier_open(replier *r, const cli_options *options, infer_error *error) {
     *r = (replier){.options = options};
     infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
-    bool ok = vocabulary &&
-              (purpose_is_generation(vocabulary) ||
-               FAILURE(error, INFER_ERROR_UNSUPPORTED,
-                       "this model makes embeddings or reranks, and cannot generate text; use "
-                       "`infer embed`")) &&
+    bool ok = vocabulary && purpose_check_generation(vocabulary, error) &&
               (options->raw || (format_open(&r->format, options, vocabulary, error) &&
                                 format_check(&r->format, vocabulary, error))) &&
               sampling_check(options, vocabulary, error);

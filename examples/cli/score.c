@@ -4,6 +4,7 @@
 #include "cli/divergence.h"
 #include "cli/input.h"
 #include "common/disk.h"
+#include "common/embedding.h"
 #include "platform/platform.h"
 
 #include <limits.h>
@@ -249,7 +250,9 @@ bool command_perplexity(const cli_options *options, infer_error *error) {
     buffer text = {0};
     token_list ids = {0};
     infer_model *vocabulary = load_model(options, INFER_LOAD_VOCABULARY, 0, error);
-    bool ok = vocabulary && input_read(&text, options->file, TEXT_PROSE, error);
+    bool ok = vocabulary &&
+              (!model_is_encoder(vocabulary) || purpose_check_generation(vocabulary, error)) &&
+              input_read(&text, options->file, TEXT_PROSE, error);
     if (ok && text.size && text.data[text.size - 1] == '\n') text.size--; // as llama.cpp does
     ok = ok && tokens_add_text(&ids, vocabulary, text.data, text.size, INFER_TOKENIZE_BOS, error);
     infer_model_free(vocabulary);

@@ -2,6 +2,7 @@
 #include "cli/commands.h"
 #include "cli/format.h"
 #include "cli/input.h"
+#include "common/embedding.h"
 
 #include <stdio.h>
 
@@ -42,8 +43,10 @@ bool command_template(const cli_options *options, infer_error *error) {
     infer_model *model =
         options->model ? load_model(options, INFER_LOAD_VOCABULARY, 0, error) : NULL;
     if (options->model && !model) return false;
-    cli_format f;
-    json *body = format_open(&f, options, model, error) ? read_request(options->file, error) : NULL;
+    cli_format f = {0};
+    const bool chats = !model || !model_is_encoder(model) || purpose_check_generation(model, error);
+    json *body =
+        chats && format_open(&f, options, model, error) ? read_request(options->file, error) : NULL;
     bool ok = body && print_prompt(&f, model, body, options->ids, error);
     json_free(body);
     format_close(&f);

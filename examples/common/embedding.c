@@ -21,6 +21,18 @@ bool purpose_is_generation(const infer_model *vocabulary) {
     return !model_is_encoder(vocabulary) && infer_model_number(vocabulary, key, 0) <= 0;
 }
 
+bool purpose_check_generation(const infer_model *vocabulary, infer_error *error) {
+    if (model_is_encoder(vocabulary))
+        return FAILURE(error, INFER_ERROR_UNSUPPORTED,
+                       "this model makes embeddings or reranks, and cannot generate text; use "
+                       "`infer embed`");
+    return purpose_is_generation(vocabulary) ||
+           FAILURE(error, INFER_ERROR_UNSUPPORTED,
+                   "this model makes embeddings or reranks; use `infer embed`, or to generate text "
+                   "add --override-kv %s.pooling_type=int:0",
+                   infer_model_describe(vocabulary)->architecture);
+}
+
 void embedding_shorten(float *values, int n, int n_kept) {
     if (n_kept == n) return;
     double squares = 0;

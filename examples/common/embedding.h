@@ -20,6 +20,9 @@ model_purpose purpose_of(const infer_model *model);
 bool purpose_is_generation(const infer_model *vocabulary);
 bool model_is_encoder(const infer_model *vocabulary);
 
+// Refuses an embedding model or a reranker, and says what to run instead.
+bool purpose_check_generation(const infer_model *vocabulary, infer_error *error);
+
 enum { EMBEDDING_NUMBER_BYTES = 16 }; // the most that a float takes in a list, with its comma
 
 // Makes an embedding of the first `n_kept` of its `n` floats, by scaling them to length 1.

@@ -56,7 +56,13 @@ void bind_encoder_embedding(binder *b, residual_block *embedding) {
 void bind_encoder_head(binder *b) {
     network *net = b->net;
     network_add(b, BLOCK_LM_HEAD, NULL);
-    if (net->pooling != TEXT_POOLING_RANK) return;
+    const bool ranks = net->pooling == TEXT_POOLING_RANK;
+    const bool has_classifier = bind_find(b, "cls.output") != NULL;
+    bind_require(b, ranks == has_classifier, INFER_ERROR_FORMAT, "%s",
+                 ranks ? "tensor cls.output.weight is missing: the pooling is rank, but a model "
+                         "without a classifier can only make embeddings"
+                       : "this model is a reranker, so its pooling can only be rank");
+    if (!ranks) return;
     bind_require(b, bind_find(b, "cls"), INFER_ERROR_FORMAT,
                  "tensor cls.weight is missing: llama.cpp's converter drops a reranker's pooler, "
                  "which changes its scores; make the file with infer convert");

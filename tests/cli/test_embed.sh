@@ -69,13 +69,13 @@ many_lines() {
         [ "$(uniq -c "$TMP/out" | awk '{ printf "%s ", $1 }')" = "4096 1 " ] &&
         [ "$(tail -n 1 "$TMP/out")" = "$(embed bert-cls -p b --dimensions 2)" ] &&
         echo "$LONG" >>"$TMP/many" &&
-        refuses 1 'line 4098 has 202 tokens, but the model takes at most 160' embed bert-cls -f "$TMP/many"
+        refuses 1 'line 4098 has 202 tokens, but the model takes at most 160$' embed bert-cls -f "$TMP/many"
 }
 check "a long file" many_lines
 
 check "a long text" refuses 1 'has 202 tokens, but' embed bert-mean -p "$LONG"
 check "a long query" refuses 1 'line 1 has .* with the query' embed bert-rank --query "$LONG" -f "$TMP/texts"
-check "-c" refuses 1 'at most 8$' embed bert-mean -c 8 -p "$RAIN"
+check "-c" refuses 1 'at most 8; -c can raise that to 160$' embed bert-mean -c 8 -p "$RAIN"
 check "no text" refuses 1 'there is no text' embed bert-mean
 check "not UTF-8" refuses 1 'not UTF-8' embed bert-mean -p "$(printf 'caf\351')"
 check "no query" refuses 1 'is a reranker; give it a query' embed bert-rank -p a
@@ -85,6 +85,22 @@ check "dimensions of a score" refuses 2 'not both' embed bert-rank -p a --query 
 check "a chat model" refuses 1 'generates text' "$INFER" embed -m models/bundled.gguf -p a
 for name in bert-mean qwen3-last; do
     check "run with $name" refuses 1 'use `infer embed`' "$INFER" run -m $MODELS/$name.gguf -p a
+done
+
+# The refusal names the flag, which must then work.
+generates_again() {
+    set -- "$INFER" run -m $MODELS/qwen3-last.gguf --device cpu -p a -n 2 --ignore-eos
+    flag=$("$@" 2>&1 | grep -o -e '--override-kv .*') && "$@" $flag 2>&1 | grep -a 'reply: 2 tokens'
+}
+check "a decoder without its pooling" generates_again
+
+# An encoder has no chat template and no logits, so advice on those would mislead.
+refuses_at_once() {
+    refuses 1 'use `infer embed`' "$INFER" "$1" -m $MODELS/bert-mean.gguf -f "$TMP/texts" &&
+        [ "$(wc -l <"$TMP/err")" -eq 1 ]
+}
+for command in run template perplexity; do
+    check "$command with an encoder" refuses_at_once $command
 done
 check "--embedding" refuses 1 'generates text' "$INFER" serve -m models/bundled.gguf --port 0 --embedding
 check "--rerank" refuses 1 'makes embeddings' "$INFER" serve -m $MODELS/bert-mean.gguf --port 0 --rerank

@@ -104,6 +104,16 @@ chat_snippet_runs() {
         [ "$(wc -w <story.txt)" -gt 5 ]
 }
 
+# The README's lines are the body of a main, and must report the first failure.
+readme_reports_errors() {
+    model=$(realpath tests/fixtures/embed/bert-mean.gguf)
+    printf '#include "infer_chat.h"\n#include <stdio.h>\nint main(void) {\n%s\n}\n' \
+        "$(blocks_of c README.md)" >"$TMP/readme.c" && cd "$TMP" &&
+        ${CC:-cc} $STRICT readme.c ./libinfer.so -o readme &&
+        ./readme 2>&1 | grep 'model.gguf: cannot open' &&
+        cp "$model" model.gguf && ./readme 2>&1 | grep 'cannot generate text'
+}
+
 # chat_builds COMPILER. This is the command that the manual gives.
 chat_builds() {
     mkdir "$TMP/$1" && cp infer.[ch] examples/chat/infer_chat.[ch] examples/chat.c "$TMP/$1" &&
@@ -141,6 +151,7 @@ C
 check "infer.o" ${CC:-cc} -fPIC -c infer.c -o "$TMP/infer.o"
 check "the manual's C" snippets_run
 check "the manual's chat" chat_snippet_runs
+check "the README's chat" readme_reports_errors
 for cc in ${CHECK_FULL:+gcc clang}; do
     check "chat.c in an empty folder, with $cc" chat_builds $cc
 done

@@ -259,8 +259,8 @@ static void test_keys(void) {
     } cases[] = {
         {"../embed/bert-cls", ".pooling_type=", "pools by mean"},
         {"../embed/bert-rank", ".pooling_type=", "pools by rank"},
-        {"../embed/bert-rank", ".pooling_type=1", "has no place"},
-        {"../embed/bert-mean", ".pooling_type=4", "drops a reranker's pooler"},
+        {"../embed/bert-rank", ".pooling_type=1", "can only be rank"},
+        {"../embed/bert-mean", ".pooling_type=4", "can only make embeddings"},
         {"../embed/bert-mean", ".pooling_type=5", "pooling_type is 5"},
         {"../embed/bert-mean", ".attention.causal=1", "causal attention"},
         {"../embed/bert-mean", ".attention.layer_norm_epsilon=", "layer_norm_epsilon is missing"},
@@ -287,6 +287,9 @@ static void test_every_tensor_is_needed(void) {
         const infer_error verdict =
             verdict_of(variant_with_tensors(whole, others, g.n_tensors - 1));
         CHECK(strstr(verdict.message, "is missing"), "without %.*s: %s",
+              TEXT_ARGS(g.tensors[i].name), verdict.message);
+        const bool blames_converter = strstr(verdict.message, "drops a reranker's pooler") != NULL;
+        CHECK(blames_converter == text_is(g.tensors[i].name, "cls.weight"), "without %.*s: %s",
               TEXT_ARGS(g.tensors[i].name), verdict.message);
     }
     free(others);
