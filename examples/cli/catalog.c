@@ -8,7 +8,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 enum { STOP_TIMEOUT_SECONDS = 900 }; // saving many gigabytes of conversations takes minutes
 
@@ -99,13 +98,8 @@ static bool section_sets(const preset *p, const char *section, const char *name)
 }
 
 static bool read_truth(const preset_line *line, bool *truth, infer_error *error) {
-    static const char *const words[] = {"false", "true", "off",      "on",
-                                        "0",     "1",    "disabled", "enabled"};
-    for (size_t i = 0; i < LENGTH_OF(words); i++) {
-        *truth = i % 2;
-        if (strcasecmp(line->value, words[i]) == 0) return true;
-    }
-    return BAD_REQUEST(error, "%s takes true or false, not '%s'", line->key, line->value);
+    return flag_read_truth(line->key, line->value, truth, NULL) ||
+           BAD_REQUEST(error, "%s takes true or false, not '%s'", line->key, line->value);
 }
 
 static bool read_seconds(const preset_line *line, double *seconds, infer_error *error) {

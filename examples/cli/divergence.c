@@ -2,6 +2,7 @@
 #include "cli/divergence.h"
 
 #include "common/disk.h"
+#include "common/logits.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -15,13 +16,6 @@ static size_t top_token(const float *logits, size_t n_vocab) {
     for (size_t i = 1; i < n_vocab; i++)
         if (logits[i] > logits[top]) top = i;
     return top;
-}
-
-double log_sum_exp(const float *logits, size_t n_vocab) {
-    const float top = logits[top_token(logits, n_vocab)];
-    double sum = 0;
-    for (size_t i = 0; i < n_vocab; i++) sum += expf(logits[i] - top);
-    return top + log(sum);
 }
 
 bool divergence_open(divergence *d, int n_vocab, size_t n_positions, infer_error *error) {

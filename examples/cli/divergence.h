@@ -25,7 +25,4 @@ bool divergence_compare(divergence *d, const float *logits, infer_error *error);
 // Prints the mean with its standard error, the 99th percentile, and how often the top token agrees.
 void divergence_print(divergence *d);
 
-// Returns the logarithm of the sum of e^logit, which turns logits into log-probabilities.
-double log_sum_exp(const float *logits, size_t n_vocab);
-
 #endif

@@ -9,9 +9,6 @@
 bool flag_apply(const flag *f, const char *name, const char *text, cli_options *o,
                 infer_error *error);
 
-// Reads true, on, enabled or 1, or the opposite of one.
-bool flag_read_truth(const char *name, const char *text, bool *truth, infer_error *error);
-
 // Stores an allocated string in a field, and records it for flags_free. It may be NULL, which
 // fails.
 bool flag_own(cli_options *o, const char **field, char *string, infer_error *error);

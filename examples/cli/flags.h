@@ -146,4 +146,7 @@ void flags_print_help(unsigned command);
 // How many characters must be added, dropped, changed or swapped to turn `typed` into `name`.
 int spelling_distance(const char *typed, size_t typed_size, const char *name, size_t name_size);
 
+// Reads true, on, enabled or 1, or the opposite of one.
+bool flag_read_truth(const char *name, const char *text, bool *truth, infer_error *error);
+
 #endif

@@ -5,6 +5,7 @@
 #include "cli/input.h"
 #include "common/disk.h"
 #include "common/embedding.h"
+#include "common/logits.h"
 #include "platform/platform.h"
 
 #include <limits.h>

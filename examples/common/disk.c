@@ -128,10 +128,6 @@ bool disk_atomic_open(disk_atomic *file, const char *path, uint64_t size, infer_
     return disk_require_space(file->folder.text, size, error);
 }
 
-bool disk_atomic_write(disk_atomic *file, const void *data, size_t size, infer_error *error) {
-    return write_fully(file->fd, data, size) || FAILURE_ERRNO(error, "cannot write %s", file->path);
-}
-
 bool disk_atomic_commit(disk_atomic *file, infer_error *error) {
     if (!platform_sync(file->fd)) return FAILURE_ERRNO(error, "cannot write %s", file->path);
     if (!file->is_named) {
@@ -153,7 +149,8 @@ void disk_atomic_close(disk_atomic *file) {
 bool disk_write_text(const char *path, const char *text, infer_error *error) {
     disk_atomic file;
     bool ok = disk_atomic_open(&file, path, strlen(text), error) &&
-              disk_atomic_write(&file, text, strlen(text), error) &&
+              (write_fully(file.fd, text, strlen(text)) ||
+               FAILURE_ERRNO(error, "cannot write %s", path)) &&
               disk_atomic_commit(&file, error);
     disk_atomic_close(&file);
     return ok;

@@ -40,8 +40,8 @@ bool disk_require_space(const char *folder, uint64_t bytes, infer_error *error);
 // is the disk space that it will need. Returns its descriptor, or -1.
 int disk_open_temporary(uint64_t size, infer_error *error);
 
-// A file that is written atomically: it replaces `path` when it is committed, and is deleted
-// otherwise.
+// A file that is written atomically: what is written to `fd` replaces `path` when it is committed,
+// and is deleted otherwise.
 typedef struct disk_atomic {
     int fd;
     const char *path;
@@ -51,7 +51,6 @@ typedef struct disk_atomic {
 
 // `size` is the disk space that the file will need. Close the file whether or not this succeeds.
 bool disk_atomic_open(disk_atomic *file, const char *path, uint64_t size, infer_error *error);
-bool disk_atomic_write(disk_atomic *file, const void *data, size_t size, infer_error *error);
 bool disk_atomic_commit(disk_atomic *file, infer_error *error);
 void disk_atomic_close(disk_atomic *file);
 

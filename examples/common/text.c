@@ -129,3 +129,9 @@ bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *er
 
     return mode == TEXT_EXACT || text_check(text, name, error);
 }
+
+char *text_trim(char *text) {
+    text += strspn(text, " \t");
+    for (size_t size = strlen(text); size && strchr(" \t", text[size - 1]);) text[--size] = '\0';
+    return text;
+}

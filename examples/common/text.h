@@ -16,6 +16,9 @@ CHAT_PRIVATE bool text_decode(buffer *text, const char *name, text_mode mode, in
 // Fails, naming the line, if decoded text has a NUL or is not UTF-8.
 CHAT_PRIVATE bool text_check(const buffer *text, const char *name, infer_error *error);
 
+// Cuts the spaces and tabs off the end of a string, and returns where those at its start end.
+CHAT_PRIVATE char *text_trim(char *text);
+
 // Writes a character of up to four bytes, and returns its size.
 CHAT_PRIVATE size_t utf8_encode(uint32_t code, char *bytes);
 

@@ -8,25 +8,19 @@
 
 enum { PRESET_MAX_BYTES = 1 << 20 };
 
-static char *trim(char *text) {
-    text += strspn(text, " \t");
-    for (size_t size = strlen(text); size && strchr(" \t", text[size - 1]);) text[--size] = '\0';
-    return text;
-}
-
 // A comment starts with ; or #, at the start of the text or after a blank.
 static char *without_comment(char *text) {
     char *at = text;
     while (*at && !(strchr(";#", *at) && (at == text || strchr(" \t", at[-1])))) at++;
     *at = '\0';
-    return trim(text);
+    return text_trim(text);
 }
 
 static bool parse_heading(preset_line *line, char *text) {
     char *end = strchr(text, ']');
     if (!end || *without_comment(end + 1)) return false;
     *end = '\0';
-    *line = (preset_line){.section = trim(text + 1), .number = line->number};
+    *line = (preset_line){.section = text_trim(text + 1), .number = line->number};
     return *line->section != '\0';
 }
 
@@ -34,8 +28,8 @@ static bool parse_setting(preset_line *line, char *text) {
     char *equals = strchr(without_comment(text), '=');
     if (!equals || equals == text) return false;
     *equals = '\0';
-    line->key = trim(text);
-    line->value = trim(equals + 1);
+    line->key = text_trim(text);
+    line->value = text_trim(equals + 1);
     return true;
 }
 
@@ -45,7 +39,7 @@ bool preset_read(preset *p, const char *path, infer_error *error) {
         return false;
     preset_line line = {.section = ""};
     for (char *rest = p->text.data; rest;) {
-        char *text = trim(strsep(&rest, "\n"));
+        char *text = text_trim(strsep(&rest, "\n"));
         line.number++;
         if (!*text || strchr(";#", *text)) continue;
         if (!(*text == '[' ? parse_heading(&line, text) : parse_setting(&line, text)))

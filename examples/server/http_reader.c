@@ -1,6 +1,7 @@
 // http_reader.c: the request line, the headers and the body, each within its limit.
 #include "server/http_reader.h"
 
+#include "common/text.h"
 #include "platform/platform.h"
 
 #include <stdlib.h>
@@ -74,19 +75,13 @@ static bool parse_request_line(http_head *h, char *line, refusal *refused) {
            REFUSE(refused, 505, "only HTTP/1.1 and HTTP/1.0 are spoken here");
 }
 
-static char *trim(char *text) {
-    text += strspn(text, " \t");
-    for (size_t size = strlen(text); size && strchr(" \t", text[size - 1]);) text[--size] = '\0';
-    return text;
-}
-
 // `is_framed` says that a header has given the body's size, which a second could contradict.
 static bool parse_header(http_head *h, char *name, bool *is_framed, refusal *refused) {
     size_t name_size = strcspn(name, ": \t");
     if (!name_size || name[name_size] != ':')
         return REFUSE(refused, 400, "a header is not NAME: VALUE");
     name[name_size] = '\0';
-    const char *text = trim(name + name_size + 1);
+    const char *text = text_trim(name + name_size + 1);
     if (!strcasecmp(name, "Authorization")) h->authorization = text;
     if (!strcasecmp(name, "X-Api-Key")) h->api_key = text;
     if (!strcasecmp(name, "Origin")) h->origin = text;

@@ -1,6 +1,7 @@
 // logprobs.c: see logprobs.h.
 #include "server/logprobs.h"
 
+#include "common/logits.h"
 #include "common/text.h"
 #include "server/answer.h"
 
@@ -94,14 +95,6 @@ static void find_top(logprob_row *row, int n_wanted, const float *logits, int n_
     }
 }
 
-static double log_sum_exp(const float *logits, int n_vocab) {
-    float most = -INFINITY;
-    for (int i = 0; i < n_vocab; i++) most = logits[i] > most ? logits[i] : most;
-    double sum = 0;
-    for (int i = 0; i < n_vocab; i++) sum += expf(logits[i] - most);
-    return most + log(sum);
-}
-
 static float logprob_of(float logit, double log_sum) {
     return (float)fmax(logit - log_sum, LEAST_LOGPROB);
 }
@@ -111,7 +104,7 @@ bool logprobs_add(logprobs *l, const float *logits, infer_token picked, infer_er
     size_t size = sizeof(logprob_row) + (size_t)l->options.n_top * sizeof(scored_token);
     logprob_row *row = calloc(1, size);
     if (!row) return FAILURE_MEMORY(error);
-    double log_sum = log_sum_exp(logits, n_vocab);
+    double log_sum = log_sum_exp(logits, (size_t)n_vocab);
     row->picked = (scored_token){picked, logprob_of(logits[picked], log_sum)};
     find_top(row, l->options.n_top, logits, n_vocab);
     for (int i = 0; i < row->n_top; i++)

@@ -5,7 +5,7 @@ static int bind_layer_input_width(binder *b) {
     return bind_int(b, "embedding_length_per_layer_input", 0, NGRAM_MAX_WIDTH, 0);
 }
 
-// A token's row holds its inputs to all the layers. The table is nearly half of the model, and so
+// A token's row holds its inputs to all the layers. The table is up to half of the model, and so
 // is read from disk as a table of n-grams: one whose only head hashes a token to itself.
 void bind_layer_input_table(binder *b, const architecture *arch, int n_tokens) {
     const int width = arch->layer_inputs ? bind_layer_input_width(b) : 0;

@@ -113,7 +113,7 @@ bool parts_add(message_list *list, const json *part, infer_error *error) {
     return true;
 }
 
-bool parts_check(const message_list *list, const json *given, infer_error *error) {
+static bool parts_check(const message_list *list, const json *given, infer_error *error) {
     return !given || given->type == JSON_STRING || given->type == JSON_ARRAY ||
            messages_refuse(list, ".content must be a string or a list", error);
 }

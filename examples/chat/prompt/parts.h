@@ -10,8 +10,6 @@
 CHAT_PRIVATE bool parts_add_all(message_list *list, const json *given, infer_error *error);
 CHAT_PRIVATE bool parts_add(message_list *list, const json *part, infer_error *error);
 
-// Fails unless the content is a string, a list or NULL.
-CHAT_PRIVATE bool parts_check(const message_list *list, const json *given, infer_error *error);
 CHAT_PRIVATE bool part_is(const json *part, const char *type);
 
 #endif
