@@ -127,11 +127,6 @@ INFER_INLINE const char *network_cache_type(const network *net, bool of_values) 
     return net->has_int16_cache ? "i16" : (of_values ? net->value_format : net->key_format)->name;
 }
 
-// Whether a session has state besides full KV caches, and so needs snapshots in order to rewind.
-INFER_INLINE bool network_needs_snapshots(const network *net) {
-    return net->is_recurrent || net->window > 0;
-}
-
 // Whether the LM head's input is a learned mix of hyper-connected streams. An MTP layer then reads
 // those streams, and has streams of its own.
 INFER_INLINE bool network_weighs_last_streams(const network *net) {

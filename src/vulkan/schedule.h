@@ -24,10 +24,6 @@ typedef enum gpu_shader {
 } gpu_shader;
 #undef GPU_SHADER_ID
 
-INFER_INLINE bool gpu_is_matvec(gpu_shader shader) {
-    return shader == SHADER_matvec || shader == SHADER_experts || shader == SHADER_combine;
-}
-
 // A pipeline: a shader and its specialization constants, in the order of their ids.
 typedef struct gpu_variant {
     gpu_shader shader;

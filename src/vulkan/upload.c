@@ -11,7 +11,7 @@ enum { UPLOAD_MAX_THREADS = 8, UPLOAD_REGION_BYTES = 1 << 30 };
 // One slab of one weight. Pieces have the same order as the GPU's table of slabs.
 typedef struct upload_piece {
     const weight *weight;
-    int expert, first_row, end_row;
+    int expert, first_row;
     uint64_t size;            // 0 for a stored expert
     uint64_t offset, address; // the offset is within the piece's region
 } upload_piece;
@@ -184,7 +184,6 @@ static void upload_list_pieces(uploader *u) {
             upload_piece p = {.weight = w,
                               .expert = i / n_slabs,
                               .first_row = first,
-                              .end_row = end,
                               .size = gpu_rows_bytes(w, first, end) * (uint64_t)n_together};
             if (gpu_is_stored(config, w)) p.size = 0;
             if (u->pieces) u->pieces[u->n_pieces] = p;

@@ -175,6 +175,10 @@ static bool compile(table *t, bool has_matrix, infer_error *err) {
 
 // ---- The verdict
 
+static bool gpu_is_matvec(gpu_shader shader) {
+    return shader == SHADER_matvec || shader == SHADER_experts || shader == SHADER_combine;
+}
+
 static const char *find_radv_fault(const entry *e) {
     bool is_quantized = false;
     for (int i = 0; i < GPU_MAX_FORMATS && e->variant.formats[i] != GPU_NO_FORMAT; i++)
