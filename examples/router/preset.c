@@ -1,4 +1,4 @@
-// preset.c: cuts the file into lines in place. Values have no quotes or escapes.
+// preset.c: cuts the file into lines in place. Values have no escapes.
 #include "router/preset.h"
 
 #include "common/disk.h"
@@ -24,12 +24,22 @@ static bool parse_heading(preset_line *line, char *text) {
     return *line->section != '\0';
 }
 
+// Quotes around a whole value, as on a command line, are dropped, and no comment starts in them.
+static char *parse_value(char *text) {
+    char *start = text + strspn(text, " \t");
+    char *end = *start == '"' || *start == '\'' ? strchr(start + 1, *start) : NULL;
+    // strchr also finds the NUL at the end of the line.
+    if (!end || !strchr(";#", end[1 + strspn(end + 1, " \t")])) return without_comment(text);
+    *end = '\0';
+    return start + 1;
+}
+
 static bool parse_setting(preset_line *line, char *text) {
-    char *equals = strchr(without_comment(text), '=');
-    if (!equals || equals == text) return false;
+    char *equals = text + strcspn(text, "=;#");
+    if (*equals != '=' || equals == text) return false;
     *equals = '\0';
     line->key = text_trim(text);
-    line->value = text_trim(equals + 1);
+    line->value = parse_value(equals + 1);
     return true;
 }
 
