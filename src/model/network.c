@@ -269,7 +269,24 @@ bool network_finish(binder *b) {
     return true;
 }
 
+// A DFlash model, or an MTP layer without the model's own layers.
+static bool network_is_drafter(const gguf *g) {
+    const char *name = "";
+    gguf_get_string(g, "general.architecture", &name, NULL);
+    bool has_mtp_layer = false, has_first_layer = false;
+    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
+        char start[32] = "";
+        memcpy(start, t->name.data, min_u64(t->name.size, sizeof start - 1));
+        has_mtp_layer |= strstr(start, ".nextn.") != NULL;
+        has_first_layer |= strncmp(start, "blk.0.", 6) == 0;
+    }
+    return strcmp(name, "dflash") == 0 || (has_mtp_layer && !has_first_layer);
+}
+
 bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
+    if (network_is_drafter(g))
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "it is a drafter, which runs only beside the model that it was made for");
     const architecture *arch = architecture_find(g, err);
     if (!arch) return false;
     binder b = {

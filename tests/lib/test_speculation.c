@@ -595,6 +595,8 @@ static void test_refusals(void) {
     static const struct {
         const char *path, *type, *draft_path, *message;
     } cases[] = {
+        {FIXTURES "drafts/dflash.gguf", NULL, NULL, "it is a drafter"},
+        {FIXTURES "drafts/qwen4exp-mtp-shared.gguf", NULL, NULL, "it is a drafter"},
         {HYBRID_MODEL, "eagle", NULL, "not one of auto"},
         {DENSE_MODEL, "mtp", NULL, "has no MTP head"},
         {HYBRID_MODEL, "dflash", NULL, "no drafter was given"},
