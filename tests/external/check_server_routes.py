@@ -97,6 +97,8 @@ def test_props():
         assert props["chat_template_caps"]["supports_reasoning_effort"] is False
         assert len(get(server, "/tokenize", {"content": props["eos_token"]})["tokens"]) == 1
         assert model["meta"]["size"] == Path(MODEL).stat().st_size
+        limits = {"max_tokens": -1, "n_predict": 2, "ignore_eos": True}
+        assert get(server, TEXT, {"prompt": "Hi", **limits})["usage"]["completion_tokens"] == 2
 
 
 def test_tokens():

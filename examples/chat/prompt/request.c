@@ -136,12 +136,14 @@ bool request_read_stops(chat_request *r, const json *body, const char *key, infe
 
 bool request_read_limit(chat_request *r, const json *body, const char *const *keys, int least,
                         infer_error *error) {
-    while (*keys && !json_field(body, *keys)) keys++;
-    int limit = -1;
-    if (*keys && !read_count(body, *keys, &limit, error)) return false;
-    if (limit < 0) return true;
-    if (limit < r->max_tokens) r->max_tokens = limit;
-    return limit >= least || BAD_REQUEST(error, "%s must be at least %d", *keys, least);
+    for (; *keys; keys++) {
+        int limit = -1;
+        if (json_field(body, *keys) && !read_count(body, *keys, &limit, error)) return false;
+        if (limit < 0) continue; // no limit, unless a later key has one
+        if (limit < r->max_tokens) r->max_tokens = limit;
+        return limit >= least || BAD_REQUEST(error, "%s must be at least %d", *keys, least);
+    }
+    return true;
 }
 
 bool request_read_format(chat_request *r, const json *format, const json *holder, const char *field,

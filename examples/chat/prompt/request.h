@@ -62,7 +62,7 @@ CHAT_PRIVATE bool request_read_sampling(chat_request *r, const json *body,
 CHAT_PRIVATE bool request_read_stops(chat_request *r, const json *body, const char *key,
                                      infer_error *error);
 
-// Reads the limit of the first of `keys` that is given. The list ends in NULL.
+// Reads the limit of the first of `keys` that is given and is not -1. The list ends in NULL.
 CHAT_PRIVATE bool request_read_limit(chat_request *r, const json *body, const char *const *keys,
                                      int least, infer_error *error);
 
