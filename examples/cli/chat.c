@@ -94,15 +94,28 @@ static bool survives_bad_input(const chat *c, const infer_error *error) {
 
 typedef bool chat_action(chat *c, const char *argument, infer_error *error);
 
-// Takes a path as a shell would show it: in quotes, as when a file is dropped on the terminal, or
-// under "~/".
+// Drops the backslash that a shell puts before a blank or a sign, unless the file has it in its
+// name.
+static char *without_escapes(char *path) {
+    if (!path || disk_file_size(path) >= 0) return path;
+    char *to = path;
+    for (const char *at = path; *at; at++) {
+        if (*at == '\\' && at[1] && strchr(" ()[]{}&;,!#$'\"", at[1])) at++;
+        *to++ = *at;
+    }
+    *to = '\0';
+    return path;
+}
+
+// Takes a path as a shell would show it: in quotes or with backslashes, as when a file is dropped
+// on the terminal, or under "~/".
 static char *expand_path(const char *typed) {
     int size = (int)strlen(typed);
     if (size > 1 && strchr("'\"", *typed) && typed[size - 1] == *typed)
         return string_format("%.*s", size - 2, typed + 1);
     const char *home = getenv(PLATFORM_HOME);
-    return home && string_starts(typed, "~/") ? string_format("%s%s", home, typed + 1)
-                                              : strdup(typed);
+    const bool is_under_home = home && string_starts(typed, "~/");
+    return without_escapes(is_under_home ? string_format("%s%s", home, typed + 1) : strdup(typed));
 }
 
 static bool read_file(chat *c, const char *argument, infer_error *error) {

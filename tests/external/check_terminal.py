@@ -227,7 +227,7 @@ def test_pipes():
     def piped(text):
         return subprocess.run(COMMAND, input=text, cwd=FOLDER, capture_output=True, text=True)
 
-    done = piped("why\n/read a b.txt\n/read a b.txt\n\nkept\n/regen\n")
+    done = piped("why\n/read a b.txt\n/read a\\ b.txt\n\nkept\n/regen\n")
     both = receipt(f"{FILE}\n\n{FILE}\n\nkept") + "\n"
     assert (done.returncode, done.stdout) == (0, REPLIES[-1] + "\n" + 2 * both), done
     for text in ("/read missing\nkept\n", "/read a b.txt\n"):
