@@ -59,6 +59,22 @@ static const command *nearest_command(const char *typed) {
     return nearest;
 }
 
+// A command that is more than two typos off would be a useless guess, so all are listed instead.
+static int refuse_command(const char *typed) {
+    const char *nearest = nearest_command(typed)->name;
+    if (typed[0] == '-') {
+        note("infer: a command comes before the flags, as in `infer run %s ...`", typed);
+    } else if (spelling_distance(typed, strlen(typed), nearest, strlen(nearest)) <= 2) {
+        note("infer: unknown command '%s'; the nearest is %s", typed, nearest);
+    } else {
+        note("infer: unknown command '%s'", typed);
+        print_commands(stderr);
+        return EXIT_USAGE;
+    }
+    note("See `infer --help`.");
+    return EXIT_USAGE;
+}
+
 static int finish(bool ok, infer_error *error) {
     if (ok && flush_results(error)) return EXIT_SUCCESS;
     note("infer: %s", error->message);
@@ -168,10 +184,5 @@ int main(int argc, char **argv) {
     const command *c = nearest_command(name);
     if (strcmp(name, c->name) == 0)
         return wants_help ? dispatch(c, 1, (char *[]){"--help"}) : dispatch(c, argc - 2, argv + 2);
-    if (name[0] == '-')
-        note("infer: a command comes before the flags, as in `infer run %s ...`", name);
-    else
-        note("infer: unknown command '%s'; the nearest is %s", name, c->name);
-    note("See `infer --help`.");
-    return EXIT_USAGE;
+    return refuse_command(name);
 }

@@ -47,6 +47,7 @@ helps() {
 check 'help and version' helps
 check 'no command' refuses 2 usage
 check 'an unknown command' refuses 2 'nearest is bench' bnech
+check 'a command that is near none' refuses 2 'convert .*quantizes' quantize in.gguf out.gguf Q4_0
 check 'an unknown flag' refuses 2 'nearest is --temp' run -m $TINY --tmep 0
 check 'a flag that is refused' refuses 2 'name it with -m' serve --model-url models
 check 'a missing model, before the prompt is read' refuses 1 missing.gguf run -m "$TMP/missing.gguf"
