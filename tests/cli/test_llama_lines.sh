@@ -9,6 +9,7 @@ done
 
 # start_server COMMAND...: sets $server to its process id and $url to where it listens.
 start_server() {
+    : >"$TMP/server.log" # or the last server's address may be read before this one has started
     "$@" 2>"$TMP/server.log" &
     owns $((server = $!))
     eventually grep -q 'listening on' "$TMP/server.log" || ! cat "$TMP/server.log" || return
