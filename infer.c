@@ -1923,11 +1923,6 @@ INFER_INLINE const char *network_cache_type(const network *net, bool of_values) 
     return net->has_int16_cache ? "i16" : (of_values ? net->value_format : net->key_format)->name;
 }
 
-// Whether a session has state besides full KV caches, and so needs snapshots in order to rewind.
-INFER_INLINE bool network_needs_snapshots(const network *net) {
-    return net->is_recurrent || net->window > 0;
-}
-
 // Whether the LM head's input is a learned mix of hyper-connected streams. An MTP layer then reads
 // those streams, and has streams of its own.
 INFER_INLINE bool network_weighs_last_streams(const network *net) {
@@ -3297,7 +3292,7 @@ static int bind_layer_input_width(binder *b) {
     return bind_int(b, "embedding_length_per_layer_input", 0, NGRAM_MAX_WIDTH, 0);
 }
 
-// A token's row holds its inputs to all the layers. The table is nearly half of the model, and so
+// A token's row holds its inputs to all the layers. The table is up to half of the model, and so
 // is read from disk as a table of n-grams: one whose only head hashes a token to itself.
 void bind_layer_input_table(binder *b, const architecture *arch, int n_tokens) {
     const int width = arch->layer_inputs ? bind_layer_input_width(b) : 0;
@@ -3391,7 +3386,13 @@ void bind_encoder_embedding(binder *b, residual_block *embedding) {
 void bind_encoder_head(binder *b) {
     network *net = b->net;
     network_add(b, BLOCK_LM_HEAD, NULL);
-    if (net->pooling != TEXT_POOLING_RANK) return;
+    const bool ranks = net->pooling == TEXT_POOLING_RANK;
+    const bool has_classifier = bind_find(b, "cls.output") != NULL;
+    bind_require(b, ranks == has_classifier, INFER_ERROR_FORMAT, "%s",
+                 ranks ? "tensor cls.output.weight is missing: the pooling is rank, but a model "
+                         "without a classifier can only make embeddings"
+                       : "this model is a reranker, so its pooling can only be rank");
+    if (!ranks) return;
     bind_require(b, bind_find(b, "cls"), INFER_ERROR_FORMAT,
                  "tensor cls.weight is missing: llama.cpp's converter drops a reranker's pooler, "
                  "which changes its scores; make the file with infer convert");
@@ -6046,7 +6047,24 @@ bool network_finish(binder *b) {
     return true;
 }
 
+// A DFlash model, or an MTP layer without the model's own layers.
+static bool network_is_drafter(const gguf *g) {
+    const char *name = "";
+    gguf_get_string(g, "general.architecture", &name, NULL);
+    bool has_mtp_layer = false, has_first_layer = false;
+    for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
+        char start[32] = "";
+        memcpy(start, t->name.data, min_u64(t->name.size, sizeof start - 1));
+        has_mtp_layer |= strstr(start, ".nextn.") != NULL;
+        has_first_layer |= strncmp(start, "blk.0.", 6) == 0;
+    }
+    return strcmp(name, "dflash") == 0 || (has_mtp_layer && !has_first_layer);
+}
+
 bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {
+    if (network_is_drafter(g))
+        return FAIL(err, INFER_ERROR_UNSUPPORTED,
+                    "it is a drafter, which runs only beside the model that it was made for");
     const architecture *arch = architecture_find(g, err);
     if (!arch) return false;
     binder b = {
@@ -21124,10 +21142,6 @@ typedef enum gpu_shader {
 } gpu_shader;
 #undef GPU_SHADER_ID
 
-INFER_INLINE bool gpu_is_matvec(gpu_shader shader) {
-    return shader == SHADER_matvec || shader == SHADER_experts || shader == SHADER_combine;
-}
-
 // A pipeline: a shader and its specialization constants, in the order of their ids.
 typedef struct gpu_variant {
     gpu_shader shader;
@@ -25098,7 +25112,7 @@ enum { UPLOAD_MAX_THREADS = 8, UPLOAD_REGION_BYTES = 1 << 30 };
 // One slab of one weight. Pieces have the same order as the GPU's table of slabs.
 typedef struct upload_piece {
     const weight *weight;
-    int expert, first_row, end_row;
+    int expert, first_row;
     uint64_t size;            // 0 for a stored expert
     uint64_t offset, address; // the offset is within the piece's region
 } upload_piece;
@@ -25271,7 +25285,6 @@ static void upload_list_pieces(uploader *u) {
             upload_piece p = {.weight = w,
                               .expert = i / n_slabs,
                               .first_row = first,
-                              .end_row = end,
                               .size = gpu_rows_bytes(w, first, end) * (uint64_t)n_together};
             if (gpu_is_stored(config, w)) p.size = 0;
             if (u->pieces) u->pieces[u->n_pieces] = p;

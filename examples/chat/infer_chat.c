@@ -379,6 +379,9 @@ CHAT_PRIVATE bool text_decode(buffer *text, const char *name, text_mode mode, in
 // Fails, naming the line, if decoded text has a NUL or is not UTF-8.
 CHAT_PRIVATE bool text_check(const buffer *text, const char *name, infer_error *error);
 
+// Cuts the spaces and tabs off the end of a string, and returns where those at its start end.
+CHAT_PRIVATE char *text_trim(char *text);
+
 // Writes a character of up to four bytes, and returns its size.
 CHAT_PRIVATE size_t utf8_encode(uint32_t code, char *bytes);
 
@@ -520,6 +523,12 @@ bool text_decode(buffer *text, const char *name, text_mode mode, infer_error *er
     text->data[size] = '\0';
 
     return mode == TEXT_EXACT || text_check(text, name, error);
+}
+
+char *text_trim(char *text) {
+    text += strspn(text, " \t");
+    for (size_t size = strlen(text); size && strchr(" \t", text[size - 1]);) text[--size] = '\0';
+    return text;
 }
 
 // ==== examples/common/json.c
@@ -7099,7 +7108,7 @@ CHAT_PRIVATE bool request_read_sampling(chat_request *r, const json *body,
 CHAT_PRIVATE bool request_read_stops(chat_request *r, const json *body, const char *key,
                                      infer_error *error);
 
-// Reads the limit of the first of `keys` that is given. The list ends in NULL.
+// Reads the limit of the first of `keys` that is given and is not -1. The list ends in NULL.
 CHAT_PRIVATE bool request_read_limit(chat_request *r, const json *body, const char *const *keys,
                                      int least, infer_error *error);
 
@@ -8250,8 +8259,6 @@ CHAT_PRIVATE bool message_role_find(message_role *role, const char *name);
 CHAT_PRIVATE bool parts_add_all(message_list *list, const json *given, infer_error *error);
 CHAT_PRIVATE bool parts_add(message_list *list, const json *part, infer_error *error);
 
-// Fails unless the content is a string, a list or NULL.
-CHAT_PRIVATE bool parts_check(const message_list *list, const json *given, infer_error *error);
 CHAT_PRIVATE bool part_is(const json *part, const char *type);
 
 #endif
@@ -8659,7 +8666,7 @@ bool parts_add(message_list *list, const json *part, infer_error *error) {
     return true;
 }
 
-bool parts_check(const message_list *list, const json *given, infer_error *error) {
+static bool parts_check(const message_list *list, const json *given, infer_error *error) {
     return !given || given->type == JSON_STRING || given->type == JSON_ARRAY ||
            messages_refuse(list, ".content must be a string or a list", error);
 }
@@ -9156,12 +9163,14 @@ bool request_read_stops(chat_request *r, const json *body, const char *key, infe
 
 bool request_read_limit(chat_request *r, const json *body, const char *const *keys, int least,
                         infer_error *error) {
-    while (*keys && !json_field(body, *keys)) keys++;
-    int limit = -1;
-    if (*keys && !read_count(body, *keys, &limit, error)) return false;
-    if (limit < 0) return true;
-    if (limit < r->max_tokens) r->max_tokens = limit;
-    return limit >= least || BAD_REQUEST(error, "%s must be at least %d", *keys, least);
+    for (; *keys; keys++) {
+        int limit = -1;
+        if (json_field(body, *keys) && !read_count(body, *keys, &limit, error)) return false;
+        if (limit < 0) continue; // no limit, unless a later key has one
+        if (limit < r->max_tokens) r->max_tokens = limit;
+        return limit >= least || BAD_REQUEST(error, "%s must be at least %d", *keys, least);
+    }
+    return true;
 }
 
 bool request_read_format(chat_request *r, const json *format, const json *holder, const char *field,
