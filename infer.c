@@ -6051,14 +6051,16 @@ bool network_finish(binder *b) {
 static bool network_is_drafter(const gguf *g) {
     const char *name = "";
     gguf_get_string(g, "general.architecture", &name, NULL);
-    bool has_mtp_layer = false, has_first_layer = false;
+    if (strcmp(name, "dflash") == 0) return true;
+    bool has_mtp_layer = false;
     for (const gguf_tensor *t = g->tensors; t < g->tensors + g->n_tensors; t++) {
+        if (!t->name.size) continue; // a synthetic model names its tensors as they are bound
         char start[32] = "";
         memcpy(start, t->name.data, min_u64(t->name.size, sizeof start - 1));
+        if (strncmp(start, "blk.0.", 6) == 0) return false;
         has_mtp_layer |= strstr(start, ".nextn.") != NULL;
-        has_first_layer |= strncmp(start, "blk.0.", 6) == 0;
     }
-    return strcmp(name, "dflash") == 0 || (has_mtp_layer && !has_first_layer);
+    return has_mtp_layer;
 }
 
 bool network_load(network *net, const gguf *g, arena *a, infer_error *err) {

@@ -22,6 +22,8 @@ WIDE_TOKENS = FIXTURES / "logits" / "llama-mixed.tokens"
 QUANTIZED_TYPES = ("q6_k", "q5_k_m", "q4_k_m", "iq4_xs", "q4_0")
 QUANTIZED_TOLERANCE = 2.2e-3
 
+NEWER_FAMILIES = ("qwen4exp", "lfm3")  # which conda-forge's llama.cpp may not know
+
 
 def run_all(*commands: tuple[str | Path, ...]) -> None:
     for command in commands:
@@ -83,7 +85,8 @@ def main() -> int:
             error = measure()
             passed, detail = error <= tolerance, f"NMSE {error:.2e}; limit {tolerance:g}"
         except subprocess.CalledProcessError as failure:
-            if name.startswith("qwen4exp") and b"architecture: 'qwen4exp'" in failure.stderr:
+            family = name.split()[0]
+            if family in NEWER_FAMILIES and f"architecture: '{family}'".encode() in failure.stderr:
                 print(f"skipped {name}: this llama.cpp is older than the architecture")
                 continue
             passed, detail = False, f"{failure} {failure.stderr.decode(errors='replace')}"
