@@ -85,7 +85,7 @@ def main() -> int:
             error = measure()
             passed, detail = error <= tolerance, f"NMSE {error:.2e}; limit {tolerance:g}"
         except subprocess.CalledProcessError as failure:
-            family = name.split()[0]
+            family = name.split()[0].split("-")[0]
             if family in NEWER_FAMILIES and f"architecture: '{family}'".encode() in failure.stderr:
                 print(f"skipped {name}: this llama.cpp is older than the architecture")
                 continue
