@@ -50,15 +50,8 @@ split_goldens() {
     start_workers "$1" && shift && goldens "$@" --rpc "$workers"
 }
 
-# Two cases ask for what infer does not do: more of llama-server's flags, and a model that is given
-# by a part other than its first.
-replays_cases() {
-    mkdir "$TMP/cases" && cp "$tools"/../cases/*.json "$TMP/cases" &&
-        rm -f "$TMP"/cases/llama-flags-* "$TMP"/cases/later-part-* &&
-        python3 "$tools/check_cases.py" "$INFER" "$TMP/cases" --templates "$tools/../data/templates"
-}
-
-check "cases of requests and replies" replays_cases
+check "cases of requests and replies" python3 "$tools/check_cases.py" "$INFER" "$tools/../cases" \
+    --templates "$tools/../data/templates"
 check "goldens" goldens "."
 check "goldens on two machines" split_goldens 1 "$spread" -ts 1,1
 check "goldens on two machines, token by token" split_goldens 1 "$spread" -sm layer -b 1

@@ -7,6 +7,7 @@ tests='test_machine test_session test_guest test_split'
 
 check "the build" make -s tsan BUILD="$BUILD" TSAN_TESTS="$tests"
 unset CHECK_FULL # whole matrices add time here, but no other use of threads
+export FIXTURE_STRIDE=7
 for test in $tests; do
     check "$test under ThreadSanitizer" "$BUILD/tsan/tests/$test"
 done

@@ -27,10 +27,11 @@ static void test_every_cut(const fixture *f) {
     infer_model *alone = model_open(f->path, (infer_model_options){.n_threads = 1});
     int n_layers = infer_model_describe(alone)->n_layers, n_tokens = min_int(f->n_tokens, 300);
     char *expected = (char *)model_logits(alone, f->tokens, n_tokens);
-    // A second cut at the end leaves two machines.
+    // A second cut at the end leaves two machines. A spread has each first cut, with one other.
     for (int first = 0; first < n_layers; first++) {
         for (int second = first + 1; second <= n_layers; second++) {
             bool has_three = second < n_layers;
+            if (has_three && !check_full() && second != first + 1 + first % 2) continue;
             infer_model_options o = halves(has_three ? both : pair[0]->address);
             o.shares = (const double[]){first, second - first, n_layers - second};
             o.n_shares = 2 + has_three;

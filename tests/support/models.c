@@ -4,6 +4,8 @@ void fixtures_run_some(const char *label, const char *names, void (*test)(const 
     size_t size = 0;
     char *table = check_read_file(FIXTURES "manifest.tsv", &size), *rest = NULL;
     if (!table) abort();
+    const char *stride = names || check_full() ? NULL : getenv("FIXTURE_STRIDE");
+    long index = 0;
     strtok_r(table, "\n", &rest);
     for (char *line; (line = strtok_r(NULL, "\n", &rest));) {
         fixture f = {0};
@@ -11,6 +13,7 @@ void fixtures_run_some(const char *label, const char *names, void (*test)(const 
         if (sscanf(line, "%63s %127s %*s %127s %31s", f.name, model, stem, tolerance) != 4) abort();
         snprintf(path, sizeof path, " %s ", f.name);
         if (names && !strstr(names, path)) continue;
+        if (stride && index++ % strtol(stride, NULL, 10)) continue;
         f.tolerance = strtod(tolerance, NULL);
         snprintf(f.path, sizeof f.path, FIXTURES "%s", model);
         snprintf(f.logits_path, sizeof f.logits_path, FIXTURES "%s.f32", stem);

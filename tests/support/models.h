@@ -25,6 +25,7 @@ typedef struct fixture {
 
 // Calls `test` with each fixture of " name ... ", or of all if that is NULL, as a test of its own.
 void fixtures_run_some(const char *label, const char *names, void (*test)(const fixture *f));
+// Takes all fixtures, or every Nth if the variable FIXTURE_STRIDE is N and CHECK_FULL is not set.
 void fixtures_run(const char *label, void (*test)(const fixture *f));
 
 // Returns `result`. If that is NULL, prints the error and ends the program.
