@@ -189,6 +189,7 @@ static void test_tensor_rules(void) {
         {"blk\\.(0|1|2)\\.=CUDA0,exps=CPU", 45},
         {"blk\\.0\\.ffn_up_exps=CPU", 1},
         {"token_embd=CPU", 0},
+        {"^blk\\.(1[0-9]|2[0-9]|3[0-5]|40|41|47)\\.ffn_\\w+?_exps\\.weight$=CPU", 29},
     };
     for (size_t i = 0; i < LENGTH_OF(cases); i++) {
         int count = -1;

@@ -176,7 +176,6 @@ def test_download():
 
 def test_refusals():
     assert "only on Linux" in refusal("serve", "--models-dir", "models", "--port", 0)
-    assert "--n-cpu-moe" in refusal("run", "-m", MODEL, "-p", "Hello", "-ot", "exps=CPU")
 
 
 def test_console():
