@@ -140,7 +140,8 @@ def check_only_news_is_read(server, n_turns):
     lines = [line for line in server.log().splitlines() if line.startswith("/")]
     turns = [re.search(r": (\d+) tokens reused, (\d+) read", line) for line in lines]
     assert len(turns) == n_turns and all(turns), lines
-    counts = [(int(turn[1]), int(turn[2])) for turn in turns]
+    # A turn is logged after it is sent, so the next may be logged first. Prompts only grow.
+    counts = sorted(((int(turn[1]), int(turn[2])) for turn in turns), key=sum)
     print("reused and read:", counts)
     for (reused, read), (later_reused, _) in zip(counts, counts[1:], strict=False):
         assert later_reused >= reused + read - SLACK, counts
