@@ -124,13 +124,24 @@ $(BUILD)/tests/mpi_logits: $(BUILD)/tests/external/mpi_logits.o $(BUILD)/libsupp
 	$(LINK) $(shell mpicc --showme:link)
 
 # Each compiler and target has its own objects. STATIC_TESTS names tests to build beside them.
-# Nothing unwinds the stack, so the tables for that are left out.
-SMALL = -ffunction-sections -fdata-sections -fno-asynchronous-unwind-tables -fno-unwind-tables
+# Nothing unwinds the stack, so the tables for that are left out. Only the files whose loops run
+# over weights or logits are compiled for speed. gcc optimises the rest as one unit.
+HOT = $(filter-out %/device.c %/memory.c %/state_io.c,$(wildcard src/cpu/*.c)) \
+    src/base/hash.c src/decode/sampler.c src/cluster/all_reduce.c \
+    $(patsubst %,examples/chat/grammar/%.c,automaton grammar) \
+    $(patsubst %,examples/convert/%.c,encoding quantize scale_search)
+ifdef FOR_SIZE
+$(patsubst %.c,$(BUILD)/%.o,$(filter-out $(HOT),$(LIBRARY) $(CLI))): COMPILE += $(SIZE_FLAGS)
+LINK += $(SIZE_FLAGS)
+SIZE_FLAGS := -Os $(shell $(CC) -Oz -fsyntax-only -x c /dev/null 2>/dev/null && echo -Oz) \
+    $(if $(findstring clang,$(shell $(CC) --version)),,-flto -flto-partition=one)
+endif
+SMALL = -fno-pie -ffunction-sections -fdata-sections -fno-asynchronous-unwind-tables -fno-unwind-tables
 STATIC = $(BUILD)/static-$(notdir $(firstword $(CC)))-$(shell $(CC) -dumpmachine)
 static:
-	@$(MAKE) $(STATIC)/infer $(STATIC_TESTS:%=$(STATIC)/tests/%) BUILD=$(STATIC) VULKAN=0 \
+	@$(MAKE) $(STATIC)/infer $(STATIC_TESTS:%=$(STATIC)/tests/%) BUILD=$(STATIC) VULKAN=0 FOR_SIZE=1 \
 	    CFLAGS='$(filter-out -g,$(CFLAGS)) $(SMALL)' \
-	    LDFLAGS='$(LDFLAGS) -static -s -Wl,--gc-sections'
+	    LDFLAGS='$(LDFLAGS) -static -s -Wl,--gc-sections,-O2'
 	cp $(STATIC)/infer $(BUILD)/infer-static
 
 # zig takes Vulkan's headers, and no others, from this machine. It optimises its own C library only

@@ -27,7 +27,7 @@ static void compress_plainly(uint32_t state[8], const uint8_t *block) {
         w[i] = (uint32_t)block[0] << 24 | (uint32_t)block[1] << 16 | block[2] << 8 | block[3];
     uint32_t a = state[0], b = state[1], c = state[2], d = state[3];
     uint32_t e = state[4], f = state[5], g = state[6], h = state[7];
-#pragma GCC unroll 64
+#pragma GCC unroll 16
     for (int i = 0; i < 64; i++) {
         if (i >= 16) {
             uint32_t x = w[i - 15], y = w[i - 2];
