@@ -115,7 +115,7 @@ int spelling_distance(const char *typed, size_t typed_size, const char *name, si
 }
 
 bool flag_refuse_unknown(const char *typed, unsigned command, infer_error *error) {
-    if (flag_find(typed, ~0U)) return WRONG(error, "%s is not a flag of this command", typed);
+    if (flag_find(typed, ~0U)) return BAD_REQUEST(error, "%s is not a flag of this command", typed);
     const char *nearest = NULL, *stem = typed + strspn(typed, "-");
     size_t stem_size = strlen(stem);
     int least = 2 + (int)stem_size / 5; // a name that is further off would be a useless guess
@@ -132,9 +132,9 @@ bool flag_refuse_unknown(const char *typed, unsigned command, infer_error *error
             name = strchr(name + size, '-');
         }
     }
-    if (!nearest) return WRONG(error, "unknown flag %s", typed);
-    return WRONG(error, "unknown flag %s; the nearest is %.*s", typed, (int)strcspn(nearest, ", "),
-                 nearest);
+    if (!nearest) return BAD_REQUEST(error, "unknown flag %s", typed);
+    return BAD_REQUEST(error, "unknown flag %s; the nearest is %.*s", typed,
+                       (int)strcspn(nearest, ", "), nearest);
 }
 
 // ---- Help

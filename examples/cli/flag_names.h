@@ -4,8 +4,6 @@
 
 #include "cli/flag_table.h"
 
-#define WRONG(error, ...) FAILURE(error, INFER_ERROR_ARGUMENT, __VA_ARGS__)
-
 // The row that has this name for any of the commands, or NULL.
 const flag *flag_find(const char *name, unsigned commands);
 

@@ -5,6 +5,7 @@
 #include "cli/sweep.h"
 #include "common/disk.h"
 #include "common/json.h"
+#include "common/parts.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -55,13 +56,14 @@ static const char *choose(const flag *f, const char *text) {
 bool flag_read_truth(const char *name, const char *text, bool *truth, infer_error *error) {
     *truth = find_choice(TRUE_WORDS, text) != NULL;
     return *truth || find_choice(FALSE_WORDS, text) ||
-           WRONG(error, "%s takes 1 or 0, true or false, on or off, not '%s'", name, text);
+           BAD_REQUEST(error, "%s takes 1 or 0, true or false, on or off, not '%s'", name, text);
 }
 
 static bool translate(const flag *f, const char *name, const char **text, infer_error *error) {
     for (const flag_synonym *s = flag_synonyms; s < flag_synonyms + flag_synonym_count; s++) {
         if (!flag_is(f, s->name) || !find_choice(s->typed, *text)) continue;
-        if (!s->meant) return WRONG(error, "%s %s is not supported: %s", name, *text, s->reason);
+        if (!s->meant)
+            return BAD_REQUEST(error, "%s %s is not supported: %s", name, *text, s->reason);
         *text = s->meant;
         break;
     }
@@ -71,7 +73,7 @@ static bool translate(const flag *f, const char *name, const char **text, infer_
 static bool parse_choice(const flag *f, const char *name, const char *text, cli_options *o,
                          const char **field, infer_error *error) {
     const char *choice = choose(f, text);
-    if (!choice) return WRONG(error, "%s takes %s, not '%s'", name, f->value, text);
+    if (!choice) return BAD_REQUEST(error, "%s takes %s, not '%s'", name, f->value, text);
     return flag_own(o, field, strndup(choice, strcspn(choice, "|")), error);
 }
 
@@ -95,7 +97,8 @@ static bool parse_drafters(const flag *f, const char *name, const char *text, cl
         else if (find_choice("auto|ngram", old) || find_choice("auto|ngram", item))
             o->speculation = "auto";
         else
-            return WRONG(error, "%s takes one draft network, not both %s and %s", name, old, item);
+            return BAD_REQUEST(error, "%s takes one draft network, not both %s and %s", name, old,
+                               item);
     }
     return true;
 }
@@ -107,8 +110,8 @@ static bool check_fixed(const flag *f, const char *name, const char *text, cli_o
     for (const char *item; text;) {
         if (!next_item(o, &text, &item, error)) return false;
         if (!choose(f, item))
-            return WRONG(error, "%s %s is not supported: %s%s%s%s", name, item, f->help,
-                         *f->value ? " (it takes " : "", f->value, *f->value ? ")" : "");
+            return BAD_REQUEST(error, "%s %s is not supported: %s%s%s%s", name, item, f->help,
+                               *f->value ? " (it takes " : "", f->value, *f->value ? ")" : "");
     }
     return true;
 }
@@ -128,13 +131,13 @@ static bool parse_number(const flag *f, const char *name, const char *text, doub
                          infer_error *error) {
     const char *end = scan_number(f, text, number);
     if (end && !*end) return true;
-    return WRONG(error, "%s takes a %snumber from %.10g to %.10g, not '%s'", name,
-                 f->kind == FLAG_REAL ? "" : "whole ", f->min, f->max, text);
+    return BAD_REQUEST(error, "%s takes a %snumber from %.10g to %.10g, not '%s'", name,
+                       f->kind == FLAG_REAL ? "" : "whole ", f->min, f->max, text);
 }
 
 static bool add_number(const char *name, int number, int_list *list, infer_error *error) {
     if (list->count == (int)LENGTH_OF(list->values))
-        return WRONG(error, "%s takes at most %d numbers", name, list->count);
+        return BAD_REQUEST(error, "%s takes at most %d numbers", name, list->count);
     list->values[list->count++] = number;
     return true;
 }
@@ -146,10 +149,10 @@ static bool parse_list(const flag *f, const char *name, const char *text, int_li
         sweep_range range;
         at = sweep_scan_range(at, &range);
         if (!at || range.next < f->min || range.last > f->max)
-            return WRONG(error,
-                         "%s takes whole numbers from %.10g to %.10g, or ranges such as 1-4, "
-                         "0-512+128 or 16-512*2, with commas between, not '%s'",
-                         name, f->min, f->max, text);
+            return BAD_REQUEST(error,
+                               "%s takes whole numbers from %.10g to %.10g, or ranges such as 1-4, "
+                               "0-512+128 or 16-512*2, with commas between, not '%s'",
+                               name, f->min, f->max, text);
         while (range.next <= range.last)
             if (!add_number(name, sweep_take(&range), list, error)) return false;
         if (!*at) return true;
@@ -170,7 +173,8 @@ static bool parse_pair(const flag *f, const char *name, const char *text, int_li
                        infer_error *error) {
     double pair[2];
     if (!scan_two(f, text, ',', pair) || pair[0] + pair[1] == 0)
-        return WRONG(error, "%s takes two counts of tokens, such as 512,128, not '%s'", name, text);
+        return BAD_REQUEST(error, "%s takes two counts of tokens, such as 512,128, not '%s'", name,
+                           text);
     return add_number(name, (int)pair[0], list, error) &&
            add_number(name, (int)pair[1], list, error);
 }
@@ -184,8 +188,8 @@ static bool parse_shares(const flag *f, const char *name, const char *text, shar
         if (at && !*at) return true;
         if (!at || !strchr(",/", *at)) break;
     }
-    return WRONG(error, "%s takes up to %zu shares, such as 1,1 or 0.4,0.6, not '%s'", name,
-                 LENGTH_OF(list->values), text);
+    return BAD_REQUEST(error, "%s takes up to %zu shares, such as 1,1 or 0.4,0.6, not '%s'", name,
+                       LENGTH_OF(list->values), text);
 }
 
 // A number other than 0 needs a unit, since users would assume different ones.
@@ -201,7 +205,7 @@ static bool parse_size(const flag *f, const char *name, const char *text, double
     bool is_in_range = *bytes >= f->min && *bytes <= f->max;
     bool is_bare_zero = !*end && *bytes == 0;
     if (is_decimal && is_in_range && (has_unit || is_bare_zero)) return true;
-    return WRONG(error, "%s takes a size such as 500M or 96G, not '%s'", name, text);
+    return BAD_REQUEST(error, "%s takes a size such as 500M or 96G, not '%s'", name, text);
 }
 
 // llama-bench's default is a mask of 0, which means any CPU.
@@ -214,15 +218,16 @@ static bool parse_mask(const char *name, const char *text, cli_options *o, infer
     if (is_hexadecimal && !is_zero) return true;
     *digits = NULL;
     if (size && is_zero && o->command == FOR_BENCH) return true;
-    return WRONG(error, "%s takes a hexadecimal mask of at least one CPU, such as 0xff, not '%s'",
-                 name, text);
+    return BAD_REQUEST(error,
+                       "%s takes a hexadecimal mask of at least one CPU, such as 0xff, not '%s'",
+                       name, text);
 }
 
 static bool parse_cpus(const flag *f, const char *name, const char *text, cli_options *o,
                        infer_error *error) {
     double ends[2];
     if (!scan_two(f, text, '-', ends) || ends[0] > ends[1])
-        return WRONG(error, "%s takes a range of CPUs, such as 0-7, not '%s'", name, text);
+        return BAD_REQUEST(error, "%s takes a range of CPUs, such as 0-7, not '%s'", name, text);
     const int n_digits = (int)ends[1] / 4 + 1;
     char *digits = calloc((size_t)n_digits + 1, 1);
     for (int i = 0; digits && i < n_digits; i++) {
@@ -241,7 +246,7 @@ static bool parse_seed(const char *name, const char *text, cli_options *o, infer
     errno = 0;
     o->seed = strtoull(text, &end, 10);
     if (isdigit((unsigned char)*text) && !*end && !errno) return true;
-    return WRONG(error, "%s takes -1 or a whole number under 2^64, not '%s'", name, text);
+    return BAD_REQUEST(error, "%s takes -1 or a whole number under 2^64, not '%s'", name, text);
 }
 
 static bool parse_bias(const char *name, const char *text, cli_options *o, infer_error *error) {
@@ -250,10 +255,10 @@ static bool parse_bias(const char *name, const char *text, cli_options *o, infer
     float amount = strtof(sign, &end);
     if (!isdigit((unsigned char)*text) || token > INT32_MAX || (*sign != '+' && *sign != '-') ||
         *end || !(amount < INFINITY))
-        return WRONG(error,
-                     "%s takes a token id and a signed bias, such as 42+1.5 or 42-inf, "
-                     "not '%s'",
-                     name, text);
+        return BAD_REQUEST(error,
+                           "%s takes a token id and a signed bias, such as 42+1.5 or 42-inf, "
+                           "not '%s'",
+                           name, text);
     infer_logit_bias bias = {(infer_token)token, amount};
     buffer_add(&o->biases, &bias, sizeof bias);
     return !o->biases.failed || FAILURE_MEMORY(error);
@@ -272,15 +277,9 @@ static bool read_text(const char *path, cli_options *o, const char **field, infe
 
 static bool name_first_part(const char *path, cli_options *o, const char **field,
                             infer_error *error) {
-    const size_t size = strlen(path), suffix_size = strlen("-00002-of-00003.gguf");
-    const char *suffix = path + (size > suffix_size ? size - suffix_size : 0);
-    int n_read = 0;
-    (void)sscanf(suffix, "-%*5[0-9]-of-%*5[0-9].gguf%n", &n_read);
-    *field = path;
-    if (n_read != (int)suffix_size) return true;
-    return flag_own(
-        o, field,
-        string_format("%.*s-00001%s", (int)(suffix - path), path, strchr(suffix + 1, '-')), error);
+    char *first = strdup(path);
+    if (first) part_name_change(first, 1);
+    return flag_own(o, field, first, error);
 }
 
 // ---- Flags that add up
@@ -303,9 +302,9 @@ static bool parse_override(const char *name, const char *text, cli_options *o, i
              parse_number(&range, name, colon + 1, &entry.number, NULL);
     }
     if (!ok)
-        return WRONG(error,
-                     "%s takes KEY=int:N, KEY=float:X, KEY=bool:true or KEY=str:TEXT, not '%s'",
-                     name, text);
+        return BAD_REQUEST(
+            error, "%s takes KEY=int:N, KEY=float:X, KEY=bool:true or KEY=str:TEXT, not '%s'", name,
+            text);
     if (!flag_own(o, &entry.key, strndup(text, (size_t)(type - text)), error)) return false;
     buffer_add(&o->overrides, &entry, sizeof entry);
     return !o->overrides.failed || FAILURE_MEMORY(error);
@@ -321,7 +320,7 @@ static bool parse_overrides(const char *name, const char *text, cli_options *o,
 
 static bool add_text(const char *name, const char *text, text_list *list, infer_error *error) {
     if (list->count == (int)LENGTH_OF(list->values))
-        return WRONG(error, "%s can be given at most %d times", name, list->count);
+        return BAD_REQUEST(error, "%s can be given at most %d times", name, list->count);
     list->values[list->count++] = text;
     return true;
 }
@@ -329,7 +328,8 @@ static bool add_text(const char *name, const char *text, text_list *list, infer_
 static bool add_members(buffer *members, const char *name, const char *text, infer_error *error) {
     json *object = json_parse(text, strlen(text), error);
     if (!object) failure_prefix(error, name);
-    bool ok = object && (json_is(object, JSON_OBJECT) || WRONG(error, "%s takes an object", name));
+    bool ok =
+        object && (json_is(object, JSON_OBJECT) || BAD_REQUEST(error, "%s takes an object", name));
     if (ok && object->size && members->size) buffer_add_string(members, ",");
     if (ok) json_write_items(members, object);
     json_free(object);
@@ -410,7 +410,7 @@ static bool apply_value(const flag *f, const char *name, const char *text, cli_o
             buffer_format(&o->warnings, "warning: %s has no effect: %s\n", name, f->help);
         return true;
     case FLAG_FIXED: return check_fixed(f, name, text, o, error);
-    default: return WRONG(error, "%s is not supported: %s", name, f->help);
+    default: return BAD_REQUEST(error, "%s is not supported: %s", name, f->help);
     }
 }
 

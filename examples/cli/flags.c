@@ -68,7 +68,7 @@ static bool refuse_argument(const char *typed, unsigned command, infer_error *er
         hint = "; the text goes after -p, in quotes";
     if (string_ends(typed, ".gguf"))
         hint = command == FOR_CONVERT ? "; the output goes after -o" : "; a model goes after -m";
-    return WRONG(error, "unexpected argument '%s'%s", typed, hint);
+    return BAD_REQUEST(error, "unexpected argument '%s'%s", typed, hint);
 }
 
 static bool looks_like_flag(const char *argument) {
@@ -86,7 +86,7 @@ static bool apply_argument(cli_options *o, sweep *swept, int *at, infer_error *e
     const flag *f = flag_find(name, o->command);
     if (!f) return flag_refuse_unknown(name, o->command, error);
     if (f->kind == FLAG_REFUSED) return flag_apply(f, name, "", o, error);
-    if (value && !f->value) return WRONG(error, "%s takes no value", name);
+    if (value && !f->value) return BAD_REQUEST(error, "%s takes no value", name);
     if (value) {
         value++; // past the '='
     } else if (!f->value) {
@@ -98,7 +98,7 @@ static bool apply_argument(cli_options *o, sweep *swept, int *at, infer_error *e
         value = next;
         ++*at;
     } else {
-        return WRONG(error, "%s needs a value: %s", name, f->value);
+        return BAD_REQUEST(error, "%s needs a value: %s", name, f->value);
     }
     if (o->command == FOR_BENCH && sweep_takes(f)) return sweep_add(swept, f, value, error);
     return flag_apply(f, name, value, o, error);
@@ -166,7 +166,7 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
     };
     for (size_t i = 0; i < LENGTH_OF(rules); i++)
         if (rules[i].commands & command && rules[i].broken)
-            return WRONG(error, "%s", rules[i].message);
+            return BAD_REQUEST(error, "%s", rules[i].message);
     return true;
 }
 
@@ -178,10 +178,12 @@ static bool normalize_device(cli_options *o, infer_error *error) {
     if (o->cpu_moe) o->n_cpu_moe = INT_MAX;
     if (!o->device || strcasecmp(o->device, "cpu") == 0) return true;
     if (strncasecmp(o->device, "vulkan", 6) != 0)
-        return WRONG(error, "--device takes cpu, vulkan or vulkanN, not '%s'; see --list-devices",
-                     o->device);
+        return BAD_REQUEST(error,
+                           "--device takes cpu, vulkan or vulkanN, not '%s'; see --list-devices",
+                           o->device);
     return !platform_contains(o->device + 1, "vulkan") ||
-           WRONG(error, "--device takes one GPU; for a second, start a worker on it and use --rpc");
+           BAD_REQUEST(error,
+                       "--device takes one GPU; for a second, start a worker on it and use --rpc");
 }
 
 static void normalize_loading(cli_options *o) {

@@ -2,6 +2,7 @@
 #include "convert/gguf_input.h"
 
 #include "common/disk.h"
+#include "common/parts.h"
 #include "platform/platform.h"
 
 #include <inttypes.h>
@@ -11,9 +12,6 @@
 
 // The limits are the library's.
 enum { MAX_HEADER = 256 << 20, MAX_ENTRIES = 1 << 16, MAX_PARTS = 2048 };
-
-#define PART_SUFFIX "-%05d-of-%05d.gguf"
-#define PART_PATTERN "*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].gguf"
 
 // ---- Reading a header
 
@@ -165,14 +163,15 @@ static bool open_part(gguf_input *in, gguf_input *part, char *path, infer_error 
     return read_header(part, file, error);
 }
 
-static char *path_of_part(const char *path, int index, int count) {
-    const int stem = (int)(strlen(path) - strlen("-00001-of-00002.gguf"));
-    return string_format("%.*s" PART_SUFFIX, stem, path, index + 1, count);
+static char *path_of_part(const char *path, int index) {
+    char *other = strdup(path);
+    if (other) part_name_change(other, index + 1);
+    return other;
 }
 
 static bool add_part(gguf_input *in, const char *path, int index, int count, infer_error *error) {
     gguf_input part = {0};
-    bool ok = open_part(in, &part, path_of_part(path, index, count), error);
+    bool ok = open_part(in, &part, path_of_part(path, index), error);
     if (ok && (gguf_input_integer(&part, "split.no") != index ||
                gguf_input_integer(&part, "split.count") != count))
         ok = FAILURE(error, INFER_ERROR_FORMAT, "part %d of %s says that it is another", index + 1,
@@ -186,12 +185,13 @@ bool gguf_input_open(gguf_input *in, const char *path, infer_error *error) {
     if (!open_part(in, in, string_format("%s", path), error)) return false;
     const int count = (int)gguf_input_integer(in, "split.count");
     if (count <= 1) return true; // a merged file says 0
-    if (count > MAX_PARTS || !platform_matches(PART_PATTERN, path))
+    part_name name;
+    if (count > MAX_PARTS || !part_name_parse(&name, path) || name.count != count)
         return FAILURE(error, INFER_ERROR_FORMAT,
-                       "%s is one of %d parts, whose names must end like " PART_SUFFIX, path, count,
-                       1, count);
+                       "%s is one of %d parts, whose names must end like -00001-of-%05d.gguf", path,
+                       count, count);
     gguf_input_close(in); // only the first part has the model's keys
-    if (!open_part(in, in, path_of_part(path, 0, count), error)) return false;
+    if (!open_part(in, in, path_of_part(path, 0), error)) return false;
     for (int i = 1; i < count; i++)
         if (!add_part(in, path, i, count, error)) return false;
     const int64_t n_found = (int64_t)(in->tensors.size / sizeof(input_tensor));

@@ -8,6 +8,7 @@
 // hash, in manifest=OWNER=REPO=QUANT.json.
 #include "hub/foreign.h"
 
+#include "common/parts.h"
 #include "hub/settings.h"
 #include "platform/platform.h"
 
@@ -109,7 +110,7 @@ static bool add_manifest(foreign_cache *cache, const char *manifest_path, infer_
     snprintf(path, sizeof path, "%s", json_string(json_get(file, "rfilename"), ""));
     const char *hash = json_string(json_get(json_get(file, "lfs"), "sha256"), "");
     bool ok = add_file(cache, path, hash, error);
-    for (long part = 2; ok && listing_name_part(path, part); part++)
+    for (int part = 2; ok && part_name_change(path, part); part++)
         ok = add_file(cache, path, "", error);
     json_free(manifest);
     return ok;

@@ -2,6 +2,7 @@
 #include "hub/listing.h"
 
 #include "common/disk.h"
+#include "common/parts.h"
 #include "platform/platform.h"
 
 #include <ctype.h>
@@ -10,9 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-
-#define FIRST_PART "-00001-of-"
-#define PART_SUFFIX_SIZE (sizeof FIRST_PART "00000.gguf" - 1)
 
 bool listed_has_sha256(const listed_file *file) { return strlen(file->id) == SHA256_DIGITS; }
 
@@ -81,25 +79,6 @@ bool listing_equals(const listing *a, const listing *b) {
 
 // ---- Names
 
-// The "-00001-of-00003.gguf" at the end of a part's name, or NULL.
-static const char *part_suffix(const char *path) {
-    size_t size = strlen(path);
-    if (size < PART_SUFFIX_SIZE) return NULL;
-    const char *suffix = path + size - PART_SUFFIX_SIZE, *form = "-#####-of-#####.gguf";
-    for (size_t i = 0; form[i]; i++)
-        if (form[i] == '#' ? !isdigit((unsigned char)suffix[i]) : suffix[i] != form[i]) return NULL;
-    return suffix;
-}
-
-bool listing_name_part(char *path, long number) {
-    const char *suffix = part_suffix(path);
-    if (!suffix || number > strtol(suffix + strlen(FIRST_PART), NULL, 10)) return false;
-    char digits[24];
-    snprintf(digits, sizeof digits, "-%05ld", number);
-    memcpy(path + (suffix - path), digits, sizeof "-00000" - 1);
-    return true;
-}
-
 static bool starts_word(const char *path, const char *at) {
     return at == path || !isalnum((unsigned char)at[-1]);
 }
@@ -146,8 +125,8 @@ bool listed_is_for_ik(const listed_file *file) {
 }
 
 static bool is_first_part(const char *path) {
-    const char *part = part_suffix(path);
-    return string_ends(path, ".gguf") && (!part || string_starts(part, FIRST_PART));
+    part_name part;
+    return part_name_parse(&part, path) ? part.number == 1 : string_ends(path, ".gguf");
 }
 
 // Whether it is named like a drafter, a vision projector or an importance matrix.
@@ -189,7 +168,8 @@ static uint64_t least_auxiliary_size(const listing *l) {
     for (size_t i = 0; i < l->count; i++) {
         const listed_file *file = &l->files[i];
         if (!is_first_part(file->path) || seems_auxiliary(file->path)) continue;
-        if (!file->is_refused || part_suffix(file->path)) return UINT64_MAX; // split ones are large
+        const bool is_split = part_name_parse(&(part_name){0}, file->path); // and therefore large
+        if (!file->is_refused || is_split) return UINT64_MAX;
         if (file->size >= least) least = file->size + 1;
     }
     return least;
@@ -214,7 +194,7 @@ listed_file *listing_find_named(const listing *l, const char *path) {
     char name[LISTED_PATH_BYTES];
     snprintf(name, sizeof name, "%s", path);
     flatten(name);
-    listing_name_part(name, 1);
+    part_name_change(name, 1);
     for (size_t i = 0; i < l->count; i++)
         if (!l->files[i].is_refused && strcmp(l->files[i].name, name) == 0) return &l->files[i];
     return NULL;
@@ -224,7 +204,7 @@ bool listing_add_parts(listing *parts, const listing *l, const listed_file *firs
                        infer_error *error) {
     char path[sizeof first->path];
     memcpy(path, first->path, sizeof path);
-    for (long part = 1; part == 1 || listing_name_part(path, part); part++) {
+    for (int part = 1; part == 1 || part_name_change(path, part); part++) {
         const listed_file *file = listing_find(l, path);
         if (!file) return FAILURE(error, INFER_ERROR_FORMAT, "the part %s is missing", path);
         if (!listing_add(parts, path, *file, error)) return false;

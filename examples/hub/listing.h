@@ -37,9 +37,6 @@ listed_file *listing_find(const listing *l, const char *path);
 // Finds the file that a user named, or the first part of its model, unless that is refused.
 listed_file *listing_find_named(const listing *l, const char *path);
 
-// Changes the path of a part to that of part `number`, from 1. Returns false if there is none.
-bool listing_name_part(char *path, long number);
-
 // The next GGUF file to try, or first part of one: the best by its name of those that are not
 // refused and that `quant` names or, for NULL, of all. NULL if none is left.
 listed_file *listing_choose(const listing *l, const char *quant);

@@ -3,9 +3,9 @@
 #include "hub/remote.h"
 
 #include "common/json.h"
+#include "common/url.h"
 #include "platform/platform.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -243,8 +243,7 @@ bool remote_read(remote *r, const listed_file *file, uint64_t start, uint64_t en
                   sink, user};
     buffer url = {0};
     buffer_format(&url, "%s/%s/resolve/main/", r->site.url, r->repository);
-    for (const unsigned char *c = (const unsigned char *)file->path; *c; c++)
-        buffer_format(&url, (*c < 0x80 && isalnum(*c)) || strchr("-._/", *c) ? "%c" : "%%%02X", *c);
+    url_encode(&url, file->path, "/");
     bool ok = url.failed ? FAILURE_MEMORY(error) : receive(r, &t, url.data, error);
     buffer_free(&url);
     return ok;

@@ -2,37 +2,43 @@
 #include "router/folder.h"
 
 #include "common/disk.h"
+#include "common/parts.h"
 
 #include <dirent.h>
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
-typedef enum file_kind { FILE_OTHER, FILE_MODEL, FILE_FIRST_PART, FILE_DRAFTER } file_kind;
+typedef enum file_kind { FILE_OTHER, FILE_MODEL, FILE_DRAFTER } file_kind;
 
-// The first pattern that matches decides.
+// The first pattern that matches, in any case, decides.
 static const struct {
     const char *pattern;
     file_kind kind;
 } file_kinds[] = {
-    {"*mmproj*", FILE_OTHER},
-    {"*imatrix.gguf", FILE_OTHER},
-    {"dspark-*", FILE_OTHER},
-    {"mtp-*.gguf", FILE_DRAFTER},
-    {"dflash-*.gguf", FILE_DRAFTER},
-    {"?*-00001-of-?????.gguf", FILE_FIRST_PART},
-    {"*-[0-9]*-of-?????.gguf", FILE_OTHER},
-    {"*.gguf", FILE_MODEL},
+    {"*mmproj*", FILE_OTHER},     {"*imatrix.gguf", FILE_OTHER},   {"dspark-*", FILE_OTHER},
+    {"mtp-*.gguf", FILE_DRAFTER}, {"dflash-*.gguf", FILE_DRAFTER}, {"*.gguf", FILE_MODEL},
 };
 
+// A link that leads nowhere counts as a file, so that loading its model says what is wrong.
 static file_kind kind_of(const char *folder, const char *name) {
-    if (disk_file_size(disk_join(folder, name, "").text) < 0) return FILE_OTHER;
+    struct stat file;
+    if (stat(disk_join(folder, name, "").text, &file) == 0 && !S_ISREG(file.st_mode))
+        return FILE_OTHER;
+    part_name part;
+    if (part_name_parse(&part, name) && (part.number != 1 || part.stem_size == 0))
+        return FILE_OTHER;
     for (size_t i = 0; i < LENGTH_OF(file_kinds); i++)
-        if (fnmatch(file_kinds[i].pattern, name, 0) == 0) return file_kinds[i].kind;
+        if (fnmatch(file_kinds[i].pattern, name, FNM_CASEFOLD) == 0) return file_kinds[i].kind;
     return FILE_OTHER;
 }
 
-static bool is_model(file_kind kind) { return kind == FILE_MODEL || kind == FILE_FIRST_PART; }
+// How much of a file's name is its model's.
+static int stem_size(const char *file) {
+    part_name part;
+    return part_name_parse(&part, file) ? part.stem_size : (int)(strlen(file) - strlen(".gguf"));
+}
 
 static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }
 
@@ -63,19 +69,16 @@ static bool report_files(const listing *l, const char *subfolder, folder_hook *f
     for (int i = 0; i < l->count; i++) {
         const char *file = l->entries[i]->d_name;
         file_kind kind = kind_of(l->folder, file);
-        n_models += is_model(kind);
+        n_models += kind == FILE_MODEL;
         if (kind == FILE_DRAFTER && !*draft.text) draft = disk_join(l->folder, file, "");
     }
     const bool is_alone = subfolder && n_models == 1;
     bool ok = true;
     for (int i = 0; ok && i < l->count; i++) {
         const char *file = l->entries[i]->d_name;
-        file_kind kind = kind_of(l->folder, file);
-        if (!is_model(kind)) continue;
-        int size =
-            (int)(strlen(file) - strlen(kind == FILE_MODEL ? ".gguf" : "-00001-of-00002.gguf"));
-        char *name =
-            string_format("%s%s%.*s", subfolder ? subfolder : "", subfolder ? "/" : "", size, file);
+        if (kind_of(l->folder, file) != FILE_MODEL) continue;
+        char *name = string_format("%s%s%.*s", subfolder ? subfolder : "", subfolder ? "/" : "",
+                                   stem_size(file), file);
         ok = name ? found(user, is_alone ? subfolder : name, disk_join(l->folder, file, "").text,
                           is_alone && *draft.text ? draft.text : NULL, error)
                   : FAILURE_MEMORY(error);

@@ -1,10 +1,10 @@
 // front.c: see front.h. The server has checked the origin and the key before anything here runs.
 #include "router/front.h"
 
+#include "common/url.h"
 #include "router/body_model.h"
 #include "router/listing.h"
 #include "router/relay.h"
-#include "router/url.h"
 #include "server/setup.h"
 
 #include <string.h>
@@ -158,7 +158,7 @@ static bool serve_setup(call *c) {
     routed_model *m = named_model(c);
     if (!m || (!planned_context(f, m) && !await_change(c, m, TICKET_LOAD))) return false;
     buffer name = {0}, body = {0};
-    url_encode(&name, m->name);
+    url_encode(&name, m->name, "");
     const socket_address reached = socket_own_address(c->client->socket);
     const setup_facts facts = {reached.text, planned_context(f, m), c->front->has_keys, name.data};
     bool ok =

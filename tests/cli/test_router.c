@@ -2,9 +2,9 @@
 // in a request, and who is evicted. tests/external/check_server_router.py runs the whole.
 #include "check.h"
 #include "cli/catalog.h"
+#include "common/url.h"
 #include "router/body_model.h"
 #include "router/eviction.h"
-#include "router/url.h"
 #include "scratch.h"
 
 #include <string.h>
@@ -131,6 +131,7 @@ static void test_folder(void) {
     static const char *const files[] = {
         "d/a.gguf",
         "d/.hidden.gguf",
+        "d/Loud.GGUF",
         "d/notes.txt",
         "d/mmproj-a.gguf",
         "d/b.gguf.part",
@@ -147,8 +148,11 @@ static void test_folder(void) {
                 disk_make_folders("d/empty.gguf", NULL),
             "the folders");
     for (size_t i = 0; i < LENGTH_OF(files); i++) scratch_write(files[i], "", 0);
+    REQUIRE(symlink("unmounted/m.gguf", "d/link.gguf") == 0, "the link");
     buffer found = describe_catalog("--models-dir d");
-    CHECK(strcmp(found.data, "a: --model d/a.gguf\n"
+    CHECK(strcmp(found.data, "Loud: --model d/Loud.GGUF\n"
+                             "a: --model d/a.gguf\n"
+                             "link: --model d/link.gguf\n"
                              "one: -md d/one/mtp-x.gguf --model d/one/x-00001-of-00002.gguf\n"
                              "s: --model d/s-00001-of-00002.gguf\n"
                              "two/q4: --model d/two/q4.gguf\n"

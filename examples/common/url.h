@@ -4,8 +4,9 @@
 
 #include "common/util.h"
 
-// What it appends also needs no quoting in a shell, in JSON or in TOML.
-void url_encode(buffer *out, const char *text);
+// Letters, digits, "-._" and the characters in `kept` stay as they are. With none of the last, what
+// it appends also needs no quoting in a shell, in JSON or in TOML.
+void url_encode(buffer *out, const char *text, const char *kept);
 
 // A % that starts no byte, or a NUL, is left as it is.
 void url_decode(buffer *out, const char *text, size_t size);

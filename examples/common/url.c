@@ -1,13 +1,15 @@
 // url.c: see url.h.
-#include "router/url.h"
+#include "common/url.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
-void url_encode(buffer *out, const char *text) {
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
-        buffer_format(out, isalnum(*at) || strchr("-._", *at) ? "%c" : "%%%02X", *at);
+void url_encode(buffer *out, const char *text, const char *kept) {
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
+        bool is_plain = (*at < 0x80 && isalnum(*at)) || strchr("-._", *at) || strchr(kept, *at);
+        buffer_format(out, is_plain ? "%c" : "%%%02X", *at);
+    }
 }
 
 static void decode(buffer *out, const char *text, size_t size, char plus) {
