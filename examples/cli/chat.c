@@ -113,9 +113,7 @@ static char *expand_path(const char *typed) {
     int size = (int)strlen(typed);
     if (size > 1 && strchr("'\"", *typed) && typed[size - 1] == *typed)
         return string_format("%.*s", size - 2, typed + 1);
-    const char *home = getenv(PLATFORM_HOME);
-    const bool is_under_home = home && string_starts(typed, "~/");
-    return without_escapes(is_under_home ? string_format("%s%s", home, typed + 1) : strdup(typed));
+    return without_escapes(strdup(disk_expand_home(typed).text));
 }
 
 static bool read_file(chat *c, const char *argument, infer_error *error) {

@@ -275,6 +275,13 @@ static bool read_text(const char *path, cli_options *o, const char **field, infe
     return ok;
 }
 
+// No shell expands the "~/" of --flag=~/path, nor of a preset or a service's file.
+static bool expand_path(const flag *f, const char **text, cli_options *o, infer_error *error) {
+    const bool is_path = f->value && (strstr(f->value, "FILE") || strstr(f->value, "FOLDER"));
+    return !is_path || !string_starts(*text, "~/") ||
+           flag_own(o, text, strdup(disk_expand_home(*text).text), error);
+}
+
 static bool name_first_part(const char *path, cli_options *o, const char **field,
                             infer_error *error) {
     char *first = strdup(path);
@@ -422,5 +429,6 @@ bool flag_apply(const flag *f, const char *name, const char *text, cli_options *
         text = f->help + strlen(other) + 1;
         f = flag_find(other, o->command);
     }
-    return translate(f, name, &text, error) && apply_value(f, name, text, o, error);
+    return translate(f, name, &text, error) && expand_path(f, &text, o, error) &&
+           apply_value(f, name, text, o, error);
 }

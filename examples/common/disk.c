@@ -29,6 +29,12 @@ disk_path disk_join(const char *folder, const char *name, const char *suffix) {
     return format_path("%s%s%s%s", folder, string_ends(folder, "/") ? "" : "/", name, suffix);
 }
 
+disk_path disk_expand_home(const char *path) {
+    const char *home = getenv(PLATFORM_HOME);
+    if (home && *home && string_starts(path, "~/")) return disk_join(home, path + strlen("~/"), "");
+    return format_path("%s", path);
+}
+
 const char *disk_base_name(const char *path) {
     for (const char *separator; (separator = strpbrk(path, PLATFORM_SEPARATORS));)
         path = separator + 1;

@@ -12,6 +12,9 @@ typedef struct disk_path {
 // system refuses as too long, so the call that uses it reports the error.
 disk_path disk_join(const char *folder, const char *name, const char *suffix);
 
+// Replaces a leading "~/" by the user's folder, as a shell would have.
+disk_path disk_expand_home(const char *path);
+
 // The end of a path, after its last folder.
 const char *disk_base_name(const char *path);
 

@@ -29,12 +29,9 @@ bool settings_say_offline(void) { return is_turned_on("HF_HUB_OFFLINE"); }
 // Sets `path` to the variable's value followed by `rest`, if it has one. A value from a service's
 // file may still start with "~/", which huggingface_hub expands.
 static bool find_under(disk_path *path, const char *variable, const char *rest) {
-    const char *value = setting(variable), *home = setting(PLATFORM_HOME);
+    const char *value = setting(variable);
     if (!value) return false;
-    if (home && string_starts(value, "~/"))
-        *path = disk_join(home, value + strlen("~/"), rest);
-    else
-        snprintf(path->text, sizeof path->text, "%s%s", value, rest);
+    snprintf(path->text, sizeof path->text, "%s%s", disk_expand_home(value).text, rest);
     return true;
 }
 

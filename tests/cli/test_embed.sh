@@ -44,6 +44,12 @@ one_text_to_a_line() {
         printf '\357\273\277%s\r\n\r\nCrème brûlée' "$RAIN" | embed "$@" | cmp - "$TMP/alone"
 }
 check "lines, also with a BOM and CRLF" one_text_to_a_line qwen3-last
+finds_the_home() {
+    embed bert-mean -f "$TMP/texts" >"$TMP/expected" &&
+        HOME=$TMP embed bert-mean --file='~/texts' | cmp - "$TMP/expected" &&
+        HOME=$TMP embed bert-mean -p '~/texts' >"$TMP/out" && embed bert-mean -p '~/texts' | cmp - "$TMP/out"
+}
+check "~/ is expanded in a path, and not in a text" finds_the_home
 check "a score for each line" one_text_to_a_line bert-rank --query "$QUERY"
 
 shortens() {
