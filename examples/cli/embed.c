@@ -43,12 +43,12 @@ static bool check_argument(const char *flag, const char *text, infer_error *erro
 // those of the input.
 static bool read_texts(buffer *texts, buffer *file, const cli_options *options,
                        infer_error *error) {
-    if (options->prompt) {
-        const infer_bytes whole = {options->prompt, strlen(options->prompt)};
+    for (int i = 0; i < options->texts.count; i++) {
+        const infer_bytes whole = {options->texts.values[i], strlen(options->texts.values[i])};
+        if (!check_argument("-p", options->texts.values[i], error)) return false;
         buffer_add(texts, &whole, sizeof whole);
-    } else if (!input_read(file, options->file, TEXT_PROSE, error)) {
-        return false;
     }
+    if (!options->texts.count && !input_read(file, options->file, TEXT_PROSE, error)) return false;
     for (size_t at = 0; at < file->size;) {
         const infer_bytes line = {file->data + at, strcspn(file->data + at, "\n")};
         buffer_add(texts, &line, sizeof line);
@@ -90,7 +90,7 @@ static void name_line(const embedder *e, infer_error *error) {
     char place[48];
     snprintf(place, sizeof place, "counting from line %d", e->first + 1);
     if (e->first) failure_prefix(error, place);
-    if (error->code != INFER_ERROR_CONTEXT_FULL || e->options->prompt) return;
+    if (error->code != INFER_ERROR_CONTEXT_FULL || e->options->texts.count) return;
     for (int i = 0; i < slice_size(e); i++) {
         if (e->n_tokens[i] <= n_ctx) continue;
         failure_set(error, error->code, "line %d has %d tokens%s, but the model takes at most %d",
@@ -98,14 +98,6 @@ static void name_line(const embedder *e, infer_error *error) {
                     n_ctx);
         return;
     }
-}
-
-// A model's limit may come from -c, and not from its file.
-static void blame_context(const embedder *e, infer_error *error) {
-    const infer_model_info *info = infer_model_describe(e->model);
-    if (error->code != INFER_ERROR_CONTEXT_FULL || info->n_ctx >= info->n_ctx_train) return;
-    const infer_error cause = *error;
-    failure_set(error, cause.code, "%s; -c can raise that to %d", cause.message, info->n_ctx_train);
 }
 
 static bool cancel_at_once(void *user) {
@@ -128,7 +120,7 @@ static bool run_slice(embedder *e, bool only_checks, infer_error *error) {
     };
     if (infer_embed(e->model, &batch, error) || error->code == INFER_ERROR_CANCELLED) return true;
     name_line(e, error);
-    blame_context(e, error);
+    embedding_blame_context(e->model, error);
     return false;
 }
 
@@ -187,8 +179,7 @@ static bool embed_texts(const cli_options *options, const buffer *texts, infer_e
 
 bool command_embed(const cli_options *options, infer_error *error) {
     buffer file = {0}, texts = {0};
-    const bool ok = check_argument("-p", options->prompt, error) &&
-                    check_argument("--query", options->query, error) &&
+    const bool ok = check_argument("--query", options->query, error) &&
                     check_purpose(options, error) && read_texts(&texts, &file, options, error) &&
                     embed_texts(options, &texts, error);
     buffer_free(&texts);

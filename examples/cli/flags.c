@@ -128,7 +128,7 @@ static bool check_combination(const cli_options *o, unsigned command, infer_erro
         {FOR_SERVE, (o->model || o->hf_repo) && (o->models_dir || o->models_preset),
          "give one model with -m or -hf, or several with --models-dir or --models-preset"},
         {~0U, o->hf_file && !o->hf_repo, "-hff names a file of the repository that -hf names"},
-        {~0U, o->prompt && o->file, "give -p or -f, not both"},
+        {~0U, (o->prompt || o->texts.count) && o->file, "give -p or -f, not both"},
         {~0U, o->raw && (o->system_prompt || has_template || o->chat_template_kwargs),
          "--raw uses no template, so it takes neither -sys nor the --chat-template flags"},
         {~0U, jinja && o->chat_template_file, "give --chat-template or its file, not both"},

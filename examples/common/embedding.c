@@ -33,6 +33,13 @@ bool purpose_check_generation(const infer_model *vocabulary, infer_error *error)
                    infer_model_describe(vocabulary)->architecture);
 }
 
+void embedding_blame_context(const infer_model *model, infer_error *error) {
+    const infer_model_info *info = infer_model_describe(model);
+    if (error->code != INFER_ERROR_CONTEXT_FULL || info->n_ctx >= info->n_ctx_train) return;
+    const infer_error cause = *error;
+    failure_set(error, cause.code, "%s; -c can raise that to %d", cause.message, info->n_ctx_train);
+}
+
 void embedding_shorten(float *values, int n, int n_kept) {
     if (n_kept == n) return;
     double squares = 0;

@@ -23,6 +23,9 @@ bool model_is_encoder(const infer_model *vocabulary);
 // Refuses an embedding model or a reranker, and says what to run instead.
 bool purpose_check_generation(const infer_model *vocabulary, infer_error *error);
 
+// Adds to the error of a text that is too long, if the limit is that of -c and not of the model.
+void embedding_blame_context(const infer_model *model, infer_error *error);
+
 enum { EMBEDDING_NUMBER_BYTES = 16 }; // the most that a float takes in a list, with its comma
 
 // Makes an embedding of the first `n_kept` of its `n` floats, by scaling them to length 1.

@@ -125,6 +125,7 @@ static void explain_failure(const search *s, const connection *client, infer_err
         if (s->n_tokens[i] <= n_ctx) continue;
         failure_set(error, error->code, "%s[%d] has %d tokens%s, but the model takes at most %d",
                     s->field, i, s->n_tokens[i], s->query ? " with the query" : "", n_ctx);
+        embedding_blame_context(s->service->model, error);
         return;
     }
 }

@@ -41,6 +41,7 @@ one_text_to_a_line() {
     for text in "$RAIN" "" "Crème brûlée"; do embed "$@" -p "$text" || return; done >"$TMP/alone"
     [ "$(sort -u "$TMP/alone" | wc -l)" -eq 3 ] &&
         embed "$@" -f "$TMP/texts" | cmp - "$TMP/alone" &&
+        embed "$@" -p "$RAIN" -p "" -p "Crème brûlée" | cmp - "$TMP/alone" &&
         printf '\357\273\277%s\r\n\r\nCrème brûlée' "$RAIN" | embed "$@" | cmp - "$TMP/alone"
 }
 check "lines, also with a BOM and CRLF" one_text_to_a_line qwen3-last
