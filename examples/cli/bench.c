@@ -271,11 +271,11 @@ static bool run_tests(const cli_options *options, int *n_rows, infer_error *erro
     bench b = {.options = options, .info = infer_model_describe(model), .n_rows = *n_rows};
     b.counts_work = counted.profile && b.info->nodes[0]->n_layers == b.info->n_layers &&
                     strcmp(b.info->split, "tensor") != 0;
-    measure_peaks(&b, model);
     infer_session_options session_options = {.user = &b, .progress = report_tokens};
     b.session = infer_session_new(model, &session_options, error);
     b.tokens = calloc((size_t)n_ctx, sizeof *b.tokens);
     bool ok = b.session && (b.tokens || FAILURE_MEMORY(error));
+    if (ok) measure_peaks(&b, model);
     if (ok) fill_random(b.tokens, n_ctx, b.info->n_vocab);
     for (int d = 0; d < depths.count; d++) {
         for (int i = 0; ok && i < prompts.count; i++)

@@ -138,6 +138,10 @@ static bool listen_on(server *s, const char *host, int port, infer_error *error)
         return FAILURE(error, INFER_ERROR_ARGUMENT,
                        "--host takes an address such as 127.0.0.1, 0.0.0.0 or ::, not '%s'", host);
     s->listener = platform_listen(bare, port, LIMITS_MAX_CLIENTS);
+    if (s->listener < 0 && (errno == EADDRINUSE || errno == EADDRNOTAVAIL))
+        return FAILURE(error, INFER_ERROR_SYSTEM, "cannot listen on %s, port %d: %s", host, port,
+                       errno == EADDRINUSE ? "it is in use; choose another with --port"
+                                           : "this machine has no such address");
     if (s->listener < 0) return FAILURE_ERRNO(error, "cannot listen on %s, port %d", host, port);
     s->address = socket_own_address(s->listener);
     return true;

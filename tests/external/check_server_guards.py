@@ -148,7 +148,7 @@ def test_keys_and_origins():
 def test_bad_starts():
     with Server() as server:
         for flags, words in (
-            (["--port", server.port], "cannot listen"),
+            (["--port", server.port], "is in use"),
             (["--host", "example"], "--host"),
             (["--api-key", ""], "holds no key"),
             (["--cache-dir", MODEL + "/x"], MODEL),

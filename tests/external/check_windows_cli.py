@@ -113,7 +113,7 @@ def test_interrupt_saves():
     with Server(*flags) as server:
         size = server.chat(messages)["usage"]["prompt_tokens"]
         assert server.ask("/v1/models")[1]["data"][0]["id"] == "bundled.gguf"
-        assert "cannot listen" in refusal("serve", "-m", MODEL, "--port", server.port)
+        assert "is in use" in refusal("serve", "-m", MODEL, "--port", server.port)
         idle = server.connect()  # which must not hold up the end
     idle.close()
     with Server(*flags) as server:
