@@ -85,7 +85,7 @@ def random_pattern(
         values = rng.normal(0, 0.01, count)
     elif name.endswith("ssm_a"):
         values = -np.exp(rng.uniform(-4, 0, count))
-    elif any(part in name for part in ("norm", "_clip", "_scale")):
+    elif any(part in name for part in ("norm", "_clip", "_scale", "rope_freqs")):
         values = rng.uniform(0.9, 1.1, count)
     else:
         values = rng.normal(0, deviation, count)

@@ -403,6 +403,41 @@ def air(size: Size) -> Model:
     return Model("glm4moe", "glm4", 151552, keys, tensors, layers)
 
 
+# ---- Gemma 4 E2B
+
+
+def e2b_layer(has_window: bool, shares_cache: bool) -> Tensors:
+    head = 256 if has_window else 512
+    layer = grouped_attention("Q8_0", 1536, 8 * head, head, 8 * head)
+    layer |= vectors(head, "attn_q_norm", "attn_k_norm") | vectors(1, "layer_output_scale")
+    layer |= vectors(1536, "attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
+    layer |= swiglu("", 1536, 12288 if shares_cache else 6144, "Q8_0", "Q8_0")
+    layer |= of_type("Q8_0", {"inp_gate": (1536, 256), "proj": (256, 1536)})
+    return layer | vectors(1536, "post_norm")
+
+
+def e2b(size: Size) -> Model:
+    """Gemma 4 E2B in Q8_0, from its configuration. Layers after the 15th share KV caches."""
+    count = size.layers or 35
+    if count < 15:
+        raise ValueError("this preset needs at least 15 layers")
+    windowed = [(i + 1) % 5 != 0 for i in range(count)]
+    layers = [e2b_layer(has_window, i >= 15) for i, has_window in enumerate(windowed)]
+    keys = (
+        basic_keys(131072, 1536, 8, [1] * count, 512, 1e-6)
+        | {"feed_forward_length": [layer["ffn_up"][1][1] for layer in layers]}
+        | {"embedding_length_per_layer_input": 256, "final_logit_softcapping": 30.0}
+        | under("attention", sliding_window=512, sliding_window_pattern=windowed)
+        | under("attention", key_length_swa=256, value_length_swa=256, shared_kv_layers=count - 15)
+        | under("rope", freq_base=1e6, dimension_count=512)
+        | under("rope", freq_base_swa=1e4, dimension_count_swa=256)
+    )
+    tables = {"token_embd": (1536, 262144), "per_layer_token_embd": (256 * count, 262144)}
+    tensors = of_type("Q8_0", tables | {"per_layer_model_proj": (1536, 256 * count)})
+    tensors |= vectors(1536, "output_norm") | vectors(256, "per_layer_proj_norm", "rope_freqs")
+    return Model("gemma4", "gpt-2", 262144, keys, tensors, layers)
+
+
 PRESETS: dict[str, Callable[[Size], Model]] = {
     "flash-q4": flash,
     "flash-mtp": flash_mtp,
@@ -410,4 +445,5 @@ PRESETS: dict[str, Callable[[Size], Model]] = {
     "glm5-q4": glm5,
     "inkling-q4": inkling,
     "air-q4": air,
+    "e2b-q8": e2b,
 }
