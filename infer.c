@@ -9382,8 +9382,9 @@ typedef struct op {
     const weight *matrices[OP_MAX_SLICES];
     int n_matrices;
     op_function function;
-    bool adds;         // the result is added to out[0] instead of replacing it
-    bool outputs_only; // the op comes after OP_KEEP_OUTPUTS
+    bool adds;          // the result is added to out[0] instead of replacing it
+    bool outputs_only;  // the op comes after OP_KEEP_OUTPUTS
+    bool is_past_state; // it is in or after the layers that share KV caches
     const weight *factor;
     const attention *attention;
     const feed_forward *feed_forward;
@@ -9397,8 +9398,9 @@ typedef struct plan {
     const network *net;
     op *ops;
     int n_ops;
-    int *first_op;         // [n_blocks + 1]: the first op of each block, and then n_ops
-    int widths[N_BUFFERS]; // the columns that each buffer needs
+    int *first_op;             // [n_blocks + 1]: the first op of each block, and then n_ops
+    int widths[N_BUFFERS];     // the columns that each buffer needs
+    bool has_stateless_layers; // the last layers share earlier KV caches
 
     // The floats of a row that pass from block to block, and so between devices: the residual, with
     // any streams, and the slices below.
@@ -9418,6 +9420,11 @@ INFER_INLINE bool op_holds_state(const op *o) { return o->state.kind != OP_STATE
 
 INFER_INLINE bool op_holds_kv_cache(const op *o) {
     return o->state.kind == OP_STATE_FULL_KV || o->state.kind == OP_STATE_WINDOW_KV;
+}
+
+// How many of a step's rows the op runs on. A step with no outputs only has to update the state.
+INFER_INLINE int op_rows(const op *o, int n_rows, int n_outputs) {
+    return o->outputs_only || (o->is_past_state && n_outputs == 0) ? n_outputs : n_rows;
 }
 
 // A history is a ring in which position p has row p % length. It has room for a draft, so a draft
@@ -9497,8 +9504,11 @@ typedef struct step {
     uint64_t *routing; // or NULL; a range that ends in MoE adds step_route of each chosen expert
 } step;
 
-// A hash of one router choice. Ranks compare the sums to check that they chose the same experts.
+INFER_INLINE int step_op_rows(const step *s, const op *o) {
+    return op_rows(o, s->n_rows, s->n_outputs);
+}
 
+// A hash of one router choice. Ranks compare the sums to check that they chose the same experts.
 INFER_INLINE uint64_t step_route(int row, int expert) {
     return hash_checksum((uint64_t)row, &expert, sizeof expert);
 }
@@ -9643,7 +9653,7 @@ INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total
 
 // How many rows the residual has where block `index` begins.
 INFER_INLINE int step_rows_at(const step *s, const plan *p, int index) {
-    return p->ops[p->first_op[index]].outputs_only ? s->n_outputs : s->n_rows;
+    return step_op_rows(s, &p->ops[p->first_op[index]]);
 }
 
 INFER_INLINE size_t step_residual_bytes(const step *s, const plan *p, int index) {
@@ -9698,12 +9708,8 @@ static double cost_of_row(const op *o) {
     return 0;
 }
 
-static int cost_rows(const op *o, const step *s) {
-    return o->outputs_only ? s->n_outputs : s->n_rows;
-}
-
 op_cost cost_of_op(const op *o, const step *s) {
-    const int n_rows = cost_rows(o, s);
+    const int n_rows = step_op_rows(s, o);
     op_cost cost = {.multiply_adds = cost_of_row(o) * n_rows};
     cost.is_float = o->kind == OP_ATTEND || o->kind == OP_DELTA_RULE || cost.multiply_adds > 0;
     if (n_rows == 0) return cost;
@@ -9730,7 +9736,7 @@ void profiler_report(const profiler *p, const char *device_name, const op *o, co
         .block = block_name(o->block),
         .device = device_name,
         .layer = o->block->layer,
-        .n_rows = cost_rows(o, s),
+        .n_rows = step_op_rows(s, o),
         .seconds = seconds,
         .bytes = cost.bytes,
         .multiply_adds = cost.multiply_adds,
@@ -9811,6 +9817,7 @@ typedef struct planner {
     const residual_block *block; // the block being planned
     int used[N_BUFFERS];         // columns of each buffer that this block has taken
     bool outputs_only;           // OP_KEEP_OUTPUTS has been added
+    bool is_past_state;          // as in op
 
     // What a row carries from block to block.
     slice residual;
@@ -10226,6 +10233,16 @@ static int plan_first_output_block(const network *net) {
     return lm_head - 1 - 2 * n_connections;
 }
 
+// The first block on which no state depends. The layers that share earlier KV caches are such too,
+// but their attention needs its rows in place.
+static int plan_first_block_past_state(const network *net) {
+    int first = plan_first_output_block(net);
+    while (net->blocks[first - 1].kind == BLOCK_ATTENTION &&
+           net->blocks[first - 1].attention.shares_cache)
+        first -= 2; // that attention, and the feed-forward before it
+    return first;
+}
+
 static void plan_block(planner *p, const network *net, const residual_block *b) {
     if (b->layer_input.projection) plan_project_layer_inputs(p, &b->layer_input);
     switch (b->kind) {
@@ -10269,9 +10286,12 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
     if (!result->ops || !result->first_op || !p.branches || !p.contexts) return false;
 
     plan_carried(&p, net);
+    const int first_past_state = plan_first_block_past_state(net);
+    result->has_stateless_layers = first_past_state < plan_first_output_block(net);
     for (int i = 0; i < net->n_blocks; i++) {
         p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
+        p.is_past_state = result->has_stateless_layers && i >= first_past_state;
         if (i == plan_first_output_block(net)) {
             slice kept = p.residual;
             if (net->residual != RESIDUAL_PLAIN || net->ngrams) kept.width = result->carried;
@@ -10754,6 +10774,7 @@ op *plan_add(planner *p, op o) {
     *added = o;
     added->block = p->block;
     added->outputs_only = p->outputs_only;
+    added->is_past_state = p->is_past_state;
     return added;
 }
 
@@ -16891,7 +16912,7 @@ static cpu_job cpu_job_of(const cpu *c, pool_thread *thread) {
                      .thread = thread,
                      .ws = &c->workspaces[thread->index],
                      .op = o,
-                     .n_rows = o->outputs_only ? c->step->n_outputs : c->step->n_rows,
+                     .n_rows = step_op_rows(c->step, o),
                      .is_version_1 = c->step->spans[0].is_version_1 != 0};
 }
 
@@ -16988,8 +17009,7 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     c->step = s;
     c->first_op = c->config.plan->ops + first;
     c->end_op = c->config.plan->ops + end;
-    if (s->n_outputs == 0)
-        while (c->end_op > c->first_op && c->end_op[-1].outputs_only) c->end_op--;
+    while (c->end_op > c->first_op && step_op_rows(s, c->end_op - 1) == 0) c->end_op--;
     c->ngrams.op = NULL;
     if (first == 0 && c->net->ngrams && s->contexts) cpu_start_ngrams(c);
     if (cpu_uses_rope(c)) cpu_run_by_rows(c, s->n_rows, cpu_run_rotations, c);
@@ -17020,7 +17040,7 @@ static bool cpu_trace(device *d, const step *s, int index, float *rows, infer_er
     c->is_traced = false;
     if (!ok) return false;
     size_t width = (size_t)p->widths[buffer];
-    for (size_t row = 0; row < (size_t)(o->outputs_only ? s->n_outputs : s->n_rows); row++)
+    for (size_t row = 0; row < (size_t)step_op_rows(s, o); row++)
         memcpy(rows + row * width, c->buffers[buffer] + row * c->strides[buffer],
                width * sizeof *rows);
     return true;
@@ -17034,7 +17054,7 @@ static void cpu_compute_experts(void *user, const expert_batch *b) {
     op ops[2] = {b->up[0], b->up[1]};
     for (int i = 0; i < 2; i++) {
         ops[i].feed_forward = &routed;
-        ops[i].outputs_only = false;
+        ops[i].outputs_only = ops[i].is_past_state = false;
     }
     ops[1].out[0] = ops[0].in[0];
     ops[1].adds = false;
@@ -19296,7 +19316,7 @@ bool cpu_takes_next_task(const cpu_job *j, int task, int n_tasks) {
 const uint8_t *cpu_next_op_start(const cpu_job *j) {
     cpu_job next = *j;
     for (next.op++; next.op < j->cpu->end_op; next.op++) {
-        next.n_rows = next.op->outputs_only ? j->cpu->step->n_outputs : j->cpu->step->n_rows;
+        next.n_rows = step_op_rows(j->cpu->step, next.op);
         if (next.op->kind == OP_MATMUL) return cpu_matmul_start(&next);
         if (WITH_LARGE_MODELS && next.op->kind == OP_FFN_DOWN) return cpu_ffn_down_start(&next);
         if (next.op->kind == OP_FFN_UP) break; // its experts have not been chosen
@@ -22182,7 +22202,7 @@ static bool gpu_run_stored_blocks(gpu *g, const step *s, gpu_pass *pass, infer_e
     const op *ops = g->config.plan->ops;
     for (const op *o = ops + pass->first_op; o < ops + pass->end_op; o++) {
         if (o->kind != OP_FFN_UP || !o->feed_forward->n_used) continue;
-        const int n_rows = o->outputs_only ? s->n_outputs : s->n_rows;
+        const int n_rows = step_op_rows(s, o);
         if (!gpu_has_stored_experts(&g->config, o->block) || n_rows == 0) continue;
         gpu_pass part = *pass;
         part.end_op = (int)(o - ops);
@@ -22254,7 +22274,7 @@ static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_er
     if (index == p->first_op[block]) pass.takes_residual = gpu_put_residual(g, s, block);
     region copy = {0};
     const region *from = &g->buffers[buffer];
-    const int n_rows = o->outputs_only ? s->n_outputs : s->n_rows;
+    const int n_rows = step_op_rows(s, o);
     const bool ok = gpu_run_pass(g, &pass, err) &&
                     region_new(&g->driver, &copy, from->size, REGION_HOST, err) &&
                     region_copy(&g->driver, &copy, 0, from, from->size, err);
@@ -22944,7 +22964,7 @@ bool gpu_run_stored_experts(gpu *g, const step *s, const op *up, gpu_pass *pass,
         .step = s,
         .up = up,
         .cache = &g->stored.caches[up->feed_forward->routed.up->block],
-        .n_rows = up->outputs_only ? s->n_outputs : s->n_rows,
+        .n_rows = step_op_rows(s, up),
         .pass = {first_op, first_op, s->n_rows, s->n_spans, .n_outputs = s->n_outputs}};
     if (!expert_step_count(&x, err)) return false;
     for (int e = 0; e < f->n_experts; e++) {
@@ -24566,12 +24586,12 @@ void gpu_schedule(gpu_scheduler *s) {
     const gpu_pass *pass = &s->pass;
     if (pass->adds_experts) {
         s->op = s->plan->ops + pass->first_op - 1;
-        s->n_rows = s->op->outputs_only ? pass->n_outputs : pass->n_rows;
+        s->n_rows = op_rows(s->op, pass->n_rows, pass->n_outputs);
         schedule_add_experts(s);
     }
     for (s->op = s->plan->ops + pass->first_op; s->op < s->plan->ops + pass->end_op; s->op++) {
         bool is_lm_head = s->op->block->kind == BLOCK_LM_HEAD && s->op->outputs_only;
-        s->n_rows = s->op->outputs_only ? pass->n_outputs : pass->n_rows;
+        s->n_rows = op_rows(s->op, pass->n_rows, pass->n_outputs);
         if (is_lm_head) s->n_rows = pass->n_lm_head_rows;
         s->first_row = is_lm_head ? pass->first_output : 0;
         if (s->n_rows == 0) return;
@@ -31488,7 +31508,7 @@ static bool tp_rank_selects(const plan *p, int index) {
 
 static int tp_rank_rows_after(const tp_rank *r, const microbatch *batch) {
     const op *last = &r->plan->ops[r->plan->first_op[batch->block + 1] - 1];
-    return last->outputs_only ? batch->step.n_outputs : batch->step.n_rows;
+    return step_op_rows(&batch->step, last);
 }
 
 // A rank adds its own partial sum in quantized form too, so that all ranks get the same bits.
@@ -38333,13 +38353,23 @@ static void step_add_span(pending_step *slot, infer_session *s, int n_rows, int 
     st->n_outputs += span.n_outputs;
 }
 
+// A step with no outputs skips the layers that share KV caches, so a prompt's last token waits for
+// the next step. That pays if the rows before it take longer than a decoded token.
+static int step_rows_to_take(const infer_session *s, int n_free) {
+    enum { LEAST_SKIPPED_ROWS = 32 };
+    const int n = min_int(step_pending(s), n_free);
+    const bool holds_last_back = s->model->plan.has_stateless_layers && n > LEAST_SKIPPED_ROWS &&
+                                 n == cursor_n_pending(&s->cursor) && s->request.n_outputs <= 1;
+    return reuse_rows_to_snapshot(s, holds_last_back ? n - 1 : n);
+}
+
 static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
     pipeline *p = &first->model->pipeline;
     pending_step *slot = pipeline_reserve(p, err);
     if (!slot) return false;
     for (infer_session *s = first; s; s = s->request.next) {
         const int n_free = n_rows - slot->step.n_rows;
-        const int n = reuse_rows_to_snapshot(s, min_int(step_pending(s), n_free));
+        const int n = step_rows_to_take(s, n_free);
         s->request.is_in_step = n > 0;
         if (n > 0) step_add_span(slot, s, n, min_int(s->request.n_draft, n_free - n));
     }

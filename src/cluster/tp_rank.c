@@ -88,7 +88,7 @@ static bool tp_rank_selects(const plan *p, int index) {
 
 static int tp_rank_rows_after(const tp_rank *r, const microbatch *batch) {
     const op *last = &r->plan->ops[r->plan->first_op[batch->block + 1] - 1];
-    return last->outputs_only ? batch->step.n_outputs : batch->step.n_rows;
+    return step_op_rows(&batch->step, last);
 }
 
 // A rank adds its own partial sum in quantized form too, so that all ranks get the same bits.

@@ -54,7 +54,7 @@ static cpu_job cpu_job_of(const cpu *c, pool_thread *thread) {
                      .thread = thread,
                      .ws = &c->workspaces[thread->index],
                      .op = o,
-                     .n_rows = o->outputs_only ? c->step->n_outputs : c->step->n_rows,
+                     .n_rows = step_op_rows(c->step, o),
                      .is_version_1 = c->step->spans[0].is_version_1 != 0};
 }
 
@@ -151,8 +151,7 @@ static bool cpu_run_range(cpu *c, const step *s, int first, int end, infer_error
     c->step = s;
     c->first_op = c->config.plan->ops + first;
     c->end_op = c->config.plan->ops + end;
-    if (s->n_outputs == 0)
-        while (c->end_op > c->first_op && c->end_op[-1].outputs_only) c->end_op--;
+    while (c->end_op > c->first_op && step_op_rows(s, c->end_op - 1) == 0) c->end_op--;
     c->ngrams.op = NULL;
     if (first == 0 && c->net->ngrams && s->contexts) cpu_start_ngrams(c);
     if (cpu_uses_rope(c)) cpu_run_by_rows(c, s->n_rows, cpu_run_rotations, c);
@@ -183,7 +182,7 @@ static bool cpu_trace(device *d, const step *s, int index, float *rows, infer_er
     c->is_traced = false;
     if (!ok) return false;
     size_t width = (size_t)p->widths[buffer];
-    for (size_t row = 0; row < (size_t)(o->outputs_only ? s->n_outputs : s->n_rows); row++)
+    for (size_t row = 0; row < (size_t)step_op_rows(s, o); row++)
         memcpy(rows + row * width, c->buffers[buffer] + row * c->strides[buffer],
                width * sizeof *rows);
     return true;
@@ -197,7 +196,7 @@ static void cpu_compute_experts(void *user, const expert_batch *b) {
     op ops[2] = {b->up[0], b->up[1]};
     for (int i = 0; i < 2; i++) {
         ops[i].feed_forward = &routed;
-        ops[i].outputs_only = false;
+        ops[i].outputs_only = ops[i].is_past_state = false;
     }
     ops[1].out[0] = ops[0].in[0];
     ops[1].adds = false;

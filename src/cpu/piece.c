@@ -63,7 +63,7 @@ bool cpu_takes_next_task(const cpu_job *j, int task, int n_tasks) {
 const uint8_t *cpu_next_op_start(const cpu_job *j) {
     cpu_job next = *j;
     for (next.op++; next.op < j->cpu->end_op; next.op++) {
-        next.n_rows = next.op->outputs_only ? j->cpu->step->n_outputs : j->cpu->step->n_rows;
+        next.n_rows = step_op_rows(j->cpu->step, next.op);
         if (next.op->kind == OP_MATMUL) return cpu_matmul_start(&next);
         if (WITH_LARGE_MODELS && next.op->kind == OP_FFN_DOWN) return cpu_ffn_down_start(&next);
         if (next.op->kind == OP_FFN_UP) break; // its experts have not been chosen

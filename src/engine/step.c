@@ -103,13 +103,23 @@ static void step_add_span(pending_step *slot, infer_session *s, int n_rows, int 
     st->n_outputs += span.n_outputs;
 }
 
+// A step with no outputs skips the layers that share KV caches, so a prompt's last token waits for
+// the next step. That pays if the rows before it take longer than a decoded token.
+static int step_rows_to_take(const infer_session *s, int n_free) {
+    enum { LEAST_SKIPPED_ROWS = 32 };
+    const int n = min_int(step_pending(s), n_free);
+    const bool holds_last_back = s->model->plan.has_stateless_layers && n > LEAST_SKIPPED_ROWS &&
+                                 n == cursor_n_pending(&s->cursor) && s->request.n_outputs <= 1;
+    return reuse_rows_to_snapshot(s, holds_last_back ? n - 1 : n);
+}
+
 static bool step_launch(infer_session *first, int n_rows, infer_error *err) {
     pipeline *p = &first->model->pipeline;
     pending_step *slot = pipeline_reserve(p, err);
     if (!slot) return false;
     for (infer_session *s = first; s; s = s->request.next) {
         const int n_free = n_rows - slot->step.n_rows;
-        const int n = reuse_rows_to_snapshot(s, min_int(step_pending(s), n_free));
+        const int n = step_rows_to_take(s, n_free);
         s->request.is_in_step = n > 0;
         if (n > 0) step_add_span(slot, s, n, min_int(s->request.n_draft, n_free - n));
     }

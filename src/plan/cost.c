@@ -48,12 +48,8 @@ static double cost_of_row(const op *o) {
     return 0;
 }
 
-static int cost_rows(const op *o, const step *s) {
-    return o->outputs_only ? s->n_outputs : s->n_rows;
-}
-
 op_cost cost_of_op(const op *o, const step *s) {
-    const int n_rows = cost_rows(o, s);
+    const int n_rows = step_op_rows(s, o);
     op_cost cost = {.multiply_adds = cost_of_row(o) * n_rows};
     cost.is_float = o->kind == OP_ATTEND || o->kind == OP_DELTA_RULE || cost.multiply_adds > 0;
     if (n_rows == 0) return cost;
@@ -80,7 +76,7 @@ void profiler_report(const profiler *p, const char *device_name, const op *o, co
         .block = block_name(o->block),
         .device = device_name,
         .layer = o->block->layer,
-        .n_rows = cost_rows(o, s),
+        .n_rows = step_op_rows(s, o),
         .seconds = seconds,
         .bytes = cost.bytes,
         .multiply_adds = cost.multiply_adds,

@@ -60,8 +60,11 @@ typedef struct step {
     uint64_t *routing; // or NULL; a range that ends in MoE adds step_route of each chosen expert
 } step;
 
-// A hash of one router choice. Ranks compare the sums to check that they chose the same experts.
+INFER_INLINE int step_op_rows(const step *s, const op *o) {
+    return op_rows(o, s->n_rows, s->n_outputs);
+}
 
+// A hash of one router choice. Ranks compare the sums to check that they chose the same experts.
 INFER_INLINE uint64_t step_route(int row, int expert) {
     return hash_checksum((uint64_t)row, &expert, sizeof expert);
 }
@@ -206,7 +209,7 @@ INFER_INLINE bool monitor_report(const monitor *m, uint64_t done, uint64_t total
 
 // How many rows the residual has where block `index` begins.
 INFER_INLINE int step_rows_at(const step *s, const plan *p, int index) {
-    return p->ops[p->first_op[index]].outputs_only ? s->n_outputs : s->n_rows;
+    return step_op_rows(s, &p->ops[p->first_op[index]]);
 }
 
 INFER_INLINE size_t step_residual_bytes(const step *s, const plan *p, int index) {

@@ -334,6 +334,16 @@ static int plan_first_output_block(const network *net) {
     return lm_head - 1 - 2 * n_connections;
 }
 
+// The first block on which no state depends. The layers that share earlier KV caches are such too,
+// but their attention needs its rows in place.
+static int plan_first_block_past_state(const network *net) {
+    int first = plan_first_output_block(net);
+    while (net->blocks[first - 1].kind == BLOCK_ATTENTION &&
+           net->blocks[first - 1].attention.shares_cache)
+        first -= 2; // that attention, and the feed-forward before it
+    return first;
+}
+
 static void plan_block(planner *p, const network *net, const residual_block *b) {
     if (b->layer_input.projection) plan_project_layer_inputs(p, &b->layer_input);
     switch (b->kind) {
@@ -377,9 +387,12 @@ bool plan_build(plan *result, const network *net, arena *a, infer_error *err) {
     if (!result->ops || !result->first_op || !p.branches || !p.contexts) return false;
 
     plan_carried(&p, net);
+    const int first_past_state = plan_first_block_past_state(net);
+    result->has_stateless_layers = first_past_state < plan_first_output_block(net);
     for (int i = 0; i < net->n_blocks; i++) {
         p.block = &net->blocks[i];
         memset(p.used, 0, sizeof p.used);
+        p.is_past_state = result->has_stateless_layers && i >= first_past_state;
         if (i == plan_first_output_block(net)) {
             slice kept = p.residual;
             if (net->residual != RESIDUAL_PLAIN || net->ngrams) kept.width = result->carried;

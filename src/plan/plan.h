@@ -147,8 +147,9 @@ typedef struct op {
     const weight *matrices[OP_MAX_SLICES];
     int n_matrices;
     op_function function;
-    bool adds;         // the result is added to out[0] instead of replacing it
-    bool outputs_only; // the op comes after OP_KEEP_OUTPUTS
+    bool adds;          // the result is added to out[0] instead of replacing it
+    bool outputs_only;  // the op comes after OP_KEEP_OUTPUTS
+    bool is_past_state; // it is in or after the layers that share KV caches
     const weight *factor;
     const attention *attention;
     const feed_forward *feed_forward;
@@ -162,8 +163,9 @@ typedef struct plan {
     const network *net;
     op *ops;
     int n_ops;
-    int *first_op;         // [n_blocks + 1]: the first op of each block, and then n_ops
-    int widths[N_BUFFERS]; // the columns that each buffer needs
+    int *first_op;             // [n_blocks + 1]: the first op of each block, and then n_ops
+    int widths[N_BUFFERS];     // the columns that each buffer needs
+    bool has_stateless_layers; // the last layers share earlier KV caches
 
     // The floats of a row that pass from block to block, and so between devices: the residual, with
     // any streams, and the slices below.
@@ -183,6 +185,11 @@ INFER_INLINE bool op_holds_state(const op *o) { return o->state.kind != OP_STATE
 
 INFER_INLINE bool op_holds_kv_cache(const op *o) {
     return o->state.kind == OP_STATE_FULL_KV || o->state.kind == OP_STATE_WINDOW_KV;
+}
+
+// How many of a step's rows the op runs on. A step with no outputs only has to update the state.
+INFER_INLINE int op_rows(const op *o, int n_rows, int n_outputs) {
+    return o->outputs_only || (o->is_past_state && n_outputs == 0) ? n_outputs : n_rows;
 }
 
 // A history is a ring in which position p has row p % length. It has room for a draft, so a draft

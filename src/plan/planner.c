@@ -15,6 +15,7 @@ op *plan_add(planner *p, op o) {
     *added = o;
     added->block = p->block;
     added->outputs_only = p->outputs_only;
+    added->is_past_state = p->is_past_state;
     return added;
 }
 

@@ -14,6 +14,7 @@ typedef struct planner {
     const residual_block *block; // the block being planned
     int used[N_BUFFERS];         // columns of each buffer that this block has taken
     bool outputs_only;           // OP_KEEP_OUTPUTS has been added
+    bool is_past_state;          // as in op
 
     // What a row carries from block to block.
     slice residual;

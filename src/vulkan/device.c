@@ -152,7 +152,7 @@ static bool gpu_run_stored_blocks(gpu *g, const step *s, gpu_pass *pass, infer_e
     const op *ops = g->config.plan->ops;
     for (const op *o = ops + pass->first_op; o < ops + pass->end_op; o++) {
         if (o->kind != OP_FFN_UP || !o->feed_forward->n_used) continue;
-        const int n_rows = o->outputs_only ? s->n_outputs : s->n_rows;
+        const int n_rows = step_op_rows(s, o);
         if (!gpu_has_stored_experts(&g->config, o->block) || n_rows == 0) continue;
         gpu_pass part = *pass;
         part.end_op = (int)(o - ops);
@@ -224,7 +224,7 @@ static bool gpu_trace(device *d, const step *s, int index, float *rows, infer_er
     if (index == p->first_op[block]) pass.takes_residual = gpu_put_residual(g, s, block);
     region copy = {0};
     const region *from = &g->buffers[buffer];
-    const int n_rows = o->outputs_only ? s->n_outputs : s->n_rows;
+    const int n_rows = step_op_rows(s, o);
     const bool ok = gpu_run_pass(g, &pass, err) &&
                     region_new(&g->driver, &copy, from->size, REGION_HOST, err) &&
                     region_copy(&g->driver, &copy, 0, from, from->size, err);

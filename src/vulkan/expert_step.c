@@ -170,7 +170,7 @@ bool gpu_run_stored_experts(gpu *g, const step *s, const op *up, gpu_pass *pass,
         .step = s,
         .up = up,
         .cache = &g->stored.caches[up->feed_forward->routed.up->block],
-        .n_rows = up->outputs_only ? s->n_outputs : s->n_rows,
+        .n_rows = step_op_rows(s, up),
         .pass = {first_op, first_op, s->n_rows, s->n_spans, .n_outputs = s->n_outputs}};
     if (!expert_step_count(&x, err)) return false;
     for (int e = 0; e < f->n_experts; e++) {

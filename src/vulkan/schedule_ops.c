@@ -96,12 +96,12 @@ void gpu_schedule(gpu_scheduler *s) {
     const gpu_pass *pass = &s->pass;
     if (pass->adds_experts) {
         s->op = s->plan->ops + pass->first_op - 1;
-        s->n_rows = s->op->outputs_only ? pass->n_outputs : pass->n_rows;
+        s->n_rows = op_rows(s->op, pass->n_rows, pass->n_outputs);
         schedule_add_experts(s);
     }
     for (s->op = s->plan->ops + pass->first_op; s->op < s->plan->ops + pass->end_op; s->op++) {
         bool is_lm_head = s->op->block->kind == BLOCK_LM_HEAD && s->op->outputs_only;
-        s->n_rows = s->op->outputs_only ? pass->n_outputs : pass->n_rows;
+        s->n_rows = op_rows(s->op, pass->n_rows, pass->n_outputs);
         if (is_lm_head) s->n_rows = pass->n_lm_head_rows;
         s->first_row = is_lm_head ? pass->first_output : 0;
         if (s->n_rows == 0) return;

@@ -54,6 +54,33 @@ static void test_sync_reuses(void) {
     }
 }
 
+static void count_rows(void *user, const infer_op_info *info) {
+    if (strcmp(info->name, "attend") == 0) *(int *)user += info->n_rows;
+}
+
+// The fixture's last three layers share the KV caches of earlier ones.
+static void test_a_prompt_skips_stateless_layers(void) {
+    enum { N_TOKENS = 100, N_OWN = 4, N_SHARING = 3 };
+    static const int batches[] = {1, 60, N_TOKENS};
+    for (size_t i = 0; i < sizeof batches / sizeof *batches; i++) {
+        int n_rows = 0;
+        const infer_model_options options = {.n_ctx = CONTEXT,
+                                             .n_batch = batches[i],
+                                             .n_sessions = 2,
+                                             .user = &n_rows,
+                                             .profile = count_rows};
+        infer_model *model = model_open(FIXTURES "models/gemma4-e2b.gguf", options);
+        infer_session *s = model_session(model);
+        infer_token tokens[N_TOKENS];
+        model_random_tokens(model, &(uint64_t){i}, tokens, N_TOKENS);
+        CHECK(infer_session_sync(s, tokens, N_TOKENS, NULL) == 0, "the prompt");
+        CHECK(n_rows == N_OWN * N_TOKENS + N_SHARING, "batches of %d: %d rows", batches[i], n_rows);
+        CHECK(model_agrees(model, s), "batches of %d", batches[i]);
+        infer_session_free(s);
+        infer_model_free(model);
+    }
+}
+
 static void test_a_small_addition_keeps_the_checkpoint(void) {
     infer_model *model = open_small(HYBRID_MODEL);
     infer_session *s = model_session(model);
@@ -268,6 +295,7 @@ static void test_host_rounding_is_kept_out(void) {
 
 int main(void) {
     RUN(test_sync_reuses);
+    RUN(test_a_prompt_skips_stateless_layers);
     RUN(test_a_small_addition_keeps_the_checkpoint);
     RUN(test_random_edits);
     RUN(test_cancel_keeps_the_work);

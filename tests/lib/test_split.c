@@ -23,6 +23,19 @@ static bool same_logits(infer_model *model, const fixture *f, int n_tokens, cons
     return ok;
 }
 
+// A prompt whose other logits are not wanted, so that its batches skip the last blocks.
+static bool same_last_logits(infer_model *model, const fixture *f, int n_tokens,
+                             const char *expected) {
+    infer_session *s = model_session(model);
+    const size_t row = model_row_bytes(model);
+    const float *last =
+        infer_session_append(s, f->tokens, n_tokens, NULL) ? infer_session_logits(s, NULL) : NULL;
+    const bool ok =
+        last && memcmp((const char *)last, expected + (size_t)(n_tokens - 1) * row, row) == 0;
+    infer_session_free(s);
+    return ok;
+}
+
 static void test_every_cut(const fixture *f) {
     infer_model *alone = model_open(f->path, (infer_model_options){.n_threads = 1});
     int n_layers = infer_model_describe(alone)->n_layers, n_tokens = min_int(f->n_tokens, 300);
@@ -40,6 +53,8 @@ static void test_every_cut(const fixture *f) {
             const infer_node_info *worker = infer_model_describe(model)->nodes[1];
             CHECK(worker->first_layer == first && worker->n_layers == second - first, "the shares");
             CHECK(same_logits(model, f, n_tokens, expected), "cuts at %d and %d", first, second);
+            CHECK(has_three || same_last_logits(model, f, n_tokens, expected), "a cut at %d",
+                  first);
             infer_model_free(model);
         }
     }

@@ -297,6 +297,19 @@ static void test_shared_caches_on_a_small_gpu(const fixture *f) {
     CHECK(*blocks[BORROWER]->device == 'c' && *blocks[BORROWER + 1]->device == 'v', "%s, then %s",
           blocks[BORROWER]->device, blocks[BORROWER + 1]->device);
     check_reference(f, model);
+
+    // Without its other outputs, a prompt skips the layers that share caches.
+    const size_t n_vocab = (size_t)infer_model_describe(model)->n_vocab;
+    float *all = model_logits(model, f->tokens, f->n_tokens);
+    infer_session *s = model_session(model);
+    const float *last = infer_session_append(s, f->tokens, f->n_tokens, NULL)
+                            ? infer_session_logits(s, NULL)
+                            : NULL;
+    CHECK(last &&
+              model_nmse(last, all + (size_t)(f->n_tokens - 1) * n_vocab, n_vocab) < f->tolerance,
+          "the last logits alone");
+    infer_session_free(s);
+    free(all);
     infer_model_free(model);
 }
 
