@@ -33132,6 +33132,7 @@ typedef struct prompt_cache {
     void *user;
     uint64_t memory_limit, disk_limit;
     int max_files;
+    bool is_too_small;                    // its memory cannot hold a page and a snapshot
     const char *folder, *overflow_folder; // at most one is set
 
     prompt_entry *entries;
@@ -33530,6 +33531,7 @@ bool prompt_cache_open(prompt_cache *c, const prompt_cache_options *o, uint64_t 
         .memory_limit = n_bytes - min_u64(n_bytes, (uint64_t)max_files * PROMPT_CACHE_ENTRY_BYTES),
         .disk_limit = o->disk_limit ? o->disk_limit : UINT64_C(64) << 30,
         .max_files = max_files,
+        .is_too_small = n_bytes < least_bytes,
     };
     const size_t n_pages = (size_t)(o->n_ctx / RECORD_PAGE_TOKENS) + 2;
     c->keys = arena_alloc(a, n_pages, sizeof *c->keys, err);
@@ -33709,6 +33711,10 @@ static bool prompt_disk_put_all(prompt_cache *c, infer_error *err) {
     for (const prompt_entry *e = c->entries; e; e = e->next)
         if (prompt_disk_is_unsaved(c, e)) is_whole = false;
     c->lost = 0;
+    if (!is_whole && c->is_too_small)
+        return FAIL(err, INFER_ERROR_MEMORY,
+                    "the latest conversations do not fit the prompt cache's memory, which they "
+                    "must pass through; raise the memory limit, or shorten the context");
     return is_whole || FAIL(err, INFER_ERROR_MEMORY,
                             "the latest conversations do not fit the %.1f MiB that %s may hold",
                             in_mib(c->disk_limit), c->folder);

@@ -235,6 +235,7 @@ bool prompt_cache_open(prompt_cache *c, const prompt_cache_options *o, uint64_t 
         .memory_limit = n_bytes - min_u64(n_bytes, (uint64_t)max_files * PROMPT_CACHE_ENTRY_BYTES),
         .disk_limit = o->disk_limit ? o->disk_limit : UINT64_C(64) << 30,
         .max_files = max_files,
+        .is_too_small = n_bytes < least_bytes,
     };
     const size_t n_pages = (size_t)(o->n_ctx / RECORD_PAGE_TOKENS) + 2;
     c->keys = arena_alloc(a, n_pages, sizeof *c->keys, err);

@@ -154,6 +154,10 @@ static bool prompt_disk_put_all(prompt_cache *c, infer_error *err) {
     for (const prompt_entry *e = c->entries; e; e = e->next)
         if (prompt_disk_is_unsaved(c, e)) is_whole = false;
     c->lost = 0;
+    if (!is_whole && c->is_too_small)
+        return FAIL(err, INFER_ERROR_MEMORY,
+                    "the latest conversations do not fit the prompt cache's memory, which they "
+                    "must pass through; raise the memory limit, or shorten the context");
     return is_whole || FAIL(err, INFER_ERROR_MEMORY,
                             "the latest conversations do not fit the %.1f MiB that %s may hold",
                             in_mib(c->disk_limit), c->folder);

@@ -89,6 +89,7 @@ typedef struct prompt_cache {
     void *user;
     uint64_t memory_limit, disk_limit;
     int max_files;
+    bool is_too_small;                    // its memory cannot hold a page and a snapshot
     const char *folder, *overflow_folder; // at most one is set
 
     prompt_entry *entries;

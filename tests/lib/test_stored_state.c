@@ -251,6 +251,23 @@ static void test_a_save_that_does_not_fit_fails(void) {
     }
 }
 
+static void test_a_save_without_memory_blames_that(void) {
+    infer_model *alone = open_with(DENSE_MODEL, (infer_model_options){0});
+    const infer_model_info *info = infer_model_describe(alone);
+    const uint64_t needed = info->weight_bytes + info->state_bytes + info->buffer_bytes;
+    infer_model_free(alone);
+    infer_model *model =
+        open_with(DENSE_MODEL, (infer_model_options){.memory_limit = needed + MIB,
+                                                     .prompt_folder = prompts.text});
+    infer_session *s = model_session(model);
+    infer_error error = {0};
+    CHECK(infer_session_sync(s, tokens, 1500, NULL) >= 0 && infer_session_remember(s, NULL) &&
+              !infer_model_save_prompts(model, &error) && strstr(error.message, "raise the memory"),
+          "%s", error.message);
+    infer_session_free(s);
+    infer_model_free(model);
+}
+
 static void *save_prompts(void *model) {
     return infer_model_save_prompts(model, NULL) ? model : NULL;
 }
@@ -353,6 +370,7 @@ int main(void) {
     RUN_IN_FOLDER(test_a_gpu_has_its_own_prompts);
     RUN_IN_FOLDER(test_the_limit_is_of_the_whole_folder);
     RUN_IN_FOLDER(test_a_save_that_does_not_fit_fails);
+    RUN_IN_FOLDER(test_a_save_without_memory_blames_that);
     RUN_IN_FOLDER(test_models_that_save_at_once_keep_the_limit);
     RUN_IN_FOLDER(test_old_snapshots_go_before_the_latest);
     RUN_IN_FOLDER(test_a_conversation_larger_than_the_cache);
