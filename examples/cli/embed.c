@@ -48,7 +48,9 @@ static bool read_texts(buffer *texts, buffer *file, const cli_options *options,
         if (!check_argument("-p", options->texts.values[i], error)) return false;
         buffer_add(texts, &whole, sizeof whole);
     }
-    if (!options->texts.count && !input_read(file, options->file, TEXT_PROSE, error)) return false;
+    if (!options->texts.count &&
+        !input_read(file, options->text_files.values[0], TEXT_PROSE, error))
+        return false;
     for (size_t at = 0; at < file->size;) {
         const infer_bytes line = {file->data + at, strcspn(file->data + at, "\n")};
         buffer_add(texts, &line, sizeof line);

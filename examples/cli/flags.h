@@ -86,7 +86,7 @@ typedef struct cli_options {
     int n_predict, reasoning_budget;
     bool raw, ignore_eos, escape;
 
-    text_list texts;
+    text_list texts, text_files;
     const char *pooling, *query;
     int n_dimensions;
     bool embedding, rerank;

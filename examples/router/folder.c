@@ -21,23 +21,32 @@ static const struct {
     {"mtp-*.gguf", FILE_DRAFTER}, {"dflash-*.gguf", FILE_DRAFTER}, {"*.gguf", FILE_MODEL},
 };
 
+// How much of a file's name is its model's.
+static int stem_size(const char *file) {
+    part_name part;
+    return part_name_parse(&part, file) ? part.stem_size : (int)strlen(file) - (int)strlen(".gguf");
+}
+
+// The first part that is there stands for a split model, so that loading it says which are missing.
+static bool follows_a_part(const char *folder, const char *name) {
+    part_name part;
+    if (!part_name_parse(&part, name)) return false;
+    disk_path earlier = disk_join(folder, name, "");
+    struct stat file;
+    for (int number = part.number - 1; number > 0; number--)
+        if (part_name_change(earlier.text, number) && lstat(earlier.text, &file) == 0) return true;
+    return false;
+}
+
 // A link that leads nowhere counts as a file, so that loading its model says what is wrong.
 static file_kind kind_of(const char *folder, const char *name) {
     struct stat file;
     if (stat(disk_join(folder, name, "").text, &file) == 0 && !S_ISREG(file.st_mode))
         return FILE_OTHER;
-    part_name part;
-    if (part_name_parse(&part, name) && (part.number != 1 || part.stem_size == 0))
-        return FILE_OTHER;
+    if (stem_size(name) < 1 || follows_a_part(folder, name)) return FILE_OTHER;
     for (size_t i = 0; i < LENGTH_OF(file_kinds); i++)
         if (fnmatch(file_kinds[i].pattern, name, FNM_CASEFOLD) == 0) return file_kinds[i].kind;
     return FILE_OTHER;
-}
-
-// How much of a file's name is its model's.
-static int stem_size(const char *file) {
-    part_name part;
-    return part_name_parse(&part, file) ? part.stem_size : (int)(strlen(file) - strlen(".gguf"));
 }
 
 static int is_visible(const struct dirent *entry) { return entry->d_name[0] != '.'; }

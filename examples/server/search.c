@@ -37,7 +37,9 @@ static bool read_texts(search *s, const char *field, const char *other_field, in
         if (json_is(text_of(s, item), JSON_STRING)) continue;
         const bool has_ids = json_is(item, JSON_NUMBER) || json_is(json_first(item), JSON_NUMBER);
         return BAD_REQUEST(error, "%s[%d] must be a string%s", s->field, s->n_texts,
-                           has_ids ? "; send the text, and not token ids" : "");
+                           has_ids    ? "; send the text, and not token ids"
+                           : s->query ? ", or have one as its text"
+                                      : "");
     }
     return true;
 }

@@ -85,6 +85,8 @@ check "a long query" refuses 1 'line 1 has .* with the query' embed bert-rank --
 check "-c" refuses 1 'at most 8; -c can raise that to 160$' embed bert-mean -c 8 -p "$RAIN"
 check "no text" refuses 1 'there is no text' embed bert-mean
 check "not UTF-8" refuses 1 'not UTF-8' embed bert-mean -p "$(printf 'caf\351')"
+check "two files" refuses 2 'takes one file' embed bert-mean -f "$TMP/texts" -f "$TMP/texts"
+check "a text and a file" refuses 2 'not both' embed bert-mean -p a -f "$TMP/texts"
 check "no query" refuses 1 'is a reranker; give it a query' embed bert-rank -p a
 check "a needless query" refuses 1 'makes embeddings' embed bert-mean -p a --query b
 check "too many dimensions" refuses 1 'embeddings have' embed bert-mean -p a --dimensions 9999

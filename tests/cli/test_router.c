@@ -132,6 +132,8 @@ static void test_folder(void) {
         "d/a.gguf",
         "d/.hidden.gguf",
         "d/Loud.GGUF",
+        "d/half-00002-of-00003.gguf",
+        "d/half-00003-of-00003.gguf",
         "d/notes.txt",
         "d/mmproj-a.gguf",
         "d/b.gguf.part",
@@ -152,6 +154,7 @@ static void test_folder(void) {
     buffer found = describe_catalog("--models-dir d");
     CHECK(strcmp(found.data, "Loud: --model d/Loud.GGUF\n"
                              "a: --model d/a.gguf\n"
+                             "half: --model d/half-00002-of-00003.gguf\n"
                              "link: --model d/link.gguf\n"
                              "one: -md d/one/mtp-x.gguf --model d/one/x-00001-of-00002.gguf\n"
                              "s: --model d/s-00001-of-00002.gguf\n"
