@@ -97,6 +97,7 @@ static void test_ctrl_c_stops_a_prompt(void) {
     CHECK(outcome.end == REPLY_INTERRUPTED && !outcome.begun, "stopped before the reply");
     tokens_free(&prompt);
     replier_close(&r);
+    flags_free(&options);
 }
 
 int main(void) {
