@@ -28765,10 +28765,14 @@ split_history placement_history(const placement_request *r, const placement *p, 
 // Timings wander, so only one that is several times what it was tells of another link.
 static bool split_times_differ(double a, double b) { return fmax(a, b) > 4 * fmin(a, b) + 200e-6; }
 
+// A link's rate comes from the difference of two timings, which on a busy machine is mostly noise.
+// So this compares whole round trips: an empty one, and one with a payload.
 static bool split_has_same_link(const node_description *n) {
     const double n_bytes = 128 << 10;
-    return !split_times_differ(n->last_split.round_trip, n->round_trip) &&
-           !split_times_differ(n_bytes / n->last_split.link_rate, n_bytes / n->link_rate);
+    const split_history *last = &n->last_split;
+    return !split_times_differ(last->round_trip, n->round_trip) &&
+           !split_times_differ(last->round_trip + n_bytes / last->link_rate,
+                               n->round_trip + n_bytes / n->link_rate);
 }
 
 // The choice that all workers remember for these nodes and links, or NULL.
@@ -29185,18 +29189,27 @@ INFER_PRIVATE bool protocol_verify(const uint8_t proof[SHA256_BYTES], const hand
 
 #endif
 
-enum { CHANNEL_BEATS = 4 }; // heartbeats in each timeout period
+enum {
+    CHANNEL_BEATS = 4,         // heartbeats in each timeout period
+    CHANNEL_PAUSE_FACTOR = 20, // polling pauses for this many times what a slow yield cost
+};
 
 // Waking from sleep can take milliseconds, most of all in a virtual machine, so a channel polls for
 // a reply before it sleeps. After a step it polls for as long as the peer may need for one token.
 #define CHANNEL_SPIN_SECONDS 1e-3
 #define CHANNEL_STEP_SPIN_SECONDS 0.1
 
+// The times between which a wait may poll.
+typedef struct spin_window {
+    double from, until;
+} spin_window;
+
 typedef struct channel channel;
 
 struct channel {
     transport *transport;
-    double timeout, heard_at, spin_until;
+    double timeout, heard_at;
+    spin_window spin;
 
     // If set, drain receives the frames that arrive while a send is blocked, to avoid a deadlock.
     bool (*drain)(channel *c, infer_error *err);
@@ -29239,9 +29252,9 @@ INFER_PRIVATE void channel_end_send(channel *c, const pending_send *pending);
 // Fails if `seconds` without traffic reach the channel's timeout.
 INFER_PRIVATE bool channel_check_silence(const channel *c, double seconds, infer_error *err);
 
-// Yields the CPU and returns true, until the time `*until`. A slow yield shows that other threads
-// need the CPU, and ends the polling early.
-INFER_PRIVATE bool channel_spin(double *until, double now);
+// Within the window, yields the CPU and returns true. On a busy machine a yield gives away a whole
+// time slice, whereas a thread that sleeps is woken at once. So a slow yield postpones the window.
+INFER_PRIVATE bool channel_spin(spin_window *window, double now);
 
 // Tells the peer why the connection is ending, unless the send would block.
 INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);
@@ -29359,8 +29372,10 @@ bool channel_send_pieces(channel *c, frame_type type, const infer_bytes *pieces,
     pending_send pending;
     channel_begin_send(c, &pending, type, pieces, n_pieces);
     bool ok = channel_write(c, &pending, err);
-    bool is_step = type == FRAME_STEP || type == FRAME_ROWS || type == FRAME_LOGITS;
-    c->spin_until = c->sent_at + (is_step ? CHANNEL_STEP_SPIN_SECONDS : CHANNEL_SPIN_SECONDS);
+    if (type == FRAME_STEP || type == FRAME_ROWS || type == FRAME_LOGITS)
+        c->spin = (spin_window){.until = c->sent_at + CHANNEL_STEP_SPIN_SECONDS};
+    else // an earlier pause goes on, so that pings time the link and not other programs
+        c->spin.until = c->sent_at + CHANNEL_SPIN_SECONDS;
     channel_end_send(c, &pending);
     return ok;
 }
@@ -29376,10 +29391,12 @@ void channel_send_error(channel *c, const infer_error *cause) {
         channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
 }
 
-bool channel_spin(double *until, double now) {
-    if (now >= *until) return false;
+bool channel_spin(spin_window *window, double now) {
+    if (now < window->from || now >= window->until) return false;
     sched_yield();
-    if (thread_seconds() - now > CHANNEL_SPIN_SECONDS / 2) *until = 0;
+    const double lost = thread_seconds() - now, longest_pause = 0.2;
+    if (lost > CHANNEL_SPIN_SECONDS / 2)
+        window->from = now + lost + fmin(CHANNEL_PAUSE_FACTOR * lost, longest_pause);
     return true;
 }
 
@@ -29394,7 +29411,7 @@ ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline, in
         if (!channel_check_silence(c, now - c->heard_at, err)) return -1;
         if (now >= deadline) return 0;
         channel_beat(c, beat);
-        if (!channel_spin(&c->spin_until, now))
+        if (!channel_spin(&c->spin, now))
             t->wait(t, INFER_CAN_RECEIVE,
                     fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
     }
@@ -30518,7 +30535,7 @@ static bool mesh_send(mesh_transfer *transfer, size_t full_size, infer_error *er
 // Returns the rank whose link failed, or -1 once all are done.
 static int mesh_progress(mesh_transfer *transfers, int n_ranks, size_t full_size, bool spins,
                          infer_error *err) {
-    double spin_until = spins ? thread_seconds() + CHANNEL_STEP_SPIN_SECONDS : 0;
+    spin_window spin = {.until = spins ? thread_seconds() + CHANNEL_STEP_SPIN_SECONDS : 0};
     for (int turn = 0;; turn++) {
         mesh_transfer *waiting[SHARD_MAX_RANKS];
         int n_waiting = 0;
@@ -30532,7 +30549,7 @@ static int mesh_progress(mesh_transfer *transfers, int n_ranks, size_t full_size
             if (transfers[i].events) waiting[n_waiting++] = &transfers[i];
         }
         if (n_waiting == 0) return -1;
-        if (channel_spin(&spin_until, thread_seconds())) continue;
+        if (channel_spin(&spin, thread_seconds())) continue;
         const mesh_transfer *transfer = waiting[turn % n_waiting];
         transport *t = transfer->channel->transport;
         t->wait(t, transfer->events,
@@ -31196,7 +31213,7 @@ static bool tp_group_receive_logits(tp_rank *r, const step *s, int from, float *
     const int k = tp_rank_candidates(s, n);
     channel *c = r->mesh.links[from];
     float *logits = all ? all + first : r->logits;
-    c->spin_until = thread_seconds() + CHANNEL_STEP_SPIN_SECONDS;
+    c->spin = (spin_window){.until = thread_seconds() + CHANNEL_STEP_SPIN_SECONDS};
     if (k == 0) return channel_expect(c, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
     const frame f = {(uint32_t)((size_t)k * sizeof *r->candidates), FRAME_LOGITS};
     for (int i = 0; i < n; i++) logits[i] = -INFINITY;

@@ -97,8 +97,10 @@ bool channel_send_pieces(channel *c, frame_type type, const infer_bytes *pieces,
     pending_send pending;
     channel_begin_send(c, &pending, type, pieces, n_pieces);
     bool ok = channel_write(c, &pending, err);
-    bool is_step = type == FRAME_STEP || type == FRAME_ROWS || type == FRAME_LOGITS;
-    c->spin_until = c->sent_at + (is_step ? CHANNEL_STEP_SPIN_SECONDS : CHANNEL_SPIN_SECONDS);
+    if (type == FRAME_STEP || type == FRAME_ROWS || type == FRAME_LOGITS)
+        c->spin = (spin_window){.until = c->sent_at + CHANNEL_STEP_SPIN_SECONDS};
+    else // an earlier pause goes on, so that pings time the link and not other programs
+        c->spin.until = c->sent_at + CHANNEL_SPIN_SECONDS;
     channel_end_send(c, &pending);
     return ok;
 }
@@ -114,10 +116,12 @@ void channel_send_error(channel *c, const infer_error *cause) {
         channel_send_pieces(c, FRAME_ERROR, pieces, COUNT_OF(pieces), NULL);
 }
 
-bool channel_spin(double *until, double now) {
-    if (now >= *until) return false;
+bool channel_spin(spin_window *window, double now) {
+    if (now < window->from || now >= window->until) return false;
     sched_yield();
-    if (thread_seconds() - now > CHANNEL_SPIN_SECONDS / 2) *until = 0;
+    const double lost = thread_seconds() - now, longest_pause = 0.2;
+    if (lost > CHANNEL_SPIN_SECONDS / 2)
+        window->from = now + lost + fmin(CHANNEL_PAUSE_FACTOR * lost, longest_pause);
     return true;
 }
 
@@ -132,7 +136,7 @@ ptrdiff_t channel_receive(channel *c, void *to, size_t size, double deadline, in
         if (!channel_check_silence(c, now - c->heard_at, err)) return -1;
         if (now >= deadline) return 0;
         channel_beat(c, beat);
-        if (!channel_spin(&c->spin_until, now))
+        if (!channel_spin(&c->spin, now))
             t->wait(t, INFER_CAN_RECEIVE,
                     fmin(fmin(deadline, c->heard_at + c->timeout) - now, beat));
     }

@@ -6,18 +6,27 @@
 #include "cluster/protocol.h"
 #include "os/os.h"
 
-enum { CHANNEL_BEATS = 4 }; // heartbeats in each timeout period
+enum {
+    CHANNEL_BEATS = 4,         // heartbeats in each timeout period
+    CHANNEL_PAUSE_FACTOR = 20, // polling pauses for this many times what a slow yield cost
+};
 
 // Waking from sleep can take milliseconds, most of all in a virtual machine, so a channel polls for
 // a reply before it sleeps. After a step it polls for as long as the peer may need for one token.
 #define CHANNEL_SPIN_SECONDS 1e-3
 #define CHANNEL_STEP_SPIN_SECONDS 0.1
 
+// The times between which a wait may poll.
+typedef struct spin_window {
+    double from, until;
+} spin_window;
+
 typedef struct channel channel;
 
 struct channel {
     transport *transport;
-    double timeout, heard_at, spin_until;
+    double timeout, heard_at;
+    spin_window spin;
 
     // If set, drain receives the frames that arrive while a send is blocked, to avoid a deadlock.
     bool (*drain)(channel *c, infer_error *err);
@@ -60,9 +69,9 @@ INFER_PRIVATE void channel_end_send(channel *c, const pending_send *pending);
 // Fails if `seconds` without traffic reach the channel's timeout.
 INFER_PRIVATE bool channel_check_silence(const channel *c, double seconds, infer_error *err);
 
-// Yields the CPU and returns true, until the time `*until`. A slow yield shows that other threads
-// need the CPU, and ends the polling early.
-INFER_PRIVATE bool channel_spin(double *until, double now);
+// Within the window, yields the CPU and returns true. On a busy machine a yield gives away a whole
+// time slice, whereas a thread that sleeps is woken at once. So a slow yield postpones the window.
+INFER_PRIVATE bool channel_spin(spin_window *window, double now);
 
 // Tells the peer why the connection is ending, unless the send would block.
 INFER_PRIVATE void channel_send_error(channel *c, const infer_error *cause);

@@ -58,7 +58,7 @@ static bool mesh_send(mesh_transfer *transfer, size_t full_size, infer_error *er
 // Returns the rank whose link failed, or -1 once all are done.
 static int mesh_progress(mesh_transfer *transfers, int n_ranks, size_t full_size, bool spins,
                          infer_error *err) {
-    double spin_until = spins ? thread_seconds() + CHANNEL_STEP_SPIN_SECONDS : 0;
+    spin_window spin = {.until = spins ? thread_seconds() + CHANNEL_STEP_SPIN_SECONDS : 0};
     for (int turn = 0;; turn++) {
         mesh_transfer *waiting[SHARD_MAX_RANKS];
         int n_waiting = 0;
@@ -72,7 +72,7 @@ static int mesh_progress(mesh_transfer *transfers, int n_ranks, size_t full_size
             if (transfers[i].events) waiting[n_waiting++] = &transfers[i];
         }
         if (n_waiting == 0) return -1;
-        if (channel_spin(&spin_until, thread_seconds())) continue;
+        if (channel_spin(&spin, thread_seconds())) continue;
         const mesh_transfer *transfer = waiting[turn % n_waiting];
         transport *t = transfer->channel->transport;
         t->wait(t, transfer->events,

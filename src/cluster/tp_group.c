@@ -50,7 +50,7 @@ static bool tp_group_receive_logits(tp_rank *r, const step *s, int from, float *
     const int k = tp_rank_candidates(s, n);
     channel *c = r->mesh.links[from];
     float *logits = all ? all + first : r->logits;
-    c->spin_until = thread_seconds() + CHANNEL_STEP_SPIN_SECONDS;
+    c->spin = (spin_window){.until = thread_seconds() + CHANNEL_STEP_SPIN_SECONDS};
     if (k == 0) return channel_expect(c, FRAME_LOGITS, logits, (size_t)n * sizeof *logits, err);
     const frame f = {(uint32_t)((size_t)k * sizeof *r->candidates), FRAME_LOGITS};
     for (int i = 0; i < n; i++) logits[i] = -INFINITY;

@@ -100,10 +100,14 @@ split_history placement_history(const placement_request *r, const placement *p, 
 // Timings wander, so only one that is several times what it was tells of another link.
 static bool split_times_differ(double a, double b) { return fmax(a, b) > 4 * fmin(a, b) + 200e-6; }
 
+// A link's rate comes from the difference of two timings, which on a busy machine is mostly noise.
+// So this compares whole round trips: an empty one, and one with a payload.
 static bool split_has_same_link(const node_description *n) {
     const double n_bytes = 128 << 10;
-    return !split_times_differ(n->last_split.round_trip, n->round_trip) &&
-           !split_times_differ(n_bytes / n->last_split.link_rate, n_bytes / n->link_rate);
+    const split_history *last = &n->last_split;
+    return !split_times_differ(last->round_trip, n->round_trip) &&
+           !split_times_differ(last->round_trip + n_bytes / last->link_rate,
+                               n->round_trip + n_bytes / n->link_rate);
 }
 
 // The choice that all workers remember for these nodes and links, or NULL.

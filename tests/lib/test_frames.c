@@ -157,6 +157,19 @@ static void test_damage(void) {
     }
 }
 
+// An earlier `now` makes a yield look slow.
+static void test_a_slow_yield_pauses_polling(void) {
+    spin_window window = {.until = INFINITY};
+    const double start = thread_seconds();
+    CHECK(channel_spin(&window, start - 0.004), "it polls at first");
+    CHECK(!channel_spin(&window, start + 0.05), "then it sleeps");
+    CHECK(channel_spin(&window, window.from), "and later it polls again");
+
+    window.from = -INFINITY;
+    channel_spin(&window, start - 3600);
+    CHECK(window.from < thread_seconds() + 1, "a suspended process is not paused for long");
+}
+
 int main(void) {
     fuzz_start();
     RUN(test_seeds_are_read_to_their_end);
@@ -165,5 +178,6 @@ int main(void) {
     RUN(test_impossible_sums);
     RUN(test_impossible_requests);
     RUN(test_damage);
+    RUN(test_a_slow_yield_pauses_polling);
     return check_summary();
 }

@@ -210,6 +210,29 @@ static void test_auto(void) {
     }
 }
 
+static void test_a_noisy_rate_is_the_same_link(void) {
+    static const struct {
+        double round_trip, last_rate, rate;
+        const char *reason;
+    } cases[] = {
+        {6e-3, 1e11, 1e8, "by layers, as was chosen before"},
+        {6e-3, 1e8, 1e11, "by layers, as was chosen before"},
+        {1e-4, 1e8, 2e9, "by tensors, as decoding is predicted"}, // from Ethernet to USB4
+    };
+    const machine machines[] = {{1, AMPLE}, {1, AMPLE}, {.speed = 0}};
+    placement_request r = request_for(&dense, machines, SPLIT_AUTO);
+    node_description *worker = &r.nodes[1];
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        worker->round_trip = cases[i].round_trip;
+        worker->link_rate = cases[i].last_rate;
+        worker->last_split = placement_history(&r, &(placement){0}, 1);
+        worker->link_rate = cases[i].rate;
+        placement_solution s;
+        CHECK(placement_solve(&r, &s, NULL) && strstr(s.reason, cases[i].reason), "case %d: %s", i,
+              s.reason);
+    }
+}
+
 static void test_predictions(void) {
     const machine machines[] = {{1, AMPLE}, {1, AMPLE}, {.speed = 0}};
     placement_request r = request_for(&dense, machines, SPLIT_AUTO);
@@ -346,6 +369,7 @@ int main(void) {
     RUN(test_layers);
     RUN(test_the_default_context_leaves_room);
     RUN(test_auto);
+    RUN(test_a_noisy_rate_is_the_same_link);
     RUN(test_predictions);
     RUN(test_ranks_follow_the_smallest_gpu);
     RUN(test_ranks_count_layers_alike);

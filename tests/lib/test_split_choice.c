@@ -60,22 +60,24 @@ static void make_workers_prefer_tensors(infer_model_options o) {
     infer_model_free(model);
 }
 
+// Even the fast link has a delay, which hides the waits of a busy machine.
 static void test_auto_keeps_its_choice(void) {
+    enum { FAST = 3000, SLOW = 30000 };
     const disk_path copy = disk_join(folder.text, "copy.gguf", "");
     edit_model(BUNDLED_MODEL, copy.text, NULL, 0);
     system_set_time(copy.text, 0);
-    relay *link = relay_start(peers->workers[0]->address, 0);
+    relay *link = relay_start(peers->workers[0]->address, FAST);
     make_workers_prefer_tensors(tensor_halves(link->listener.name));
     const struct {
         const char *split, *path, *reason;
         int delay;
     } starts[] = {
-        {"auto", BUNDLED_MODEL, "by tensors, as was chosen before", 0},
-        {"layer", BUNDLED_MODEL, "", 0},
-        {"auto", DENSE_MODEL, "as decoding is predicted", 0},
-        {"auto", copy.text, "by tensors, as was chosen before", 0},
-        {"auto", BUNDLED_MODEL, "by layers, as decoding is predicted", 20000},
-        {"auto", BUNDLED_MODEL, "by layers, as was chosen before", 20000},
+        {"auto", BUNDLED_MODEL, "by tensors, as was chosen before", FAST},
+        {"layer", BUNDLED_MODEL, "", FAST},
+        {"auto", DENSE_MODEL, "as decoding is predicted", FAST},
+        {"auto", copy.text, "by tensors, as was chosen before", FAST},
+        {"auto", BUNDLED_MODEL, "by layers, as decoding is predicted", SLOW},
+        {"auto", BUNDLED_MODEL, "by layers, as was chosen before", SLOW},
     };
     for (int i = 0; i < COUNT_OF(starts); i++) {
         char said[1024] = "";
