@@ -41,7 +41,9 @@ bool route_after_pass(gpu *g, const gpu_pass *pass, infer_error *err) {
     const op *up = &g->config.plan->ops[pass->end_op];
     const feed_forward *f = up->feed_forward;
     gpu_choice *choices = (gpu_choice *)(g->readback.mapped + gpu_readback_choices(g));
-    for (int row = 0; row < pass->gives_residual; row++, choices += f->n_used + 1) {
+    const int n_rows = pass->gives_choices / (f->n_used + 1);
+    memset(g->readback.mapped, 0, (size_t)n_rows * g->places.layout.expert_stride * sizeof(float));
+    for (int row = 0; row < n_rows; row++, choices += f->n_used + 1) {
         for (int n = 0; n < f->n_used;) {
             choices[n] = (gpu_choice){draw_expert(f, up->block->layer), 0};
             if (!has_expert(choices, n, choices[n].expert)) n++;
